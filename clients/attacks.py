@@ -1,0 +1,59 @@
+"""Projected gradient ascent on the input."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import torch
+from torch import Generator, Tensor
+
+from clients.norms import BALLS
+
+LossOfInput: TypeAlias = Callable[[Tensor], Tensor]
+Attack: TypeAlias = Callable[[LossOfInput, Tensor, Generator], Tensor]
+Start: TypeAlias = Literal["uniform", "near", "clean"]
+
+
+@dataclass(frozen=True)
+class PGD:
+    """Maximise a loss within `rho` of each image and inside [0, 1] (Eq. 2).
+
+    `step_size` is a share of `rho`. The search starts uniformly in the ball, `near` the image
+    (at x + 0.001 N(0, I)) or at the `clean` image. Only the input's gradient is computed.
+
+    >>> x = torch.tensor([[0.5, 0.875]])
+    >>> PGD(rho=0.25)(torch.sum, x, torch.Generator()).tolist()
+    [[0.75, 1.0]]
+    """
+
+    rho: float
+    norm: str = "linf"
+    steps: int = 10
+    step_size: float = 0.25
+    start: Start = "uniform"
+
+    def __post_init__(self) -> None:
+        if self.norm not in BALLS:
+            raise ValueError(f"norm must be one of {', '.join(BALLS)}, not {self.norm!r}")
+        if not self.rho >= 0:
+            raise ValueError(f"rho must be at least 0, not {self.rho}")
+
+    def __call__(self, loss_of_input: LossOfInput, x: Tensor, rng: Generator) -> Tensor:
+        x = x.detach()
+        if self.rho == 0:
+            return x
+        ball = BALLS[self.norm](x, self.rho)
+        if self.start == "uniform":
+            x = ball.project(x.add(ball.offset(rng), alpha=self.rho))
+        elif self.start == "near":
+            x = ball.project(x.add(ball.normal(rng), alpha=0.001))
+        for _ in range(self.steps):
+            gradient = input_gradient(loss_of_input, x)
+            x = ball.project(ball.ascend(x, gradient, self.step_size * self.rho))
+        return x
+
+
+def input_gradient(loss_of_input: LossOfInput, x: Tensor) -> Tensor:
+    x = x.detach().requires_grad_()
+    with torch.enable_grad():
+        return torch.autograd.grad(loss_of_input(x), x)[0]

@@ -1,0 +1,146 @@
+"""The `NumPyClient` subclasses."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from flwr.app import Array, ArrayRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.client import NumPyClient
+from flwr.common import NDArrays, Scalar
+from torch import nn
+
+from clients.attacks import PGD, Attack
+from clients.examples import Examples
+from clients.scoring import score
+from clients.smoothing import RandomizedSmoothing, SurrogateSmoothing
+from clients.streams import Streams
+from clients.training import Recipe, train
+
+_ROUND_KEYS = ("server-round", "server_round")
+_MIN_SCORING_BATCH = 64
+
+
+class AdversarialClient(NumPyClient):
+    """Train `model` on `train` by `recipe`, and score it on `train`, `test` and `validation`.
+
+    The data moves to the model's device. Randomness comes from `seed`, the `client` number and
+    the `server-round` entry of each call's config. Scoring uses `eval_attack`: by default, ten
+    steps of PGD at the radius of the recipe's attack.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        recipe: Recipe,
+        train: Examples,
+        test: Examples,
+        *,
+        validation: Examples | None = None,
+        client: int = 0,
+        seed: int = 0,
+        eval_attack: Attack | None = None,
+    ) -> None:
+        device = next(model.parameters()).device
+        attack = recipe.attack
+        self.model, self.recipe = model, recipe
+        self._eval_attack = eval_attack or (
+            PGD(attack.rho, attack.norm) if isinstance(attack, PGD) else attack
+        )
+        self._streams = Streams(seed, client=client, device=device)
+        splits = {"train": train, "test": test, "validation": validation}
+        self._splits = {name: data.to(device) for name, data in splits.items() if data is not None}
+
+    def get_parameters(self, config: dict[str, Scalar]) -> NDArrays:
+        """Return copies of the parameters and buffers, in `state_dict` order."""
+        return [tensor.cpu().numpy().copy() for tensor in self.model.state_dict().values()]
+
+    def fit(
+        self, parameters: NDArrays, config: dict[str, Scalar]
+    ) -> tuple[NDArrays, int, dict[str, Scalar]]:
+        examples = self._splits["train"]
+        outcome = train(self.model, examples, self.recipe, self._begin(parameters, config))
+        metrics: dict[str, Scalar] = {"adversarial-loss": outcome.adversarial_loss}
+        if outcome.drift is not None:
+            metrics["drift"] = outcome.drift
+        return self.get_parameters(config), len(examples), metrics
+
+    def evaluate(
+        self, parameters: NDArrays, config: dict[str, Scalar]
+    ) -> tuple[float, int, dict[str, Scalar]]:
+        """Return the robust test loss, the number of test examples, and every split's scores."""
+        streams = self._begin(parameters, config)
+        batch_size = max(self.recipe.sgd.batch_size, _MIN_SCORING_BATCH)
+        metrics: dict[str, Scalar] = {}
+        for name, examples in self._splits.items():
+            with streams.as_global(f"score {name} dropout"):
+                rng = streams.generator(f"score {name}")
+                result = score(self.model, examples, self._eval_attack, rng, batch_size)
+            metrics[f"{name}-clean-accuracy"] = result.clean_accuracy
+            metrics[f"{name}-robust-accuracy"] = result.robust_accuracy
+            metrics[f"{name}-robust-loss"] = result.robust_loss
+            if name == "train":
+                metrics["top-class"] = result.top_class
+                metrics["top-class-share"] = result.top_class_share
+        return float(metrics["test-robust-loss"]), len(self._splits["test"]), metrics
+
+    def reply(self, message: Message) -> Message:
+        """Answer a train or evaluate message of Flower's Message API."""
+        record = message.content.array_records["arrays"]
+        names = list(self.model.state_dict())
+        parameters = [record[name].numpy() for name in names]
+        config: dict[str, Any] = dict(message.content.config_records["config"])
+        content = RecordDict()
+        metrics: dict[str, Any]
+        if message.metadata.message_type.partition(".")[0] == MessageType.TRAIN:
+            parameters, examples, metrics = self.fit(parameters, config)
+            arrays = dict(zip(names, map(Array, parameters), strict=True))
+            content["arrays"] = ArrayRecord(arrays)
+        else:
+            _, examples, metrics = self.evaluate(parameters, config)
+        content["metrics"] = MetricRecord(
+            {"client": self._streams.client, "num-examples": examples, **metrics}
+        )
+        return Message(content, reply_to=message)
+
+    def _begin(self, parameters: NDArrays, config: dict[str, Scalar]) -> Streams:
+        state = zip(self.model.state_dict(), map(torch.as_tensor, parameters), strict=True)
+        self.model.load_state_dict(dict(state))
+        for key in _ROUND_KEYS:
+            if key in config:
+                return replace(self._streams, round=int(config[key]))
+        raise ValueError(
+            "the config needs a 'server-round' entry; without it every round would draw the "
+            "same batches and noise"
+        )
+
+
+class SSAClient(AdversarialClient):
+    """Surrogate smoothness approximation (Eq. 5): plain adversarial training."""
+
+    def __init__(
+        self, model: nn.Module, recipe: Recipe, train: Examples, test: Examples, **options: Any
+    ) -> None:
+        recipe = replace(recipe, smoothing=SurrogateSmoothing())
+        super().__init__(model, recipe, train, test, **options)
+
+
+class RSAClient(AdversarialClient):
+    """Randomized smoothness approximation (Eq. 6): `noise_samples` draws of radius `gamma`."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        recipe: Recipe,
+        train: Examples,
+        test: Examples,
+        *,
+        gamma: float,
+        noise_samples: int = 1,
+        **options: Any,
+    ) -> None:
+        recipe = replace(recipe, smoothing=RandomizedSmoothing(gamma, noise_samples))
+        super().__init__(model, recipe, train, test, **options)
+
+
+class OPSAClient(SSAClient):
+    """Over-parameterized smoothness approximation (Eq. 7): SSA's step on a wide, shallow model."""

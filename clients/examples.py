@@ -1,0 +1,39 @@
+"""Labelled images, held as two tensors."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Batch(NamedTuple):
+    """Images as NCHW floats in [0, 1], and their class indices."""
+
+    x: Tensor
+    y: Tensor
+
+
+@dataclass(frozen=True)
+class Examples:
+    """NCHW images (uint8, or floats in [0, 1]) and their class indices."""
+
+    images: Tensor
+    labels: Tensor
+
+    def __post_init__(self) -> None:
+        if len(self.images) != len(self.labels) or not len(self.labels):
+            raise ValueError(
+                f"need one label per image, and at least one of each; "
+                f"got {len(self.images)} images and {len(self.labels)} labels"
+            )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, rows: Tensor | slice) -> Batch:
+        x = self.images[rows]
+        return Batch(x / 255 if x.dtype == torch.uint8 else x, self.labels[rows].long())
+
+    def to(self, device: torch.device) -> "Examples":
+        return Examples(self.images.to(device), self.labels.to(device))

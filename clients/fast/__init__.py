@@ -1,0 +1,1 @@
+"""A frozen view of a model, built for the many input gradients that an attack takes."""

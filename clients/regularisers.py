@@ -1,0 +1,59 @@
+"""Penalties added to the training loss. Each is made afresh from a round's global model."""
+
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from clients.borrow import trainable
+from clients.examples import Batch
+from clients.sgd import LocalSGD, Optimiser
+
+Regulariser: TypeAlias = Callable[[nn.Module, Batch], Tensor]
+
+
+class Penalty(Protocol):
+    def begin(self, global_model: nn.Module, sgd: LocalSGD) -> Regulariser:
+        """Return the regulariser for a round. It is called once a step."""
+
+
+@dataclass(frozen=True)
+class Proximal:
+    """FedProx (Li et al. 2020): mu / 2 |theta - theta_global|^2."""
+
+    mu: float
+
+    def begin(self, global_model: nn.Module, sgd: LocalSGD) -> Regulariser:
+        anchor = _flat(trainable(global_model)).detach()
+        return lambda model, batch: self.mu / 2 * (_flat(trainable(model)) - anchor).square().sum()
+
+
+@dataclass(frozen=True)
+class AdversarialPenalty:
+    """Remark 8: weight |theta - theta_twin|, where the twin trains on the same batches, clean.
+
+    The norm has no gradient at zero, where every round starts. There it contributes none.
+    """
+
+    weight: float
+
+    def begin(self, global_model: nn.Module, sgd: LocalSGD) -> Regulariser:
+        twin = deepcopy(global_model)
+        optimiser = Optimiser(twin, sgd)
+
+        def penalty(model: nn.Module, batch: Batch) -> Tensor:
+            apart = _flat(trainable(model)) - _flat(trainable(twin)).detach()
+            torch.autograd.backward(cross_entropy(twin(batch.x), batch.y))
+            optimiser.step()
+            distance: Tensor = torch.linalg.vector_norm(apart)
+            return self.weight * distance
+
+        return penalty
+
+
+def _flat(weights: Sequence[Tensor]) -> Tensor:
+    return torch.cat([weight.flatten() for weight in weights])

@@ -1,0 +1,39 @@
+"""Random streams that depend on (seed, purpose, round, client) and nothing else."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Streams:
+    """One stream per purpose, so that switching one part on cannot disturb another."""
+
+    seed: int
+    round: int = 0
+    client: int = 0
+    device: torch.device = CPU
+
+    def generator(self, purpose: str) -> torch.Generator:
+        return torch.Generator(self.device).manual_seed(self._seed(purpose))
+
+    @contextmanager
+    def as_global(self, purpose: str) -> Iterator[None]:
+        """Lend a stream to code that takes no generator, such as dropout and initialisers."""
+        gpus = [self.device] if self.device.type == "cuda" else []
+        with torch.random.fork_rng(gpus, device_type="cuda"):
+            torch.default_generator.manual_seed(self._seed(purpose))
+            for gpu in gpus:
+                with torch.cuda.device(gpu):
+                    torch.cuda.manual_seed(self._seed(purpose))
+            yield
+
+    def _seed(self, purpose: str) -> int:
+        entropy = [self.seed, zlib.crc32(purpose.encode()), self.round, self.client]
+        return int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0])
