@@ -1,0 +1,3 @@
+from fal_flower.cli.main import main
+
+main()

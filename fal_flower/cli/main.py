@@ -1,0 +1,48 @@
+"""The command's entry point and exit codes."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fal_flower import __version__, plugins, siblings
+from fal_flower.cli.run import run
+from fal_flower.cli.sites import partition
+from fal_flower.errors import InputError, RunError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (run, partition):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"fal-flower {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Federated adversarial learning on Flower, Ray and PyTorch."""
+
+
+def main() -> None:
+    siblings.pin()
+    plugins.search_in([str(Path.cwd())])
+    try:
+        app(prog_name="fal-flower")
+    except (InputError, RunError, OSError) as error:
+        print("Error:", str(error).partition("\nTraceback")[0], file=sys.stderr)
+        for note in getattr(error, "__notes__", ()):
+            print(note, file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,166 @@
+"""From presets, files and `key=value` words to a checked `Config`."""
+
+import codecs
+import json
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from fal_flower.config.schema import KEYS, Config
+from fal_flower.config.values import DATASETS, match, squeezed, suggestion
+from fal_flower.errors import InputError
+
+PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.toml"))}
+
+_MAX_FILE_BYTES = 2**20
+_OTHER_NAMES = {
+    "shared-percent": "a skew",
+    "clients": "m numclients numsupernodes",
+    "noise-samples": "q",
+    "local-epochs": "k epochs",
+    "rounds": "t numrounds numserverrounds",
+    "rho": "ρ eps epsilon radius",
+    "gamma": "γ",
+    "alpha": "α slack",
+    "lr": "η eta learningrate",
+    "width": "s",
+    "favoured-share": "mhat",
+    "concentration": "dirichletalpha",
+}
+_OPTIONS = ("workers", "gpu-share", "ray-address", "engine", "dry-run")
+_BARE_VALUE = re.compile(r"(?m)^([ \t]*[\w-]+[ \t]*=[ \t]*)([^\s\"'\[{#][^#\n]*?)([ \t]*(?:#.*)?)$")
+
+
+def load(source: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
+    """Read a preset or a file, lay `overrides` over it, and make its paths absolute."""
+    keys = {} if source is None else _canonical(read_toml(_locate(source)))
+    config = validate(keys | _canonical(overrides or {}))
+    return config.model_copy(update={key: absolute(path) for key, path in paths(config).items()})
+
+
+def validate(keys: Mapping[str, Any]) -> Config:
+    try:
+        return Config.model_validate(_canonical(keys))
+    except ValidationError as error:
+        raise InputError("\n".join(_explain(detail, keys) for detail in error.errors())) from None
+
+
+def paths(config: Config) -> dict[str, str]:
+    """Return the keys that hold a path."""
+    found = {"out": config.out} if config.out else {}
+    if config.dataset not in DATASETS and not config.dataset.startswith("hf:"):
+        found["dataset"] = config.dataset
+    return found
+
+
+def absolute(path: str | Path) -> str:
+    try:
+        return str(Path(path).expanduser().resolve())
+    except (RuntimeError, OSError) as error:
+        raise InputError(f"cannot resolve the path {path}: {error}") from None
+
+
+def split_words(words: Iterable[str]) -> tuple[str | None, dict[str, str]]:
+    """Split a command line into its preset or file, and its keys. A later key wins.
+
+    >>> split_words(["cifar10-small", "Local_Epochs=2"])
+    ('cifar10-small', {'local-epochs': '2'})
+    """
+    source, keys = None, {}
+    for word in words:
+        name, equals, value = word.partition("=")
+        if equals and name and "/" not in name:
+            keys[_known(name)] = value
+        elif source is None and not match(word, KEYS):
+            source = word
+        else:
+            raise InputError(f"cannot read {word!r}: give keys as key=value, with no spaces")
+    return source, keys
+
+
+def to_toml(config: Config) -> str:
+    """Return every key but `out`, so that the text can be run again."""
+    return tomli_w.dumps({key: value for key, value in config.flat().items() if key != "out"})
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """Read TOML, forgiving a BOM, any line ends, and missing quotes as in `rho = 8/255`."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_MAX_FILE_BYTES + 1)
+        if len(raw) > _MAX_FILE_BYTES:
+            raise InputError(f"{path} is over 1 MiB, too large for a config; is it a dataset=?")
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = re.sub(r"\r\n?", "\n", raw.decode("utf-16" if wide else "utf-8-sig"))
+        try:
+            return tomllib.loads(text)
+        except tomllib.TOMLDecodeError:
+            return tomllib.loads(_BARE_VALUE.sub(_quote, text))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+
+
+def _quote(line: re.Match[str]) -> str:
+    try:
+        tomllib.loads(f"key = {line[2]}")
+    except tomllib.TOMLDecodeError:
+        return line[1] + json.dumps(line[2].strip("“”‘’"), ensure_ascii=False) + line[3]
+    return line[0]
+
+
+def _locate(source: str | Path) -> Path:
+    if isinstance(source, str) and (preset := match(source, PRESETS)):
+        return PRESETS[preset]
+    path = Path(absolute(source))
+    if path.is_dir():
+        raise InputError(
+            f"{source} is a folder. For data, give dataset={source}; to resume a run, give "
+            f"{source}/config.toml out={source}"
+        )
+    if not path.exists():
+        hint = f"; did you mean dataset={source}?" if match(str(source), DATASETS) else ""
+        raise InputError(
+            f"{source} is neither a file nor a preset ({', '.join(PRESETS)})"
+            f"{hint or suggestion(str(source), PRESETS)}"
+        )
+    return path
+
+
+def _canonical(keys: Mapping[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in keys.items():
+        if isinstance(value, dict) and match(name, KEYS) != "plugin-options":
+            raise InputError(f"[{name}] is a table, but keys are flat; remove that heading")
+        if (key := _known(name)) in found:
+            raise InputError(f"{key} is given twice, once as {name}")
+        found[key] = value
+    return found
+
+
+def _known(name: str) -> str:
+    if key := match(name, KEYS):
+        return key
+    for key, others in _OTHER_NAMES.items():
+        if squeezed(name) in others.split():
+            raise InputError(f"unknown key {name!r}; here that is called {key}")
+    if option := match(name, _OPTIONS):
+        raise InputError(f"{name} is an option, not a key; give it as --{option}")
+    raise InputError(f"unknown key {name!r}{suggestion(name, KEYS, cutoff=0.5)}")
+
+
+def _explain(detail: ErrorDetails, keys: Mapping[str, Any]) -> str:
+    message = detail["msg"].removeprefix("Value error, ").replace("Input should", "must", 1)
+    if not detail["loc"]:
+        return message
+    key = str(detail["loc"][0])
+    return f"{key}={_canonical(keys)[key]} {message}"

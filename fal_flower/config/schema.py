@@ -1,0 +1,198 @@
+"""Every key. The defaults are the embedded demo.
+
+A default never changes, and a new key's default is the behaviour from before it existed. Older
+run folders, and the hashes in their names, rely on that.
+"""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from fal_flower.config import values
+from fal_flower.config.values import choice
+
+Number = Annotated[float, BeforeValidator(values.number)]
+Integer = Annotated[int, BeforeValidator(values.integer)]
+Auto = Annotated[float | Literal["auto"], BeforeValidator(values.auto_or_number)]
+
+MODELS = ("small-cnn", "shallow-cnn", "two-layer", "nin", "resnet18")
+_DIGITS_RHO = 0.1
+
+
+def _key(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+class Config(BaseModel):
+    """What a run computes."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", alias_generator=lambda name: name.replace("_", "-")
+    )
+
+    dataset: Annotated[str, BeforeValidator(values.dataset)] = _key(
+        "digits",
+        "`digits`, `svhn`, `cifar10`, `cifar100`, `mnist`, `fashion-mnist`, `hf:NAME`, or a path",
+    )
+    train_size: Integer = _key(0, "A seeded subset of the training set; 0 keeps all", ge=0)
+    test_size: Integer = _key(0, "A seeded subset of the test set; 0 keeps all", ge=0)
+    image_size: Integer = _key(0, "Resize to a square of this side; 0 keeps all", ge=0, le=4096)
+    validation_share: Number = _key(
+        0.0,
+        "The share of each client's training data held out to choose the best model",
+        ge=0,
+        lt=1,
+    )
+
+    clients: Integer = _key(10, "The number of clients, m", ge=1, le=10_000)
+    fraction: Number = _key(1.0, "The share of the clients that trains each round", gt=0, le=1)
+    partition: Annotated[str, choice("skew", "iid", "dirichlet")] = _key(
+        "skew", "`skew` (the paper's), `iid` or `dirichlet`"
+    )
+    shared_percent: Number = _key(
+        5.0, "The paper's a, for `skew`. Larger is less skew, and 100/m is IID", ge=0, le=100
+    )
+    concentration: Number = _key(0.5, "For `dirichlet`. Larger is less skew", gt=0, le=1e6)
+
+    model: Annotated[str, choice("auto", *MODELS, plugin=True)] = _key(
+        "auto",
+        "`small-cnn`, `shallow-cnn`, `two-layer`, `nin`, `resnet18` or a plug-in. `auto` is "
+        "`shallow-cnn` for OPSA and `small-cnn` otherwise",
+    )
+    width: Number = _key(0.25, "A multiplier on the model's standard widths", gt=0, le=1024)
+    normalization: Annotated[
+        str, choice("batch", "group", batchnorm="batch", groupnorm="group")
+    ] = _key("batch", "`batch` or `group`, in the models that have normalization layers")
+
+    rho: Auto = _key(
+        "auto",
+        "The attack's radius in pixel units, such as `8/255`. `auto` is 0.1, for digits only",
+    )
+    norm: Annotated[str, choice("linf", "l2", "l1", inf="linf", **{"l∞": "linf"})] = _key(
+        "linf", "`linf`, `l2` or `l1`"
+    )
+    attack: Annotated[str, choice("pgd", "fast")] = _key(
+        "pgd", "The training attack: `pgd`, or `fast` for one step of 1.25ρ"
+    )
+    attack_steps: Integer = _key(10, "PGD steps of ρ/4, in training", ge=1, le=10_000)
+    eval_attack_steps: Integer = _key(10, "PGD steps of ρ/4, in evaluation", ge=1, le=10_000)
+    rho_warmup: Integer = _key(0, "Raise the training radius linearly over this many rounds", ge=0)
+
+    smoothing: Annotated[str, choice("ssa", "rsa", "opsa", "awp", plugin=True)] = _key(
+        "rsa", "`ssa`, `rsa`, `opsa`, `awp` or a plug-in"
+    )
+    gamma: Number = _key(1.0, "RSA's γ: the L2 radius of the noise on all weights together", ge=0)
+    noise_samples: Integer = _key(1, "RSA's Q: draws per step", ge=1, le=1000)
+    shared_attack: bool = _key(False, "RSA attacks once a step, not once a draw")
+    awp_scale: Number = _key(0.01, "AWP's step, as a share of each weight tensor's norm", ge=0)
+
+    objective: Annotated[str, choice("ce", "trades", "mart", "calfat", plugin=True)] = _key(
+        "ce", "`ce`, `trades`, `mart`, `calfat` or a plug-in"
+    )
+    beta: Auto = _key("auto", "The weight of the KL term. `auto` is 6 for TRADES and 5 for MART")
+    proximal_mu: Number = _key(0.0, "FedProx's μ; 0 is off", ge=0)
+    adversarial_penalty: Number = _key(0.0, "The λ of Remark 8's penalty; 0 is off", ge=0)
+    augment: Annotated[str, choice("none", "crop", "flip", "crop-flip")] = _key(
+        "none", "`none`, `crop`, `flip` or `crop-flip`, in training only"
+    )
+
+    strategy: Annotated[
+        str, choice("vfal", "sfal", "fedavg", "drift", "inverse-drift", plugin=True)
+    ] = _key("sfal", "`vfal`, `sfal`, `fedavg` (by size), `drift`, `inverse-drift` or a plug-in")
+    alpha: Auto = _key(1 / 6, "SFAL's slack α, below 1, or `auto` for Eq. 9")
+    favoured_share: Number = _key(0.2, "SFAL's m̂, as a share of the participants", gt=0, le=0.5)
+    ema_decay: Number = _key(
+        0.0,
+        "Keep a moving average of the global model, with this decay a round; 0 is off",
+        ge=0,
+        lt=1,
+    )
+
+    rounds: Integer = _key(30, "Rounds of training", ge=1, le=1_000_000)
+    local_epochs: Integer = _key(3, "Local epochs a round, K", ge=1, le=100_000)
+    batch_size: Integer = _key(32, "Examples a step", ge=1, le=1_000_000)
+    lr: Number = _key(0.03, "SGD's learning rate", gt=0, le=1e30)
+    lr_schedule: Annotated[str, choice("constant", "inverse", "cosine", "step")] = _key(
+        "constant",
+        "`constant`, `inverse` (1/(t+1)), `cosine`, or `step` (÷10 at half and at three quarters)",
+    )
+    momentum: Number = _key(0.9, "SGD's momentum", ge=0, lt=1)
+    weight_decay: Number = _key(1e-4, "SGD's weight decay", ge=0, le=1e30)
+
+    eval_every: Integer = _key(2, "Rounds between evaluations; the last is always evaluated", ge=1)
+    seed: Integer = _key(0, "The root of every random stream", ge=0, lt=2**32)
+    threads: Integer = _key(1, "CPU threads per client", ge=1, le=1024)
+    device: Annotated[str, choice("auto", "cpu", "cuda", gpu="cuda")] = _key(
+        "auto", "`cpu` or `cuda`. `auto` takes a GPU where there is one"
+    )
+    precision: Annotated[str, choice("fp32", "bf16", float32="fp32", bfloat16="bf16")] = _key(
+        "fp32", "`fp32`, or `bf16` for training; weights and evaluation stay in float32"
+    )
+    plugin_options: Annotated[str, BeforeValidator(values.plugin_options)] = _key(
+        "{}", "Arguments for plug-ins, as JSON with an object per key"
+    )
+
+    round_timeout: Number = _key(3600.0, "Deployments: seconds a site has to reply", gt=0, le=1e8)
+    wait_timeout: Number = _key(600.0, "Deployments: seconds to wait for sites to connect", gt=0)
+    quorum: Number = _key(
+        0.5, "Deployments: the share of the sites asked that must reply", gt=0, le=1
+    )
+
+    tensorboard: bool = _key(False, "Also log to `tensorboard/` in the run folder")
+    out: Annotated[str, BeforeValidator(values.text)] = _key(
+        "", "The run folder; by default `runs/DATASET-HASH`"
+    )
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.rho == "auto":
+            if (self.dataset, self.norm) != ("digits", "linf"):
+                raise ValueError(
+                    "rho is not set, and the demo's radius suits only the digits under linf; "
+                    "give one, such as rho=8/255 for linf or rho=0.5 for l2"
+                )
+        elif self.norm == "linf" and self.rho >= 1:
+            raise ValueError(
+                f"rho={self.rho:g} is beyond the pixel range [0, 1]; did you mean {self.rho:g}/255?"
+            )
+        if self.alpha != "auto" and self.alpha >= 1:
+            raise ValueError(
+                f"alpha={self.alpha:g} must be below 1, or auto. It is SFAL's slack; the "
+                f"Dirichlet parameter is called concentration"
+            )
+        if self.partition == "skew" and self.shared_percent * self.clients > 100 + 1e-9:
+            raise ValueError(
+                f"shared-percent={self.shared_percent:g} is above 100/clients = "
+                f"{100 / self.clients:.4g}, which is already IID; lower it, or use partition=iid"
+            )
+        return self
+
+    @property
+    def radius(self) -> float:
+        return _DIGITS_RHO if self.rho == "auto" else self.rho
+
+    @property
+    def network(self) -> str:
+        if self.model != "auto":
+            return self.model
+        return "shallow-cnn" if self.smoothing == "opsa" else "small-cnn"
+
+    @property
+    def kl_weight(self) -> float:
+        if self.beta != "auto":
+            return self.beta
+        return 5.0 if self.objective == "mart" else 6.0
+
+    def flat(self) -> dict[str, Any]:
+        """Return every key, with `auto` kept as `auto`."""
+        return self.model_dump(by_alias=True)
+
+    def resolved(self) -> dict[str, Any]:
+        """Return what `auto` becomes, for the keys where the config alone decides that."""
+        return {"model": self.network, "rho": self.radius, "beta": self.kl_weight}
+
+    def evaluates(self, round_number: int) -> bool:
+        return round_number % self.eval_every == 0 or round_number == self.rounds
+
+
+KEYS = tuple(Config().flat())

@@ -1,0 +1,114 @@
+"""Values as people type them."""
+
+import difflib
+import json
+import math
+import re
+from collections.abc import Iterable
+from numbers import Real
+from typing import Any
+
+from pydantic import BeforeValidator
+
+DATASETS = ("digits", "svhn", "cifar10", "cifar100", "mnist", "fashion-mnist")
+PLUGIN_KEYS = ("model", "objective", "smoothing", "strategy")
+
+_PLUGIN = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
+
+
+def squeezed(word: str) -> str:
+    """Drop what people vary without meaning to.
+
+    >>> squeezed(" CIFAR-10"), squeezed("Local_Epochs")
+    ('cifar10', 'localepochs')
+    """
+    return re.sub(r"[-_\s]", "", word).lower()
+
+
+def match(word: str, names: Iterable[str]) -> str | None:
+    return next((name for name in names if squeezed(name) == squeezed(word)), None)
+
+
+def suggestion(word: str, names: Iterable[str], cutoff: float = 0.6) -> str:
+    """Return "; did you mean ...?", or nothing if no name is near."""
+    near = difflib.get_close_matches(word.lower(), list(names), n=1, cutoff=cutoff)
+    return f"; did you mean {near[0]}?" if near else ""
+
+
+def number(value: Any) -> float:
+    """Read a finite number or a quotient.
+
+    >>> number("1/4"), number("1e-2")
+    (0.25, 0.01)
+    """
+    try:
+        if isinstance(value, bool) or not isinstance(value, Real | str):
+            raise ValueError
+        top, slash, bottom = value.partition("/") if isinstance(value, str) else (value, "", "")
+        result = float(top) / float(bottom) if slash else float(top)
+    except (ValueError, ArithmeticError):
+        raise ValueError("is not a number such as 0.03, 3e-2 or 8/255") from None
+    if not math.isfinite(result):
+        raise ValueError("is not a finite number")
+    return result + 0.0  # so that -0 and 0 are one setting
+
+
+def integer(value: Any) -> int:
+    result = number(value)
+    if not result.is_integer():
+        raise ValueError("is not a whole number")
+    return int(result)
+
+
+def auto_or_number(value: Any) -> float | str:
+    if isinstance(value, str) and squeezed(value) == "auto":
+        return "auto"
+    if (result := number(value)) < 0:
+        raise ValueError("must be at least 0, or auto")
+    return result
+
+
+def choice(*names: str, plugin: bool = False, **aliases: str) -> BeforeValidator:
+    """Accept `names` in any case and with any separators, and perhaps `package.module:name`."""
+
+    def read(value: Any) -> str:
+        word = str(value).strip()
+        if name := match(word, names) or aliases.get(squeezed(word)):
+            return name
+        if plugin and _PLUGIN.fullmatch(word):
+            return word
+        options = ", ".join([*names, "package.module:name"] if plugin else names)
+        raise ValueError(f"is not one of {options}{suggestion(word, names)}")
+
+    return BeforeValidator(read)
+
+
+def text(value: Any) -> str:
+    if not (isinstance(value, str) or hasattr(value, "__fspath__")) or "\0" in str(value):
+        raise ValueError("is not a name or a path")
+    return str(value).strip()
+
+
+def dataset(value: Any) -> str:
+    if not (word := text(value)):
+        raise ValueError(f"is empty; give a path or one of {', '.join(DATASETS)}")
+    if not isinstance(value, str):
+        return word if "/" in word else f"./{word}"  # a Path is never a name
+    return "hf:" + word[3:] if word.lower().startswith("hf:") else match(word, DATASETS) or word
+
+
+def plugin_options(value: Any) -> str:
+    """Read a table or its JSON text, and return the JSON in one canonical spelling."""
+    try:
+        options = json.loads(value or "{}") if isinstance(value, str) else value
+        canonical = json.dumps(options, sort_keys=True)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"is not JSON ({error})") from None
+    if not isinstance(options, dict) or not all(
+        key in PLUGIN_KEYS and isinstance(section, dict) for key, section in options.items()
+    ):
+        raise ValueError(
+            f"must hold an object for each of {', '.join(PLUGIN_KEYS)} that needs one, "
+            'such as {"model": {"depth": 3}}'
+        )
+    return canonical

@@ -1,0 +1,1 @@
+"""Reading data as users keep it, and splitting it among clients. NumPy only."""

@@ -1,0 +1,86 @@
+"""Folders in the official layouts of SVHN (`.mat`) and of MNIST and its kin (IDX)."""
+
+import gzip
+import math
+import re
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fal_flower.data.arrays import clean
+from fal_flower.data.images import Images, Source
+from fal_flower.data.limits import check_size
+from fal_flower.errors import InputError
+
+_MAT = r"{split}.*\.mat"
+_IDX = r".*{split}.*{kind}.*idx\d.ubyte(\.gz)?"
+_TEST = "(t10k|test)"
+
+
+def read_official(folder: Path) -> Source | None:
+    """Return None if the folder holds neither layout."""
+    if train := _find(folder, _MAT.format(split="train")):
+        test = _find(folder, _MAT.format(split="test"))
+        return Source(_read_mat(train), _read_mat(test) if test else None)
+    images = _read_idx_pair(folder, "train")
+    return None if images is None else Source(images, _read_idx_pair(folder, _TEST))
+
+
+def _find(folder: Path, pattern: str) -> Path | None:
+    found = sorted(
+        path
+        for path in folder.iterdir()
+        if not path.name.startswith(".")
+        and path.is_file()
+        and re.fullmatch(pattern, path.name, re.I)
+    )
+    if len({path.name.removesuffix(".gz") for path in found}) > 1:
+        raise InputError(f"{folder} holds both {found[0].name} and {found[-1].name}; keep one")
+    return found[0] if found else None
+
+
+def _read_mat(path: Path) -> Images:
+    from scipy import io
+
+    try:
+        shapes = {name: (shape, kind) for name, shape, kind in io.whosmat(path)}
+        if "y" not in shapes or "X" not in shapes or len(shapes["X"][0]) != 4:
+            raise InputError(f"{path} needs SVHN's arrays: X of H x W x C x N, and y")
+        for shape, kind in (shapes["X"], shapes["y"]):
+            check_size(str(path), shape, 1 if kind == "uint8" else 8)
+        arrays = io.loadmat(path, variable_names=("X", "y"))
+    except InputError:
+        raise
+    except Exception as error:  # scipy's reader fails in many ways on a damaged file
+        raise InputError(f"{path} is damaged or is not SVHN's cropped format: {error}") from None
+    labels = np.where(arrays["y"] == 10, 0, arrays["y"])  # SVHN calls the digit 0 class 10
+    return clean(arrays["X"].transpose(3, 2, 0, 1), labels, str(path))
+
+
+def _read_idx_pair(folder: Path, split: str) -> Images | None:
+    images, labels = (_find(folder, _IDX.format(split=split, kind=k)) for k in ("images", "labels"))
+    if images is None and labels is None:
+        return None
+    if images is None or labels is None:
+        raise InputError(f"{images or labels} has no file of {'labels' if images else 'images'}")
+    return clean(_read_idx(images), _read_idx(labels), str(images))
+
+
+def _read_idx(path: Path) -> NDArray[np.uint8]:
+    with path.open("rb") as raw:
+        zipped = raw.peek(2).startswith(b"\x1f\x8b")  # browsers unzip files and keep the name
+        file = gzip.GzipFile(fileobj=raw) if zipped else raw
+        try:
+            magic, axes = struct.unpack(">3sB", file.read(4))
+            if magic != b"\0\0\x08":
+                raise ValueError("it does not begin as an IDX file of bytes does")
+            shape = struct.unpack(f">{axes}I", file.read(4 * axes))
+            check_size(str(path), shape)
+            return np.frombuffer(file.read(math.prod(shape)), np.uint8).reshape(shape)
+        except InputError:
+            raise
+        except (struct.error, ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise InputError(f"{path} is damaged: {error}") from None

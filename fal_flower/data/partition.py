@@ -1,0 +1,57 @@
+"""Ways to split examples among clients. Each returns every example's client number."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import ArrayLike, NDArray
+
+Labels: TypeAlias = NDArray[np.integer[Any]]
+Owners: TypeAlias = NDArray[np.int64]
+
+
+def iid(count: int, clients: int, rng: Generator) -> Owners:
+    return rng.permutation(count) % clients
+
+
+def skew(labels: Labels, clients: int, shared_percent: float, rng: Generator) -> Owners:
+    """The paper's split: sort by label and cut into equal blocks, one for each client.
+
+    A client gives `shared_percent` of its block to each other client and keeps the rest. The
+    total it gives is rounded, to at least one example, and dealt out in turn from the next
+    client on, so that small shares do not all round to nothing.
+
+    >>> owners = skew(np.repeat([0, 1], 10), 2, 20, np.random.default_rng(0))
+    >>> np.bincount(owners[:10]).tolist()
+    [8, 2]
+    """
+    shuffled = rng.permutation(len(labels))
+    by_label = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    owners = np.empty(len(labels), np.int64)
+    for client, block in enumerate(np.array_split(by_label, clients)):
+        owners[block] = client
+        if shared := len(block) * (clients - 1) * shared_percent / 100:
+            given = rng.permutation(block)[: max(1, round(shared))]
+            owners[given] = (client + 1 + np.arange(len(given)) % (clients - 1)) % clients
+    return owners
+
+
+def by_proportions(labels: Labels, proportions: NDArray[np.float64], rng: Generator) -> Owners:
+    """Give client i the share `proportions[c, i]` of class c."""
+    owners = np.empty(len(labels), np.int64)
+    for label, shares in enumerate(proportions):
+        rows = rng.permutation(np.flatnonzero(labels == label))
+        ends = np.rint(np.cumsum(shares[:-1]) * len(rows))
+        owners[rows] = np.searchsorted(ends, np.arange(len(rows)), side="right")
+    return owners
+
+
+def heterogeneity(counts: ArrayLike) -> float:
+    """Return the largest total variation between a client's labels and everyone's.
+
+    >>> heterogeneity([[3, 1], [1, 3]])
+    0.25
+    """
+    table = np.asarray(counts, dtype=np.float64)
+    local, overall = table / table.sum(1, keepdims=True), table.sum(0) / table.sum()
+    return float(np.abs(local - overall).sum(1).max() / 2)

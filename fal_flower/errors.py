@@ -1,0 +1,13 @@
+"""The failures that are reported without a traceback."""
+
+
+class InputError(ValueError):
+    """The config, the data or a folder cannot be used. The command exits with code 2."""
+
+
+class RunError(RuntimeError):
+    """A run began and could not go on. The command exits with code 1."""
+
+
+class EngineError(RunError):
+    """A Ray process died. The launcher restarts the engine from the last round."""

@@ -1,0 +1,1 @@
+"""The ServerApp and the ClientApp, the same in simulation and deployment."""

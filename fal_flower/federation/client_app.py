@@ -1,0 +1,81 @@
+"""The ClientApp. It imports torch only to train or evaluate, as each message starts a process."""
+
+import logging
+import traceback
+from collections.abc import Callable
+from typing import TypeAlias
+
+from flwr.app import Context, Error, Message, MessageType, UserConfig
+from flwr.clientapp import ClientApp
+
+from fal_flower.config.parse import validate
+from fal_flower.config.schema import Config
+from fal_flower.data.images import Splits
+from fal_flower.data.shards import cached_shards, site_shard
+from fal_flower.errors import InputError, RunError
+from fal_flower.federation.description import BAD_INPUT, CLIENT_FAILED, Description
+from fal_flower.launch import internals
+
+LoadShard: TypeAlias = Callable[[Config, UserConfig], Splits]
+
+
+def make_client_app(load_shard: LoadShard) -> ClientApp:
+    def handle(message: Message, context: Context) -> Message:
+        node = context.node_config
+        try:
+            config, client = validate(context.run_config), _client_number(node)
+            shard = load_shard(config, node)
+            if message.metadata.message_type == MessageType.QUERY:
+                description = Description.of(shard, client, simulated=_is_simulated(node))
+                return Message(description.content(), reply_to=message)
+            from fal_flower.federation.work import work
+
+            return work(message, config, shard, client)
+        except Exception as error:  # Flower's own error reply would lose the type and the site
+            return Message(_report(error, node), reply_to=message)
+
+    app = ClientApp()
+    for register in (app.query, app.train, app.evaluate):
+        register()(handle)
+    return app
+
+
+def _load_shard(config: Config, node: UserConfig) -> Splits:
+    if not _is_simulated(node):
+        if not node.get("data-path"):
+            raise InputError("""its node config has no data-path; add data-path="/path/to/data" """)
+        return site_shard(str(node["data-path"]), config)
+    if node["num-partitions"] != config.clients:
+        raise InputError(
+            f"Flower simulates {node['num-partitions']} nodes, but clients={config.clients}; add "
+            f"--federation-config 'num-supernodes={config.clients} client-resources-num-cpus=1'"
+        )
+    return cached_shards(config)[_client_number(node)]
+
+
+def _is_simulated(node: UserConfig) -> bool:
+    return "num-partitions" in node and "data-path" not in node
+
+
+def _client_number(node: UserConfig) -> int:
+    if not (number := str(node.get("partition-id", ""))).isdecimal():
+        raise InputError("its node config needs a partition-id, a whole number from 0")
+    return int(number)
+
+
+def _report(error: Exception, node: UserConfig) -> Error:
+    ours = isinstance(error, InputError | RunError)
+    reason = str(error).strip() if ours else f"{type(error).__name__}: {error}"
+    if not _is_simulated(node):
+        logging.getLogger("flwr").error(reason, exc_info=None if ours else error)
+        reason = f"site {node.get('partition-id', '?')}: {reason}"
+    elif not isinstance(error, InputError):
+        reason += "\n" + "".join(traceback.format_exception(error))
+    return Error(BAD_INPUT if isinstance(error, InputError) else CLIENT_FAILED, reason)
+
+
+# Flower's simulation imports this module just before it starts Ray: our one chance to act.
+if internals.in_flower_simulation():
+    internals.keep_ray_on_loopback()
+
+app = make_client_app(_load_shard)

@@ -1,0 +1,1 @@
+"""Running the apps on this machine or on a Ray cluster."""

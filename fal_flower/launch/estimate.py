@@ -1,0 +1,81 @@
+"""How long a run will take, from a few timed steps."""
+
+import heapq
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+from fal_flower.compute import reproducibly
+from fal_flower.config.schema import Config
+from fal_flower.data.images import Splits, sorted_classes
+from fal_flower.federation.work import build_client
+from fal_flower.launch.placement import Placement
+from fal_flower.models.build import build_checked_model
+from strategies.sampling import participants
+
+_START_SECONDS = {"ray": 12.0, "inline": 5.0}  # mostly imports; measured on two 2.5 GHz cores
+_SAMPLE_SECONDS = 1.0
+_SAMPLED_ROUNDS = 20
+
+
+def estimate_seconds(config: Config, shards: list[Splits], placement: Placement) -> float:
+    """Time the largest client on a few batches, and deal the clients out to the workers."""
+    classes = sorted_classes(label for shard in shards for label in shard.classes)
+    largest = max(shards, key=lambda shard: len(shard.train))
+    build_checked_model(config, largest.train.shape, len(classes))
+    keys = {"validation_share": 0, "local_epochs": 1}
+
+    def seconds(work: str, examples: int) -> tuple[int, float]:
+        sample = Splits(largest.train[:examples], largest.train[:examples])
+
+        def call() -> Any:
+            client = build_client(config.model_copy(update=keys), sample, classes, 0, 1)
+            return getattr(client, work)(client.get_parameters({}), {"server-round": 1})
+
+        return len(sample.train), _median_seconds(call)
+
+    with reproducibly(config.threads):
+        seconds("fit", 2)  # the first call loads kernels
+        _, overhead = seconds("fit", 2)
+        trained, training = seconds("fit", 2 * config.batch_size)
+        scored, scoring = seconds("evaluate", 2 * config.batch_size)
+    # Most of a two-example round is the cost of a message; the rest recurs with every step.
+    overhead /= 2
+    per_trained = (training - overhead) / trained * config.local_epochs
+    per_scored = (scoring - overhead) / (2 * scored)
+    kept = 1 - config.validation_share
+    train = [overhead + per_trained * kept * len(shard.train) for shard in shards]
+    score = [overhead + per_scored * (len(shard.train) + len(shard.test)) for shard in shards]
+
+    workers = placement.plan_here(config).workers
+    draws = (
+        participants(config.clients, config.fraction, seed=config.seed, server_round=number + 1)
+        for number in range(_SAMPLED_ROUNDS)
+    )
+    a_round = statistics.mean(_makespan([train[c] for c in draw], workers) for draw in draws)
+    evaluations = math.ceil(config.rounds / config.eval_every)
+    start = _START_SECONDS[placement.engine]
+    return start + config.rounds * a_round + evaluations * _makespan(score, workers)
+
+
+def _median_seconds(call: Callable[[], object]) -> float:
+    times: list[float] = []
+    while sum(times) < _SAMPLE_SECONDS and len(times) < 7:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def _makespan(costs: list[float], workers: int) -> float:
+    """Return when the last worker ends, if each takes the largest job left.
+
+    >>> _makespan([3, 2, 2], workers=2)
+    4.0
+    """
+    loads = [0.0] * workers
+    for cost in sorted(costs, reverse=True):
+        heapq.heapreplace(loads, loads[0] + cost)
+    return max(loads)

@@ -1,0 +1,100 @@
+"""A Flower `Grid` whose nodes are virtual clients, served in this process or by a Ray pool."""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from itertools import count
+from typing import NamedTuple, TypeAlias
+
+from flwr.app import Context, Message, MessageType, RecordDict
+from flwr.serverapp import Grid
+
+from fal_flower.config.schema import Config
+from fal_flower.data.images import Splits
+from fal_flower.data.shards import make_shards, take_validation
+from fal_flower.events import Emit
+from fal_flower.launch import internals
+from fal_flower.launch.worker import answer
+
+
+class Job(NamedTuple):
+    client: int
+    message: Message
+    context: Context
+    shard: Splits
+
+
+Pool: TypeAlias = Callable[[list[Job]], list[Message]]
+
+
+def in_this_process(jobs: list[Job]) -> list[Message]:
+    return [answer(job.message, job.context, job.shard) for job in jobs]
+
+
+class VirtualGrid(Grid):
+    """Decodes the data once. Queries are answered here, so bad input is found before Ray starts."""
+
+    def __init__(self, config: Config, pool: Pool) -> None:
+        self._config, self._pool, self._keys = config, pool, config.flat()
+        self._run = internals.Run.create_empty(internals.RUN_ID)
+        self._ids = map(str, count(1))
+        self._replies: dict[str, Message] = {}
+
+    @cached_property
+    def _shards(self) -> list[Splits]:
+        shards = make_shards(self._config)
+        take_validation(min(shards, key=lambda shard: len(shard.train)), self._config, 0)
+        return shards
+
+    @property
+    def run(self) -> internals.Run:
+        return self._run
+
+    def set_run(self, run: internals.Run) -> None:
+        self._run = run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def get_node_ids(self) -> Iterable[int]:
+        return range(internals.FIRST_NODE_ID, internals.FIRST_NODE_ID + len(self._shards))
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        jobs = [self._job(message) for message in messages]
+        queries = all(job.message.metadata.message_type == MessageType.QUERY for job in jobs)
+        for reply in (in_this_process if queries else self._pool)(jobs):
+            self._replies[reply.metadata.reply_to_message_id] = reply
+        return [job.message.metadata.message_id for job in jobs]
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return [self._replies.pop(key) for key in message_ids if key in self._replies]
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        return self.pull_messages(self.push_messages(messages))
+
+    def context(self, node_id: int = 0, **node_config: int) -> Context:
+        return Context(internals.RUN_ID, node_id, {**node_config}, RecordDict(), self._keys)
+
+    def _job(self, message: Message) -> Job:
+        internals.set_message_id(message, next(self._ids))
+        node = message.metadata.dst_node_id
+        client = node - internals.FIRST_NODE_ID
+        identity = {"partition-id": client, "num-partitions": self._config.clients}
+        return Job(client, message, self.context(node, **identity), self._shards[client])
+
+
+def simulate(config: Config, pool: Pool, emit: Emit) -> None:
+    """Run the ServerApp against virtual clients."""
+    from fal_flower.federation.server_app import make_server_app
+
+    grid = VirtualGrid(config, pool)
+    with internals.as_server():
+        make_server_app(emit)(grid, grid.context())

@@ -1,0 +1,72 @@
+"""Where a run's work is done. None of this changes what is computed."""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fal_flower.config.schema import Config
+from fal_flower.errors import InputError
+
+_WORKERS_PER_GPU = 4
+
+
+class Plan(NamedTuple):
+    workers: int
+    gpu_share: float
+
+
+@dataclass(frozen=True)
+class Placement:
+    engine: str = "ray"
+    workers: int | None = None
+    gpu_share: float | None = None
+    ray_address: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.engine not in ("ray", "inline"):
+            raise InputError(f"--engine is ray or inline, not {self.engine}")
+        if self.workers is not None and not (isinstance(self.workers, int) and self.workers >= 1):
+            raise InputError(f"--workers must be a whole number from 1, not {self.workers}")
+        if self.gpu_share is not None and not 0.001 <= self.gpu_share <= 1:
+            raise InputError(
+                f"--gpu-share is the part of one GPU that a worker gets, from 0.001 to 1, not "
+                f"{self.gpu_share}. To use no GPU, set device=cpu"
+            )
+        if self.engine == "inline" and (
+            self.gpu_share or self.ray_address or (self.workers or 1) > 1
+        ):
+            raise InputError(
+                "--engine inline is one process; drop --workers, --gpu-share and --ray-address"
+            )
+
+    def plan(self, config: Config, cpus: int, gpus: int) -> Plan:
+        """Decide how many workers to start on these processors, and each one's share of a GPU."""
+        if self.gpu_share and config.device == "cpu":
+            raise InputError("--gpu-share cannot be used with device=cpu")
+        if not gpus and (self.gpu_share or config.device == "cuda"):
+            asked = "--gpu-share was given" if self.gpu_share else "device=cuda was asked for"
+            raise InputError(f"{asked}, but there is no GPU; drop it to run on the CPU")
+        if self.engine == "inline":
+            return Plan(1, 0)
+        fits = min(max(1, cpus // config.threads), config.clients)
+        wanted = self.workers and min(self.workers, config.clients)
+        if not gpus or config.device == "cpu":
+            return Plan(wanted or fits, 0)
+        room = gpus * (
+            math.floor(1 / self.gpu_share + 1e-9) if self.gpu_share else _WORKERS_PER_GPU
+        )
+        workers = wanted or min(fits, room)
+        if self.gpu_share and workers > room:
+            raise InputError(
+                f"{gpus} GPU(s) hold {room} workers at --gpu-share {self.gpu_share:g}, not {workers}"
+            )
+        # Ray counts resources in ten-thousandths.
+        return Plan(workers, self.gpu_share or 10_000 // math.ceil(workers / gpus) / 10_000)
+
+    def plan_here(self, config: Config) -> Plan:
+        import torch
+
+        affinity = getattr(os, "sched_getaffinity", None)
+        cpus = len(affinity(0)) if affinity else os.cpu_count() or 1
+        return self.plan(config, cpus, torch.cuda.device_count())

@@ -1,0 +1,26 @@
+"""End everything that an engine started."""
+
+import os
+import time
+from contextlib import suppress
+
+import psutil
+
+_PATIENCE = 10  # seconds
+
+
+def end_session(session: int) -> None:
+    """Kill the processes of a POSIX session, other than this one, and wait until they are gone."""
+    deadline = time.monotonic() + _PATIENCE
+    while time.monotonic() < deadline:
+        found = False
+        for pid in psutil.pids():
+            with suppress(OSError, psutil.Error):
+                if pid != os.getpid() and os.getsid(pid) == session:
+                    process = psutil.Process(pid)
+                    if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                        found = True
+                        process.kill()
+        if not found:
+            return
+        time.sleep(0.02)

@@ -1,0 +1,71 @@
+"""Show a run's events: a bar with the time left on a terminal, and plain lines elsewhere."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
+
+from fal_flower.events import Emit, Event
+from fal_flower.wording import duration
+
+
+@contextmanager
+def showing_progress() -> Iterator[Emit]:
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    bar = Progress(
+        SpinnerColumn(),
+        TextColumn("{task.description}"),
+        BarColumn(bar_width=20),
+        MofNCompleteColumn(),
+        TextColumn("{task.fields[left]}"),
+        TextColumn("{task.fields[scores]}"),
+        console=console,
+        transient=True,
+        refresh_per_second=4,
+        disable=not console.is_interactive,
+    )
+    task = bar.add_task("Loading", total=None, left="", scores="")
+    clock = _Clock()
+
+    def show(event: Event) -> None:
+        if event.kind == "round":
+            left = clock.left(event)
+            bar.update(task, completed=event.done, left=left)
+            if event.text:
+                bar.update(task, scores=event.text)
+                if bar.disable:
+                    console.print(f"{event} ({left})" if left else str(event))
+        elif event.kind == "warning":
+            console.print(f"Warning: {event}", style="yellow")
+        else:
+            console.print(str(event))
+            if event.kind == "opened":
+                bar.update(task, description="Round", completed=event.done, total=event.total)
+                clock.left(event)
+
+    bar.start()
+    try:
+        yield show
+    finally:
+        if not bar.disable:
+            bar.stop()
+
+
+class _Clock:
+    """The time left, at the pace so far. The first round includes start-up, and is soon dropped."""
+
+    def __init__(self) -> None:
+        self._marks: list[tuple[int, float]] = []
+
+    def left(self, event: Event) -> str:
+        now = time.monotonic()
+        if event.kind == "opened":
+            self._marks = []
+        done, then = self._marks[-1] if self._marks else (event.done, now)
+        if len(self._marks) < 2:
+            self._marks.append((event.done, now))
+        if event.done in (done, event.total):
+            return ""
+        return f"{duration((now - then) / (event.done - done) * (event.total - event.done))} left"

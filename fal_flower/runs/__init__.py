@@ -1,0 +1,1 @@
+"""Run folders: writing them safely, resuming them and reading them back."""

@@ -1,0 +1,92 @@
+"""`checkpoint.safetensors`: all that resuming needs, under a checksum."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from fal_flower.errors import InputError
+from fal_flower.files import replace
+
+CHECKPOINT = "checkpoint.safetensors"
+WEIGHT_FILES = {
+    "latest": "model.safetensors",
+    "averaged": "averaged.safetensors",
+    "best": "best.safetensors",
+}
+
+State = dict[str, NDArray[Any]]
+_GROUPS = ("model", "averaged", "best")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`run` identifies the keys and the data. A model that is not kept is empty."""
+
+    run: str
+    model: State
+    averaged: State = field(default_factory=dict)
+    best: State = field(default_factory=dict)
+    round: int = 0
+    elapsed_seconds: float = 0.0
+    best_round: int | None = None
+    best_score: float | None = None
+    alpha: float | None = None
+    device: str | None = None
+    weight_norm: float | None = None
+    collapsed: bool = False
+
+    def write(self, folder: Path) -> None:
+        facts = vars(self).copy()
+        tensors = {
+            f"{group}/{name}": array
+            for group in _GROUPS
+            for name, array in facts.pop(group).items()
+        }
+        facts["checksum"] = _checksum(facts, tensors)
+        replace(folder / CHECKPOINT, _encode(tensors, {"checkpoint": json.dumps(facts)}))
+
+    def write_models(self, folder: Path) -> None:
+        models = (self.model, self.averaged, self.best)
+        for name, model in zip(WEIGHT_FILES.values(), models, strict=True):
+            if model:
+                replace(folder / name, _encode(model))
+
+
+def read_checkpoint(folder: Path) -> Checkpoint:
+    path = folder / CHECKPOINT
+    try:
+        with safe_open(path, framework="numpy") as file:
+            facts = json.loads(file.metadata()["checkpoint"])
+            names = file.keys()
+            tensors = {name: file.get_tensor(name) for name in names}
+        if facts.pop("checksum") != _checksum(facts, tensors):
+            raise ValueError("its checksum does not match")
+    except (SafetensorError, OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"{path} is damaged ({error}); restore it from a copy, or choose another out"
+        ) from None
+    groups: dict[str, State] = {group: {} for group in _GROUPS}
+    for key, array in tensors.items():
+        group, _, name = key.partition("/")
+        groups[group][name] = array
+    return Checkpoint(**groups, **facts)
+
+
+def _encode(tensors: State, metadata: dict[str, str] | None = None) -> bytes:
+    # safetensors writes an array's memory as it lies, whatever its strides.
+    return save({name: np.asarray(array, order="C") for name, array in tensors.items()}, metadata)
+
+
+def _checksum(facts: dict[str, Any], tensors: State) -> str:
+    digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
+    for name, array in sorted(tensors.items()):
+        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,46 @@
+"""A trained model, from its run folder."""
+
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import nn
+
+from fal_flower import plugins
+from fal_flower.errors import InputError
+from fal_flower.models.build import build_checked_model
+from fal_flower.runs.checkpoint import WEIGHT_FILES
+from fal_flower.runs.manifest import read_manifest
+
+_WHEN_KEPT = {
+    "latest": "",
+    "averaged": "; only a run with ema-decay keeps one",
+    "best": "; only a run with validation-share keeps one, from round eval-every on",
+}
+
+
+def load_model(run_dir: str | Path, *, weights: str = "latest", trust: bool = False) -> nn.Module:
+    """Return a run's model, on the CPU and in eval mode. It takes NCHW floats in [0, 1].
+
+    `weights` is `latest`, `averaged` or `best`. Output i is class i of `classes` in `run.json`.
+    A run whose model is a plug-in names code to import, and so needs `trust=True`.
+    """
+    folder = Path(run_dir).expanduser()
+    if weights not in WEIGHT_FILES:
+        raise InputError(f"weights must be one of {', '.join(WEIGHT_FILES)}, not {weights!r}")
+    manifest = read_manifest(folder)
+    config = manifest.config
+    if "model" in plugins.references(config) and not trust:
+        raise InputError(
+            f"this run's model is the plug-in {config.model}, and loading it runs that code with "
+            f"the run's plugin-options. If you trust the run, pass --trust, or trust=True"
+        )
+    path = folder / WEIGHT_FILES[weights]
+    if not path.exists():
+        raise InputError(f"{folder} has no {path.name}{_WHEN_KEPT[weights]}")
+    model = build_checked_model(config, manifest.image_shape, len(manifest.classes))
+    try:
+        model.load_state_dict(load_file(path))
+    except (SafetensorError, OSError, RuntimeError) as error:
+        raise InputError(f"{path} is damaged, or is not this run's model: {error}") from None
+    return model.eval()

@@ -1,0 +1,76 @@
+"""`run.json`: what a run is, and how it stands."""
+
+import json
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, PositiveInt
+
+from fal_flower import __version__
+from fal_flower.config.parse import validate
+from fal_flower.config.schema import Config
+from fal_flower.errors import InputError
+from fal_flower.files import replace_json
+
+FORMAT_VERSION = 1
+MANIFEST = "run.json"
+
+
+class DataFacts(BaseModel):
+    image_shape: tuple[PositiveInt, PositiveInt, PositiveInt]
+    classes: list[int | str]
+    fingerprints: list[str]
+    heterogeneity: float
+
+    @property
+    def labels(self) -> list[str]:
+        return [str(label) for label in self.classes]
+
+
+class Manifest(DataFacts):
+    format_version: int = FORMAT_VERSION
+    status: Literal["running", "finished", "interrupted", "failed"] = "running"
+    error: str | None = None
+    rounds_completed: int = 0
+    best_round: int | None = None
+    collapsed: bool = False
+    weight_norm: float | None = None
+    gamma_over_weight_norm: float | None = None
+    resolved: dict[str, Any] = {}
+    versions: dict[str, str]
+    # Resuming compares against these, since `config.toml` is there for people to edit and rerun.
+    keys: dict[str, Any]
+
+    @property
+    def config(self) -> Config:
+        return validate(self.keys)
+
+    def write(self, folder: Path) -> None:
+        fields = self.model_dump(mode="json")
+        first = {name: fields[name] for name in ("format_version", "status")}
+        replace_json(folder / MANIFEST, first | fields)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        fields = json.loads(path.read_bytes())
+        if (version := fields["format_version"]) > FORMAT_VERSION:
+            raise InputError(
+                f"{folder} has format version {version}, and this fal-flower reads up to "
+                f"{FORMAT_VERSION}; upgrade fal-flower"
+            )
+        return Manifest.model_validate(fields)
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"{folder} is not a run folder: {path}: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is damaged, or was not written by fal-flower") from None
+
+
+def library_versions() -> dict[str, str]:
+    libraries = {name: metadata.version(name) for name in ("flwr", "ray", "torch", "numpy")}
+    return {"fal-flower": __version__, "python": platform.python_version(), **libraries}
