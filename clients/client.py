@@ -17,7 +17,7 @@ from clients.streams import Streams
 from clients.training import Recipe, train
 
 _ROUND_KEYS = ("server-round", "server_round")
-_MIN_SCORING_BATCH = 64
+_SCORING_VALUES = 64 * 3 * 32 * 32  # a scoring batch holds at least this many, to spread overheads
 
 
 class AdversarialClient(NumPyClient):
@@ -69,7 +69,8 @@ class AdversarialClient(NumPyClient):
     ) -> tuple[float, int, dict[str, Scalar]]:
         """Return the robust test loss, the number of test examples, and every split's scores."""
         streams = self._begin(parameters, config)
-        batch_size = max(self.recipe.sgd.batch_size, _MIN_SCORING_BATCH)
+        image = self._splits["train"].images[0].numel()
+        batch_size = max(self.recipe.sgd.batch_size, _SCORING_VALUES // image)
         metrics: dict[str, Scalar] = {}
         for name, examples in self._splits.items():
             with streams.as_global(f"score {name} dropout"):

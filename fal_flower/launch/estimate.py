@@ -40,7 +40,7 @@ def estimate_seconds(config: Config, shards: list[Splits], placement: Placement)
         seconds("fit", 2)  # the first call loads kernels
         _, overhead = seconds("fit", 2)
         trained, training = seconds("fit", 2 * config.batch_size)
-        scored, scoring = seconds("evaluate", 2 * config.batch_size)
+        scored, scoring = seconds("evaluate", 4 * config.batch_size)
     # Most of a two-example round is the cost of a message; the rest recurs with every step.
     overhead /= 2
     per_trained = (training - overhead) / trained * config.local_epochs

@@ -8,6 +8,9 @@ from typing import NamedTuple
 from fal_flower.config.schema import Config
 from fal_flower.errors import InputError
 
+# glibc would hand each step's tensors back to the kernel, and then fault them in again.
+WORKER_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(2**27), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+
 _WORKERS_PER_GPU = 4
 
 

@@ -18,7 +18,7 @@ from fal_flower.errors import EngineError, InputError
 from fal_flower.events import Emit, Event
 from fal_flower.launch import internals
 from fal_flower.launch.grid import Job
-from fal_flower.launch.placement import Placement, Plan
+from fal_flower.launch.placement import WORKER_ENVIRONMENT, Placement, Plan
 from fal_flower.launch.worker import Worker
 
 _CLUSTER_PATIENCE = 20  # seconds; a cluster takes a moment to free what a killed run held
@@ -85,6 +85,7 @@ class RayPool:
 
     def _start_here(self) -> Plan:
         plan = self._placement.plan_here(self._config)
+        os.environ.update(WORKER_ENVIRONMENT | os.environ)
         internals.keep_ray_on_loopback()
         import ray
 
@@ -107,7 +108,10 @@ class RayPool:
             plugins.copy_code(siblings.ROOT / package, code)
         plugins.copy_sources(self._config, code)
         try:
-            ray.init(address=address, runtime_env={"working_dir": str(code)})
+            ray.init(
+                address=address,
+                runtime_env={"working_dir": str(code), "env_vars": WORKER_ENVIRONMENT},
+            )
         except (ConnectionError, RuntimeError, ValueError) as error:
             raise InputError(f"cannot join the Ray cluster at {address}: {error}") from None
         deadline, threads = time.monotonic() + _CLUSTER_PATIENCE, self._config.threads

@@ -1,0 +1,1 @@
+"""Each module is a benchmark: `python -m experiments.benchmarks.NAME --help`."""

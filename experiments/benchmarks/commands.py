@@ -1,0 +1,66 @@
+"""Run fal-flower as a user would, and watch its time and memory."""
+
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from fal_flower.runs.tables import read_metrics
+
+FAL_FLOWER = (sys.executable, "-m", "fal_flower")
+
+
+class Measured(NamedTuple):
+    seconds: float
+    elapsed: list[float]
+    """The run's own clock at each evaluation."""
+    log: str
+    memory: list[tuple[int, float]]
+    """Samples of the rounds done, and the gigabytes held by all the command's processes."""
+
+    def client_seconds(self) -> dict[int, float]:
+        """Return the time that all clients together worked in each round."""
+        totals: dict[int, float] = {}
+        for number, seconds in re.findall(
+            r"Round (\d+), \w+: the clients worked for (\S+)", self.log
+        ):
+            totals[int(number)] = totals.get(int(number), 0) + float(seconds)
+        return totals
+
+    def gigabytes(self, first: int, last: int) -> float:
+        return statistics.median(size for done, size in self.memory if first <= done <= last)
+
+
+def run(*words: str, watch_memory: bool = False) -> Measured:
+    with tempfile.TemporaryDirectory() as folder:
+        out, memory, start = Path(folder), [], time.perf_counter()
+        command = [*FAL_FLOWER, "run", *words, f"out={out}"]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as job:
+            while watch_memory and job.poll() is None:
+                memory.append((_rounds_done(out), _gigabytes(job.pid)))
+                time.sleep(1)
+        if job.returncode:
+            raise SystemExit(f"{' '.join(command)} failed; run it to see why")
+        elapsed = [row["elapsed_seconds"] for row in read_metrics(out)]
+        return Measured(time.perf_counter() - start, elapsed, (out / "run.log").read_text(), memory)
+
+
+def _rounds_done(out: Path) -> int:
+    log = out / "run.log"
+    return len(re.findall(r"Round \d+/", log.read_text())) if log.exists() else 0
+
+
+def _gigabytes(pid: int) -> float:
+    """Sum proportional set sizes, which count a shared page once."""
+    total, root = 0, psutil.Process(pid)
+    for process in [root, *root.children(recursive=True)]:
+        with suppress(psutil.Error):
+            total += process.memory_full_info().pss
+    return total / 1e9

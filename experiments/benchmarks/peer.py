@@ -1,0 +1,131 @@
+"""The peer: federated adversarial training as a competent user would write it today.
+
+Flower's stock FedAvg and Ray simulation, a DataLoader over tensors held in memory, and foolbox's
+LinfPGD. It trains fal-flower's own network on the same shards, with one core for each client.
+"""
+
+import os
+import sys
+from functools import cache
+from pathlib import Path
+
+import foolbox
+import numpy as np
+import torch
+from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid, ServerApp
+from flwr.serverapp.strategy import FedAvg
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, TensorDataset
+
+from fal_flower.config.parse import load
+from fal_flower.config.schema import Config
+from fal_flower.launch.internals import keep_ray_on_loopback
+from fal_flower.models.build import build_model
+
+
+def attack(model: nn.Module, x: Tensor, y: Tensor, rho: float) -> Tensor:
+    # `run` skips the extra forward pass with which calling the attack checks its success.
+    wrapped = foolbox.PyTorchModel(model.eval(), bounds=(0, 1), device=x.device)
+    pgd = foolbox.attacks.LinfPGD(rel_stepsize=0.25, steps=10)
+    x_adv: Tensor = pgd.run(wrapped, x, y, epsilon=rho)
+    return x_adv
+
+
+def step(model: nn.Module, sgd: torch.optim.SGD, x: Tensor, y: Tensor, rho: float) -> None:
+    x_adv = attack(model, x, y, rho)
+    sgd.zero_grad()
+    cross_entropy(model.train()(x_adv), y).backward()
+    sgd.step()
+
+
+@cache
+def _shard(folder: Path, client: int, split: str) -> TensorDataset:
+    with np.load(folder / f"site-{client}.npz") as arrays:
+        x, y = arrays[f"x_{split}"], arrays[f"y_{split}"].astype(np.int64)
+    return TensorDataset(torch.from_numpy(x) / 255, torch.from_numpy(y))
+
+
+def _model(config: Config, message: Message | None = None) -> nn.Module:
+    model = build_model(config, (3, config.image_size, config.image_size), 10)
+    if message:
+        model.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
+    return model
+
+
+def client_app(config: Config, folder: Path) -> ClientApp:
+    app = ClientApp()
+
+    @app.train()
+    def train(message: Message, context: Context) -> Message:
+        model = _model(config, message)
+        data = _shard(folder, int(context.node_config["partition-id"]), "train")
+        sgd = torch.optim.SGD(
+            model.parameters(), config.lr, config.momentum, weight_decay=config.weight_decay
+        )
+        for _ in range(config.local_epochs):
+            for x, y in DataLoader(data, config.batch_size, shuffle=True):
+                step(model, sgd, x, y, config.radius)
+        metrics = MetricRecord({"num-examples": len(data)})
+        content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics})
+        return Message(content, reply_to=message)
+
+    @app.evaluate()
+    def evaluate(message: Message, context: Context) -> Message:
+        model, metrics = _model(config, message).eval(), MetricRecord()
+        for split in ("train", "test"):
+            data = _shard(folder, int(context.node_config["partition-id"]), split)
+            totals = torch.zeros(3)
+            for x, y in DataLoader(data, 64):
+                x_adv = attack(model, x, y, config.radius)
+                with torch.no_grad():
+                    clean, robust = model(x), model(x_adv)
+                right = [(logits.argmax(1) == y).sum() for logits in (clean, robust)]
+                totals += torch.stack([*right, cross_entropy(robust, y, reduction="sum")])
+            metrics[split] = (totals / len(data)).tolist()
+            metrics["num-examples"] = len(data)
+        return Message(RecordDict({"metrics": metrics}), reply_to=message)
+
+    return app
+
+
+def server_app(config: Config) -> ServerApp:
+    app = ServerApp()
+
+    @app.main()
+    def main(grid: Grid, context: Context) -> None:
+        arrays = ArrayRecord(_model(config).state_dict())
+        for _ in range(config.rounds // config.eval_every):
+            # FedAvg evaluates every round or never, so two of them take turns.
+            for rounds, evaluated in ((config.eval_every - 1, 0.0), (1, 1.0)):
+                strategy = FedAvg(fraction_evaluate=evaluated, min_available_nodes=config.clients)
+                result = strategy.start(grid, arrays, rounds)
+                arrays = result.arrays if rounds else arrays
+        print("robust test accuracy", np.array(result.evaluate_metrics_clientapp[1]["test"])[1])
+
+    return app
+
+
+def main(config_file: str, sites: str, workers: str) -> None:
+    from flwr.simulation import run_simulation
+
+    os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
+    keep_ray_on_loopback()
+    config = load(config_file)
+    run_simulation(
+        server_app(config),
+        client_app(config, Path(sites)),
+        config.clients,
+        backend_config={
+            "init_args": {"num_cpus": int(workers), "address": "local"},
+            "client_resources": {"num_cpus": 1, "num_gpus": 0},
+        },
+    )
+
+
+if __name__ == "__main__":
+    from experiments.benchmarks import peer  # so that Ray's workers import it and keep its cache
+
+    peer.main(*sys.argv[1:])
