@@ -91,16 +91,14 @@ class AdversarialClient(NumPyClient):
         parameters = [record[name].numpy() for name in names]
         config: dict[str, Any] = dict(message.content.config_records["config"])
         content = RecordDict()
-        metrics: dict[str, Any]
         if message.metadata.message_type.partition(".")[0] == MessageType.TRAIN:
             parameters, examples, metrics = self.fit(parameters, config)
             arrays = dict(zip(names, map(Array, parameters), strict=True))
             content["arrays"] = ArrayRecord(arrays)
         else:
             _, examples, metrics = self.evaluate(parameters, config)
-        content["metrics"] = MetricRecord(
-            {"client": self._streams.client, "num-examples": examples, **metrics}
-        )
+        figures: Any = {"client": self._streams.client, "num-examples": examples, **metrics}
+        content["metrics"] = MetricRecord(figures)
         return Message(content, reply_to=message)
 
     def _begin(self, parameters: NDArrays, config: dict[str, Scalar]) -> Streams:

@@ -24,7 +24,7 @@ class RunResult:
         """The rows of `metrics.csv`."""
         import pandas as pd
 
-        return pd.read_csv(self.path / METRICS, float_precision="round_trip")
+        return pd.read_csv(self.path / METRICS)
 
 
 def run(

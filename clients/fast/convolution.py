@@ -1,6 +1,7 @@
 """A convolution with fixed weights, and the BatchNorm after it folded in."""
 
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,14 +31,15 @@ class FrozenConv:
                 )
         self._weight = weight.detach().contiguous(memory_format=torch.channels_last)
         self._bias = None if bias is None else bias.detach()
-        self._geometry = (conv.stride, conv.padding, conv.dilation, conv.groups)
-        self._plain_3x3 = conv.kernel_size == (3, 3) and self._geometry == ((1, 1),) * 3 + (1,)
+        self._geometry: tuple[Any, ...] = (conv.stride, conv.padding, conv.dilation, conv.groups)
+        plain = conv.kernel_size == (3, 3) and self._geometry == ((1, 1), (1, 1), (1, 1), 1)
+        self._wide_3x3 = plain and min(weight.shape[:2]) >= winograd.MIN_CHANNELS
 
     @cached_property
     def _winograd(self) -> winograd.Winograd:
         return winograd.Winograd(self._weight, self._bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._plain_3x3 and winograd.pays(self._weight, x):
+        if self._wide_3x3 and winograd.pays(x):
             return self._winograd(x)
         return conv2d(x, self._weight, self._bias, *self._geometry)

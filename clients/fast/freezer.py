@@ -1,4 +1,4 @@
-"""Choose the fast forward pass where it provably agrees with the model's own."""
+"""Choose the fast forward pass where it agrees with the model's own."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +13,8 @@ from clients.objectives import Classifier
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _TOLERANCE = 1e-3
+# A model of these alone runs none of the user's code, so its trace needs no checking.
+_STOCK = {nn.Sequential, nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.MaxPool2d, nn.Flatten, nn.Linear}
 
 
 class Freezer:
@@ -20,9 +22,16 @@ class Freezer:
 
     def __init__(self, model: nn.Module, sample: Tensor) -> None:
         self._model = model
+        self._rewritten: Rewritten | None = None
+        self._channels_last = False
+        if any(getattr(module, hooks) for module in model.modules() for hooks in _HOOKS):
+            return
         with eval_mode(model):
-            self._rewritten = _rewrite_if_faithful(model, sample[:2])
-            self._channels_last = self.is_fast and _accepts_channels_last(model, sample[:2])
+            if sample.dim() == 4 and all(type(module) in _STOCK for module in model.modules()):
+                self._rewritten, self._channels_last = Rewritten(model), True
+            elif rewritten := _rewrite_if_faithful(model, sample[:2]):
+                self._rewritten = rewritten
+                self._channels_last = _accepts_channels_last(model, sample[:2])
 
     @property
     def is_fast(self) -> bool:
@@ -45,8 +54,6 @@ def _channels_last(x: Tensor) -> Tensor:
 
 
 def _rewrite_if_faithful(model: nn.Module, sample: Tensor) -> Rewritten | None:
-    if any(getattr(module, hooks) for module in model.modules() for hooks in _HOOKS):
-        return None
     try:
         rewritten = Rewritten(model)
         found = _probe(rewritten.bind(), _channels_last(sample))

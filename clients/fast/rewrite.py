@@ -86,7 +86,7 @@ class Rewritten:
             return lambda owner, *args, **kwargs: getattr(owner, name)(*args, **kwargs)
         if node.op == "get_attr":
             return partial(attrgetter(name), self._model)
-        return self._layer(node) if node.op == "call_module" else node.target
+        return self._layer(node).forward if node.op == "call_module" else node.target
 
 
 def _sole_reader(node: fx.Node) -> fx.Node | None:
@@ -96,8 +96,12 @@ def _sole_reader(node: fx.Node) -> fx.Node | None:
 def _run(steps: list[tuple[fx.Node, Any]], x: Tensor) -> Tensor:
     # `fx.GraphModule` would keep its generated source for ever, once for every client and round.
     (source, _), *body, (output, _) = steps
-    values: dict[fx.Node, Any] = {source: x}
+    values: dict[Any, Any] = {source: x}
     for node, operation in body:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-        values[node] = operation(*args, **kwargs)
-    return values[output.all_input_nodes[0]]
+        if len(args := node.args) == 1 and isinstance(args[0], fx.Node) and not node.kwargs:
+            values[node] = operation(values[args[0]])  # the usual case, at a fraction of the cost
+        else:
+            args, kwargs = fx.map_arg((args, node.kwargs), values.__getitem__)
+            values[node] = operation(*args, **kwargs)
+    result: Tensor = values[output.args[0]]
+    return result

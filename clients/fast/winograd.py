@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_MIN_CHANNELS = 64
+MIN_CHANNELS = 64
 _TILES_AT_ONCE = 128  # keeps the intermediate results in the cache
 _MIN_TILES = 64  # fewer do not repay transforming the kernels
 
@@ -44,11 +44,10 @@ _OUTPUT = _on_both_axes(
 )
 
 
-def pays(weight: Tensor, x: Tensor) -> bool:
+def pays(x: Tensor) -> bool:
     """Decide by shape alone, never by timing, so that results can be reproduced."""
     return (
-        min(weight.shape[:2]) >= _MIN_CHANNELS
-        and x.is_cpu
+        x.is_cpu
         and x.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
         and x.dim() == 4

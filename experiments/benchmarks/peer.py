@@ -9,13 +9,14 @@ import sys
 from functools import cache
 from pathlib import Path
 
-import foolbox
 import numpy as np
 import torch
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
+from foolbox.attacks import LinfPGD
+from foolbox.models.pytorch import PyTorchModel
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
@@ -28,8 +29,8 @@ from fal_flower.models.build import build_model
 
 def attack(model: nn.Module, x: Tensor, y: Tensor, rho: float) -> Tensor:
     # `run` skips the extra forward pass with which calling the attack checks its success.
-    wrapped = foolbox.PyTorchModel(model.eval(), bounds=(0, 1), device=x.device)
-    pgd = foolbox.attacks.LinfPGD(rel_stepsize=0.25, steps=10)
+    wrapped = PyTorchModel(model.eval(), bounds=(0, 1), device=x.device)
+    pgd = LinfPGD(rel_stepsize=0.25, steps=10)
     x_adv: Tensor = pgd.run(wrapped, x, y, epsilon=rho)
     return x_adv
 

@@ -29,8 +29,8 @@ def against_peer(words: list[str], repeats: int) -> None:
             )
             print("  the peer's", result.stdout.splitlines()[-1], flush=True)
 
-        work = {"ours": partial(commands.run, *words, "--workers", "2"), "peer": peer}
-        ours, theirs = alternately(work, repeats).values()
+        command = partial(commands.run, *words, "--workers", "2")
+        ours, theirs = alternately({"ours": command, "peer": peer}, repeats).values()
     print(f"Whole run: {ours:.0f} s against the peer's {theirs:.0f} s, {theirs / ours:.2f}x")
 
 

@@ -7,6 +7,8 @@ from typing import Annotated
 import typer
 
 from fal_flower import __version__, plugins, siblings
+from fal_flower.cli.audit import audit
+from fal_flower.cli.deploy import deploy
 from fal_flower.cli.run import run
 from fal_flower.cli.sites import partition
 from fal_flower.errors import InputError, RunError
@@ -17,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, partition):
+for command in (run, audit, partition, deploy):
     app.command()(command)
 
 

@@ -48,10 +48,13 @@ class Images:
         return Source(self[:count], self[count:] if count < len(self) else None)
 
     def hold_out(self, share: float, rng: np.random.Generator) -> tuple["Images", "Images"]:
-        """Return the rest and a random `share`, each with at least one image, in stored order."""
+        """Return the rest and a random `share` of every class. Each has at least one image."""
         count = min(max(1, round(len(self) * share)), len(self) - 1)
-        rows = rng.permutation(len(self))
-        return self[np.sort(rows[count:])], self[np.sort(rows[:count])]
+        _, first, kinds = np.unique(self.labels, return_index=True, return_inverse=True)
+        # Classes go in order of appearance, so that renaming them changes nothing.
+        by_class = np.lexsort((rng.random(len(self)), first[kinds]))
+        places = (np.arange(count) * len(self) + rng.integers(len(self))) // count
+        return self[np.sort(np.delete(by_class, places))], self[np.sort(by_class[places])]
 
 
 class Source(NamedTuple):

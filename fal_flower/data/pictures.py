@@ -48,7 +48,7 @@ def _decode(name: str, file: str | IO[bytes]) -> Pixels:
 
 def _channels(picture: Image.Image) -> Pixels:
     if picture.mode.startswith("I;16"):  # Pillow's own conversion would clip at 255
-        return np.rint(np.asarray(picture) / 257).astype(np.uint8)[None]
+        return np.asarray(np.rint(np.asarray(picture) / 257), np.uint8)[None]
     if picture.mode in ("I", "F"):
         raise ValueError("its 32-bit pixels have no known range")
     if picture.has_transparency_data:

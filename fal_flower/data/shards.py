@@ -6,13 +6,15 @@ import numpy as np
 
 from fal_flower.config.schema import Config
 from fal_flower.data import partition, sources
-from fal_flower.data.images import Images, Splits, stream
+from fal_flower.data.images import Images, Source, Splits, stream
 from fal_flower.data.limits import MAX_CLASSES
 from fal_flower.errors import InputError
 
 
-def make_shards(config: Config) -> list[Splits]:
-    data = sources.load(
+def make_shards(config: Config, source: Source | None = None) -> list[Splits]:
+    """Split `source`, which by default is read from the config's `dataset`."""
+    data = sources.prepare(
+        source or sources.read(config.dataset, config.image_size),
         config.dataset,
         seed=config.seed,
         image_size=config.image_size,
@@ -34,7 +36,8 @@ def cached_shards(config: Config) -> list[Splits]:
 
 def site_shard(path: str, config: Config) -> Splits:
     """A real site uses all of its own data: the subset and partition keys do not apply."""
-    return sources.load(path, seed=config.seed, image_size=config.image_size)
+    source = sources.read(path, config.image_size)
+    return sources.prepare(source, path, seed=config.seed, image_size=config.image_size)
 
 
 def take_validation(shard: Splits, config: Config, client: int) -> tuple[Images, Images | None]:

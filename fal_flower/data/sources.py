@@ -36,11 +36,17 @@ def read(dataset: str, image_size: int) -> Source:
         raise InputError(f"cannot read {error.filename or dataset}: {error.strerror}") from None
 
 
-def load(
-    dataset: str, *, seed: int, image_size: int = 0, train_size: int = 0, test_size: int = 0
+def prepare(
+    source: Source,
+    dataset: str,
+    *,
+    seed: int,
+    image_size: int,
+    train_size: int = 0,
+    test_size: int = 0,
 ) -> Splits:
-    """Read, hold out a test set if there is none, take the subsets and resize."""
-    train, test = read(dataset, image_size)
+    """Hold out a test set if there is none, take the subsets and resize."""
+    train, test = source
     if test is None:
         if len(train) < 2:
             raise InputError(f"{dataset} has one image, too few to hold out a test set")

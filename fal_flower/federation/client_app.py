@@ -11,7 +11,7 @@ from flwr.clientapp import ClientApp
 from fal_flower.config.parse import validate
 from fal_flower.config.schema import Config
 from fal_flower.data.images import Splits
-from fal_flower.data.shards import cached_shards, site_shard
+from fal_flower.data.shards import cached_shards, site_shard, take_validation
 from fal_flower.errors import InputError, RunError
 from fal_flower.federation.description import BAD_INPUT, CLIENT_FAILED, Description
 from fal_flower.launch import internals
@@ -26,6 +26,7 @@ def make_client_app(load_shard: LoadShard) -> ClientApp:
             config, client = validate(context.run_config), _client_number(node)
             shard = load_shard(config, node)
             if message.metadata.message_type == MessageType.QUERY:
+                take_validation(shard, config, client)  # a shard too small fails before round 1
                 description = Description.of(shard, client, simulated=_is_simulated(node))
                 return Message(description.content(), reply_to=message)
             from fal_flower.federation.work import work

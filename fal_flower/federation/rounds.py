@@ -50,7 +50,8 @@ class Rounds:
             self._commit(folder.checkpoint, [])
 
     def _commit(self, state: Checkpoint, client_rows: list[Row]) -> None:
-        config, rows, text = self._config, [], ""
+        config, text = self._config, ""
+        rows: list[Row] = []
         if config.evaluates(state.round):
             state, scores = self._evaluate(state)
             rows.append({"round": state.round, **scores, "elapsed_seconds": self._elapsed()})

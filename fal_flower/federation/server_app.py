@@ -54,6 +54,8 @@ def _serve(grid: Grid, config: Config, path: Path, show: Emit) -> None:
     roster.gather()
     sites = [site for _, site in sorted(roster.sites.items())]
     data = known or description.combine(sites)
+    if config.rho == "auto" and data.image_shape != (1, *[config.image_size or 8] * 2):
+        raise InputError("rho is not set, and the sites' images are not the digits; give rho")
     if not known and (unseen := description.untrained_classes(sites)):
         emit(Event("warning", f"No client trains on {listed('test label', unseen)}"))
 

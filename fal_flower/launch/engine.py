@@ -1,7 +1,8 @@
 """The engine: a child process that runs the ServerApp and Ray, and dies with its supervisor.
 
-It reads its job from standard input and writes events, as JSON lines, to the descriptor that
-the job names. When standard input closes, for any reason, it ends all that it started.
+Standard input brings a line of settings, and then the index of each config to run. Events and
+each run's ending go back as JSON lines, on the descriptor that the settings name. When standard
+input closes, for any reason, the engine ends all that it started.
 """
 
 import json
@@ -10,59 +11,67 @@ import shutil
 import sys
 import threading
 import traceback
+from functools import partial
 from pathlib import Path
-from typing import Any, TextIO
+from queue import SimpleQueue
+from typing import TextIO
 
 from fal_flower import plugins, siblings
 from fal_flower.config.parse import validate
 from fal_flower.errors import InputError, RunError
 from fal_flower.events import Event
+from fal_flower.launch.grid import simulate
 from fal_flower.launch.placement import Placement
 from fal_flower.launch.processes import end_session
+from fal_flower.launch.ray_pool import RayPool
+from fal_flower.runs.folder import LOG
 
 
 def main() -> None:
-    job = json.loads(sys.stdin.readline())
-    scratch = Path(job["scratch"])
-    watchdog = threading.Thread(target=_end_with_supervisor, args=(scratch,))
-    watchdog.start()
-    pipe = os.fdopen(job["events"], "w", buffering=1)
-    try:
-        _run(job, scratch, pipe)
-        ending: dict[str, str | None] = {"error": None}
-    except (InputError, RunError) as error:
-        ending = {"error": type(error).__name__, "text": str(error)}
-    except Exception as error:
-        text = f"{type(error).__name__}: {error}\n{traceback.format_exc()}"
-        ending = {"error": "RunError", "text": text}
-    print(json.dumps(ending), file=pipe)
-    watchdog.join()
-
-
-def _run(job: dict[str, Any], scratch: Path, pipe: TextIO) -> None:
+    settings = json.loads(sys.stdin.readline())
+    scratch, folders = Path(settings["scratch"]), settings["plugin_folders"]
+    requests: SimpleQueue[int] = SimpleQueue()
+    threading.Thread(target=_listen, args=(requests, scratch), daemon=True).start()
+    os.set_inheritable(settings["events"], False)
+    pipe = os.fdopen(settings["events"], "w", buffering=1)
+    emit = partial(_emit, pipe)
     siblings.pin()
-    plugins.search_in(job["plugin_folders"])
-    from fal_flower.launch.grid import simulate
-    from fal_flower.launch.ray_pool import RayPool
-    from fal_flower.runs.folder import LOG
+    plugins.search_in(folders)
+    configs = [validate(keys) for keys in settings["configs"]]
+    pool = RayPool(configs, Placement(**settings["placement"]), folders, scratch, emit)
+    while True:
+        config = configs[requests.get()]
+        error, text = None, ""
+        try:
+            pool.prepare_for(config)
+            simulate(config, pool, emit)
+        except (InputError, RunError) as failure:
+            error, text = type(failure).__name__, str(failure)
+        except Exception as failure:
+            error = RunError.__name__
+            text = f"{type(failure).__name__}: {failure}\n{traceback.format_exc()}"
+        print(json.dumps({"error": error, "text": text}), file=pipe)
 
-    def emit(event: Event) -> None:
-        if event.kind == "opened":
-            with (Path(event.text) / LOG).open("ab") as log:
-                os.dup2(log.fileno(), sys.stdout.fileno())
-                os.dup2(log.fileno(), sys.stderr.fileno())
-        print(json.dumps(event), file=pipe)
 
-    config, placement = validate(job["keys"]), Placement(**job["placement"])
-    simulate(config, RayPool(config, placement, job["plugin_folders"], scratch, emit), emit)
+def _emit(pipe: TextIO, event: Event) -> None:
+    if event.kind == "opened":
+        with (Path(event.text) / LOG).open("ab") as log:
+            os.dup2(log.fileno(), sys.stdout.fileno())
+            os.dup2(log.fileno(), sys.stderr.fileno())
+    print(json.dumps(event), file=pipe)
 
 
-def _end_with_supervisor(scratch: Path) -> None:
-    os.read(sys.stdin.fileno(), 1)
+def _listen(requests: SimpleQueue[int], scratch: Path) -> None:
+    for line in sys.stdin:
+        requests.put(int(line))
     end_session(os.getsid(0))
     shutil.rmtree(scratch, ignore_errors=True)
     os._exit(1)
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    finally:  # an orderly exit would wait for ever on the thread that reads standard input
+        traceback.print_exc()
+        os._exit(1)

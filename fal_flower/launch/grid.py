@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 
 from fal_flower.config.schema import Config
 from fal_flower.data.images import Splits
-from fal_flower.data.shards import make_shards, take_validation
+from fal_flower.data.shards import make_shards
 from fal_flower.events import Emit
 from fal_flower.launch import internals
 from fal_flower.launch.worker import answer
@@ -41,9 +41,7 @@ class VirtualGrid(Grid):
 
     @cached_property
     def _shards(self) -> list[Splits]:
-        shards = make_shards(self._config)
-        take_validation(min(shards, key=lambda shard: len(shard.train)), self._config, 0)
-        return shards
+        return make_shards(self._config)
 
     @property
     def run(self) -> internals.Run:

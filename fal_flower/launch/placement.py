@@ -62,7 +62,7 @@ class Placement:
         workers = wanted or min(fits, room)
         if self.gpu_share and workers > room:
             raise InputError(
-                f"{gpus} GPU(s) hold {room} workers at --gpu-share {self.gpu_share:g}, not {workers}"
+                f"{gpus} GPU(s) hold {room} workers at this --gpu-share, not {workers}"
             )
         # Ray counts resources in ten-thousandths.
         return Plan(workers, self.gpu_share or 10_000 // math.ceil(workers / gpus) / 10_000)

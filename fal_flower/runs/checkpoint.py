@@ -72,7 +72,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         raise InputError(
             f"{path} is damaged ({error}); restore it from a copy, or choose another out"
         ) from None
-    groups: dict[str, State] = {group: {} for group in _GROUPS}
+    groups: dict[str, Any] = {group: {} for group in _GROUPS}
     for key, array in tensors.items():
         group, _, name = key.partition("/")
         groups[group][name] = array

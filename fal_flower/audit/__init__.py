@@ -1,0 +1,1 @@
+"""Stronger attacks on a trained model, with checks for gradient masking."""

@@ -1,0 +1,53 @@
+"""The audit's two figures."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+from fal_flower.plots import BLUE, GREY, ORANGE, radius_text, save, tidy
+
+
+class Pair(NamedTuple):
+    clean: NDArray[np.float32]
+    attacked: NDArray[np.float32]
+    label: str
+    mistaken_for: str
+
+
+def draw_curve(path: Path, curve: dict[float, float], rho: float, norm: str) -> None:
+    figure = Figure(figsize=(5.5, 3.6), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(list(curve), [100 * value for value in curve.values()], "o-", color=BLUE)
+    axes.axvline(rho, color=GREY, linewidth=0.8, linestyle=":")
+    axes.plot(rho, 100 * curve[rho], "o", color=ORANGE, label=f"All attacks: {curve[rho]:.1%}")
+    ticks = [radius_text(radius, norm).partition("= ")[2] for radius in curve]
+    axes.set_xticks(list(curve), ticks, size=8)
+    axes.set(xlabel="Radius", ylabel="Accuracy (%)", ylim=(0, None))
+    axes.set_title(f"Accuracy against radius (trained at {radius_text(rho, norm)})")
+    axes.legend(frameon=False)
+    tidy(axes)
+    save(figure, path)
+
+
+def draw_examples(path: Path, pairs: Sequence[Pair], rho: float, norm: str) -> None:
+    figure = Figure(figsize=(max(6, 1.25 * len(pairs)), 4.4), layout="constrained")
+    verdict = "Examples broken" if pairs else "No correctly classified example was broken"
+    figure.suptitle(f"{verdict} at {radius_text(rho, norm)}")
+    grid = figure.subplots(3, len(pairs), squeeze=False).T if pairs else ()
+    for column, pair in zip(grid, pairs, strict=True):
+        change = pair.attacked - pair.clean
+        rows = (
+            ("Clean", pair.clean, pair.label, GREY),
+            ("Attacked", pair.attacked, pair.mistaken_for, ORANGE),
+            ("Change,\nmagnified", 0.5 + change / (2 * np.abs(change).max() + 1e-9), "", GREY),
+        )
+        for axes, (name, image, title, colour) in zip(column, rows, strict=True):
+            shown = image[:3].transpose(1, 2, 0) if len(image) >= 3 else image[0]
+            axes.imshow(shown, cmap="gray", vmin=0, vmax=1, interpolation="nearest")
+            axes.set_title(title[:14], color=colour, size=10, parse_math=False)
+            axes.set(xticks=[], yticks=[], ylabel=name if pair is pairs[0] else "")
+    save(figure, path)

@@ -1,0 +1,57 @@
+"""`fal-flower deploy`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fal_flower.cli.common import Words, console, short
+from fal_flower.config import parse
+from fal_flower.errors import InputError
+
+
+def deploy(
+    host: Annotated[str, typer.Option(help="The name or address at which sites reach the server.")],
+    words: Words = None,
+    sites: Annotated[
+        int | None, typer.Option(min=1, help="The number of sites. It sets the clients key.")
+    ] = None,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The SuperLink's port.")] = 8000,
+    public_key: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SITE=FILE", help="A site's own public key. May be repeated."),
+    ] = None,
+    out: Annotated[Path, typer.Option(help="A new folder for it all.")] = Path("federation"),
+) -> None:
+    """Prepare the certificates, keys, app and commands to run a config across real sites."""
+    from fal_flower.deploy.bundle import write_federation
+
+    source, keys = parse.split_words(words or ())
+    if sites is not None and keys.setdefault("clients", str(sites)) != str(sites):
+        raise InputError(f"--sites {sites} disagrees with clients={keys['clients']}; give one")
+    config, target = parse.load(source, keys), Path(parse.absolute(out))
+    write_federation(config, target, host, port, _public_keys(public_key or []))
+
+    def path(name: str) -> str:
+        return shlex.quote(str(short(target / name)))
+
+    console.print(f"Wrote {short(target)}. Give the server and each site its own folder. Then:\n")
+    console.print(f"  on {host}:  {path('server/start.sh')}")
+    console.print(f"  here, once:  {path('operator/register.sh')}")
+    for site in range(config.clients):
+        console.print(f"  at site {site}:  {path(f'site-{site}/start.sh')} DATA_PATH")
+    console.print(f"  here:  {path('operator/run.sh')}")
+    console.print(
+        f"\nWhoever can reach port {port} can run code at every site. Firewall it.", style="yellow"
+    )
+
+
+def _public_keys(entries: list[str]) -> dict[int, Path]:
+    keys = {}
+    for entry in entries:
+        site, _, file = entry.partition("=")
+        if not (site.isdecimal() and file) or int(site) in keys:
+            raise InputError(f"--public-key takes SITE=FILE, once for a site, not {entry}")
+        keys[int(site)] = Path(parse.absolute(file))
+    return keys

@@ -1,0 +1,1 @@
+"""Preparing a federation of a SuperLink and SuperNodes."""

@@ -1,0 +1,103 @@
+"""Write a federation: a folder for the server, one for the operator, and one for each site."""
+
+import ipaddress
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import tomli_w
+
+from fal_flower import __version__, plugins
+from fal_flower.config.schema import Config
+from fal_flower.deploy import credentials, scripts
+from fal_flower.errors import InputError
+from fal_flower.files import creating_folder
+
+_PUBLIC, _PRIVATE, _SCRIPT = 0o644, 0o600, 0o755
+_HOST_NAME = re.compile(
+    r"[a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9]([a-z0-9-]*[a-z0-9])?)*", re.I | re.A
+)
+
+
+def write_federation(
+    config: Config, target: Path, host: str, port: int, public_keys: Mapping[int, Path]
+) -> None:
+    """A site in `public_keys` keeps its private key to itself. The others get a new pair."""
+    address, tls = _address(host, port), credentials.make_tls(host)
+    keys = _node_keys(config.clients, public_keys)
+    connection = {"address": address, "root-certificates": str(target / "operator" / "ca.crt")}
+    settings = {"superlink": {"default": scripts.CONNECTION, scripts.CONNECTION: connection}}
+    contents: dict[str, tuple[str | bytes, int]] = {
+        "server/ca.crt": (tls.authority, _PUBLIC),
+        "server/server.pem": (tls.certificate, _PUBLIC),
+        "server/server.key": (tls.key, _PRIVATE),
+        "server/start.sh": (scripts.superlink(host, port), _SCRIPT),
+        "operator/ca.crt": (tls.authority, _PUBLIC),
+        "operator/config.toml": (tomli_w.dumps(settings), _PUBLIC),
+        "operator/register.sh": (scripts.register(config.clients), _SCRIPT),
+        "operator/run.sh": (scripts.run(), _SCRIPT),
+        "operator/app/pyproject.toml": (_app_project(config), _PUBLIC),
+    }
+    for site, key in enumerate(keys):
+        contents[f"operator/site-{site}.pub"] = key.public, _PUBLIC
+        contents[f"site-{site}/ca.crt"] = tls.authority, _PUBLIC
+        contents[f"site-{site}/start.sh"] = scripts.supernode(site, address), _SCRIPT
+        if key.private:
+            contents[f"site-{site}/key"] = key.private, _PRIVATE
+    with creating_folder(target) as folder:
+        for name, (content, mode) in contents.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with os.fdopen(os.open(folder / name, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+        plugins.copy_sources(config, folder / "operator" / "app")
+
+
+def _node_keys(sites: int, public_keys: Mapping[int, Path]) -> list[credentials.NodeKey]:
+    if beyond := [site for site in public_keys if site >= sites]:
+        raise InputError(
+            f"--public-key names site {beyond[0]}, but sites run from 0 to {sites - 1}"
+        )
+    keys = [
+        credentials.read_public_key(public_keys[site])
+        if site in public_keys
+        else credentials.make_node_key()
+        for site in range(sites)
+    ]
+    if len({key.public for key in keys}) < sites:
+        raise InputError("two sites have the same public key; each needs its own")
+    return keys
+
+
+def _address(host: str, port: int) -> str:
+    with suppress(ValueError):
+        if (ip := ipaddress.ip_address(host)).is_unspecified or "%" in host:
+            host = ""
+        elif ip.version == 6:
+            return f"[{host}]:{port}"
+    if not _HOST_NAME.fullmatch(host):
+        raise InputError(
+            "--host is the name or address at which the sites reach the server, with no scheme "
+            "or port, such as fl.example.org"
+        )
+    return f"{host}:{port}"
+
+
+def _app_project(config: Config) -> str:
+    app = {
+        "publisher": "fal-flower",
+        "components": {
+            "serverapp": "fal_flower.federation.server_app:app",
+            "clientapp": "fal_flower.federation.client_app:app",
+        },
+        "config": config.flat(),
+    }
+    # No dependencies are listed: every machine has fal-flower installed already.
+    project = {
+        "name": "fal-flower-federation",
+        "version": __version__,
+        "description": "Federated adversarial training with fal-flower",
+        "license": "Apache-2.0",
+    }
+    return tomli_w.dumps({"project": project, "tool": {"flwr": {"app": app}}})

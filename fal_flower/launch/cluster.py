@@ -1,0 +1,94 @@
+"""Starting Ray on this machine, or joining a cluster."""
+
+import os
+import socket
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from fal_flower import plugins, siblings
+from fal_flower.config.schema import Config
+from fal_flower.errors import InputError
+from fal_flower.launch import internals
+from fal_flower.launch.placement import WORKER_ENVIRONMENT, Placement, Plan
+
+_PATIENCE = 20  # seconds; a cluster takes a moment to free what a killed run held
+
+
+def start_here(workers: int, scratch: Path) -> None:
+    os.environ.update(WORKER_ENVIRONMENT | os.environ)
+    internals.keep_ray_on_loopback()
+    import ray
+
+    ray.init(
+        address="local",
+        num_cpus=workers,
+        include_dashboard=False,
+        _temp_dir=str(scratch),
+        _system_config={"preload_python_modules": ["torch", "flwr.client"]},
+    )
+
+
+def join(address: str, configs: Sequence[Config], scratch: Path) -> None:
+    """Ship our code and the plug-ins too, since the cluster's nodes may share no files."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    import ray
+
+    code = scratch / "code"
+    for package in ("fal_flower", *siblings.SIBLINGS):
+        plugins.copy_code(siblings.ROOT / package, code)
+    for config in configs:
+        plugins.copy_sources(config, code)
+    try:
+        ray.init(address, runtime_env={"working_dir": str(code), "env_vars": WORKER_ENVIRONMENT})
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise InputError(f"cannot join the Ray cluster at {address}: {error}") from None
+
+
+def plan_on_cluster(config: Config, placement: Placement) -> Plan:
+    import ray
+
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    slots = sum(int(node.get("CPU", 0)) // config.threads for node in nodes)
+    gpus = sum(int(node.get("GPU", 0)) for node in nodes)
+    plan = placement.plan(config, slots * config.threads, gpus)
+    if plan.workers > slots:
+        raise _no_room(slots, plan, config)
+    return plan
+
+
+def wait_for_room(plan: Plan, config: Config) -> None:
+    """Ray would keep actors that do not fit waiting for ever."""
+    import ray
+
+    deadline = time.monotonic() + _PATIENCE
+    while True:
+        free = ray.available_resources()
+        room = free.get("CPU", 0) // config.threads
+        if plan.gpu_share:
+            room = min(room, (free.get("GPU", 0) + 1e-6) // plan.gpu_share)
+        if room >= plan.workers:
+            return
+        if time.monotonic() > deadline:
+            raise _no_room(room, plan, config)
+        time.sleep(0.5)
+
+
+def check_reachable(address: str) -> None:
+    """Ray itself would retry a wrong address for many minutes."""
+    if address == "auto":
+        return
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    if not (host and port.isdecimal() and int(port) < 2**16):
+        raise InputError(f"--ray-address is HOST:PORT or auto, not {address}")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+    except OSError as error:
+        raise InputError(f"no Ray cluster answers at {address}: {error}") from None
+
+
+def _no_room(room: float, plan: Plan, config: Config) -> InputError:
+    return InputError(
+        f"the cluster has room for {room:.0f} workers of threads={config.threads}, not "
+        f"{plan.workers}; lower --workers"
+    )
