@@ -1,0 +1,72 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+from sklearn.datasets import load_digits
+
+import fal_flower
+from clients.examples import Examples
+from fal_flower.launch.internals import as_server
+from tests.helpers import TINY
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FAL_FLOWER_DATA", str(tmp_path / "cache"))
+    monkeypatch.setenv("FLWR_TELEMETRY_ENABLED", "0")
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def messages():
+    with as_server():
+        yield
+
+
+@pytest.fixture(scope="session")
+def digit_arrays():
+    digits = load_digits()
+    return (digits.images * 15).astype(np.uint8), digits.target
+
+
+@pytest.fixture(scope="session")
+def digits(digit_arrays):
+    images, labels = map(torch.tensor, digit_arrays)
+    return Examples(images[:, None], labels)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, digit_arrays):
+    """The keys of a tiny run on 120 training and 60 test digits."""
+    x, y = digit_arrays
+    path = tmp_path_factory.mktemp("data") / "tiny.npz"
+    np.savez(path, x_train=x[:120], y_train=y[:120], x_test=x[120:180], y_test=y[120:180])
+    return TINY | {"dataset": str(path)}
+
+
+@pytest.fixture
+def train(tiny, tmp_path):
+    """Run the tiny config inline, with these keys changed, and return its folder."""
+    numbers = itertools.count()
+
+    def run(**keys):
+        keys = {key.replace("_", "-"): value for key, value in keys.items()}
+        fresh = {"out": tmp_path / f"run-{next(numbers)}"}
+        return fal_flower.run(engine="inline", **tiny | fresh | keys).path
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """The folder of a small network that is really robust on the digits."""
+    keys = {"clients": 2, "partition": "iid", "rounds": 6, "attack_steps": 4, "width": 0.125}
+    out = tmp_path_factory.mktemp("trained")
+    return fal_flower.run(engine="inline", out=out, eval_every=6, smoothing="ssa", **keys).path

@@ -1,0 +1,163 @@
+import json
+import shutil
+from pathlib import Path
+
+import foolbox
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import fal_flower
+from clients.examples import Examples
+from clients.streams import Streams
+from fal_flower.audit import methods
+from fal_flower.audit.autoattack import autoattacks
+from fal_flower.audit.masking import Probes
+from fal_flower.audit.report import Options, audit_run
+from fal_flower.audit.search import Search, predict
+from fal_flower.audit.verdict import judge, share
+from fal_flower.errors import InputError
+from tests.helpers import cli
+
+QUICK = {"restarts": 1, "device": "cpu"}
+
+
+class Scaled(nn.Module):
+    def __init__(self, model, scale):
+        super().__init__()
+        self.model, self.scale = model, scale
+
+    def forward(self, x):
+        return self.scale * self.model(x)
+
+
+def audit(folder, **options):
+    return audit_run(folder, Path("audit"), Options(**QUICK | options))
+
+
+@pytest.fixture(scope="module")
+def verdict_at(trained, digits):
+    def verdict(scale):
+        model, examples = Scaled(fal_flower.load_model(trained), scale), Examples(*digits[:400])
+        return judge(model.eval(), examples, rho=0.1, norm="linf", classes=10, streams=Streams(0))
+
+    return verdict
+
+
+@pytest.fixture(scope="module")
+def verdict(verdict_at):
+    return verdict_at(1)
+
+
+def test_the_headline_is_at_most_a_point_above_foolbox(verdict, trained, digits):
+    peer = foolbox.PyTorchModel(fal_flower.load_model(trained), (0, 1), "cpu")
+    *_, fooled = foolbox.attacks.LinfPGD(rel_stepsize=0.1, steps=50)(
+        peer, *digits[:400], epsilons=0.1
+    )
+    assert 0.3 < verdict.search.accuracy <= 1 - fooled.float().mean() + 0.01
+    assert verdict.probes.warnings() == []
+
+
+def test_what_it_found_is_really_adversarial(verdict, trained, digits):
+    x, y = digits[torch.tensor(list(verdict.search.found))]
+    x_adv = torch.stack(list(verdict.search.found.values()))
+    assert len(x) == round(400 * (verdict.curve[0] - verdict.curve[0.1])) > 0
+    assert (x_adv - x).abs().max() <= 0.1 + 1e-6
+    assert (fal_flower.load_model(trained)(x_adv).argmax(1) != y).all()
+    for falling in (verdict.curve, verdict.attacks):
+        assert list(falling.values()) == sorted(falling.values(), reverse=True)
+
+
+@pytest.mark.parametrize("scale", [1000, 0.001])
+def test_scaled_logits_do_not_fool_it_and_earn_a_warning(verdict, verdict_at, scale):
+    masked = verdict_at(scale)
+    assert masked.attacks["pgd-20"] > verdict.attacks["pgd-20"] + 0.02
+    assert masked.search.accuracy <= verdict.search.accuracy + 0.005
+    assert masked.probes.warnings()
+
+
+def test_each_sign_of_masking():
+    sound = Probes(fgsm=0.5, pgd=0.4, margin=0.38, unbounded=0, logit_spread=3)
+    assert sound.warnings() == []
+    for change, sign in [
+        ({"fgsm": 0.3}, "one step"),
+        ({"unbounded": 0.1}, "every image"),
+        ({"margin": 0.2}, "margin"),
+    ]:
+        (warning,) = sound._replace(**change).warnings()
+        assert sign in warning
+
+
+def test_a_broken_example_is_not_attacked_again(trained, digits):
+    model, examples, sizes = fal_flower.load_model(trained), Examples(*digits[:100]), []
+    search = Search(
+        model, examples, predict(model, examples) == examples.labels, "linf", torch.Generator()
+    )
+    left = int(search.run([methods.FGSM], 0.1).robust.sum())
+    search.apply(lambda x, y: sizes.append(len(x)) or x)
+    assert sizes == [left]
+    assert left < (predict(model, examples) == examples.labels).sum()
+
+
+def test_the_interval_is_wilsons():
+    assert share(np.arange(100) < 50)["confidence_interval"] == pytest.approx(
+        [0.4038, 0.5962], abs=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("classes", "dlr"), [(2, []), (3, ["apgd-dlr"]), (4, ["apgd-t"]), (10, ["apgd-t"])]
+)
+def test_autoattack_with_few_classes_leaves_the_global_generator_alone(classes, dlr):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(16, classes)).eval().requires_grad_(False)
+    x, state = torch.rand(4, 1, 4, 4), torch.get_rng_state()
+    attacks = autoattacks(model, 0.9, "linf", classes, Streams(0))
+    assert list(attacks) == [f"autoattack-{name}" for name in ["apgd-ce", *dlr, "fab-t", "square"]]
+    y = model(x).argmax(1)
+    for attack in attacks.values():
+        assert (model(attack(x, y)).argmax(1) != y).all()
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_command_with_autoattack_on_two_classes(train, digit_arrays):
+    x, y = (array[digit_arrays[1] < 2] for array in digit_arrays)
+    np.savez("two.npz", x=x, y=np.array(["no", "yes"])[y])
+    folder = train(dataset="two.npz", model="two-layer", local_epochs=3, rho=0.3)
+    result = cli("audit", folder, "--full", "--examples", 30)
+    assert result.returncode == 0, result.stderr
+    report = json.loads((folder / "audit.json").read_text())
+    assert 0 < report["robust_accuracy"] < report["clean_accuracy"]
+    assert report["robust_accuracy"] == report["attacks"]["autoattack-square"]
+    assert all(name in result.stdout for name in report["attacks"])
+    for group in ("class", "client"):
+        assert sum(entry["examples"] for entry in report[f"by_{group}"]) == 30
+        assert report[f"worst_{group}"]["robust_accuracy"] <= report["robust_accuracy"]
+    assert {"audit-radius.png", "audit-examples.png"} <= {path.name for path in folder.iterdir()}
+
+
+def test_the_data_must_match_unless_it_is_named(train, tiny):
+    folder = train(dataset=shutil.copy(tiny["dataset"], "data.npz"), model="two-layer")
+    own, arrays = audit(folder), dict(np.load("data.npz"))
+    np.savez("data.npz", x=arrays["x_test"][:25], y=arrays["y_test"][:25])
+    with pytest.raises(InputError, match=r"fingerprints.*--data"):
+        audit(folder)
+    assert audit(folder, data=tiny["dataset"])["by_client"] == own["by_client"]
+    foreign = audit(folder, data="data.npz")
+    assert (foreign["examples"], foreign["worst_client"]) == (25, None)
+    np.savez("odd.npz", x=arrays["x_test"], y=arrays["y_test"] + 1)
+    with pytest.raises(InputError, match="has label 10"):
+        audit(folder, data="odd.npz")
+
+
+def test_it_audits_the_weights_and_split_asked_for(train):
+    folder = train(model="two-layer", validation_share=0.1, ema_decay=0.9, rounds=3)
+    reports = [
+        audit(folder, weights=name, split="validation") for name in ("latest", "averaged", "best")
+    ]
+    assert len({report["weights_sha256"] for report in reports}) == 3
+    assert [(report["round"], report["examples"]) for report in reports] == [
+        (3, 12),
+        (3, 12),
+        (2, 12),
+    ]

@@ -1,0 +1,100 @@
+import shutil
+import stat
+import tomllib
+from pathlib import Path
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ed25519
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+from cryptography.x509.verification import PolicyBuilder, Store
+
+from fal_flower.config.parse import load, validate
+from fal_flower.deploy.bundle import write_federation
+from fal_flower.deploy.credentials import make_node_key
+from fal_flower.errors import InputError
+from tests.fal_flower.deploy.federation import deployed
+from tests.helpers import free_port, outcome
+
+PLUGIN = """
+def by_number():
+    return lambda reports: [(report.client + 1) / 6 for report in reports]
+"""
+
+
+def write(host="fl.example.org", public_keys=None, **keys):
+    config, target = load(None, {"clients": 2} | keys), Path("bundle").absolute()
+    write_federation(config, target, host, 8000, public_keys or {})
+    return target
+
+
+def test_three_real_supernodes_give_the_bytes_of_the_simulation(train, tiny):
+    keys = {"rounds": 1, "strategy": "sfal", "train-size": 100, "image-size": 9}
+    with deployed(tiny | keys, "127.0.0.1", free_port()) as federation:
+        shutil.copytree("federation/site-0", "federation/stranger")
+        Path("federation/stranger/key").write_bytes(make_node_key().private)
+        federation.start_server()
+        assert federation.start("register", "operator/register.sh").wait(120) == 0
+        stranger = federation.start(
+            "stranger", "stranger/start.sh", "sites/site-0.npz", PORT=str(free_port())
+        )
+        for site in range(3):
+            federation.start_site(site, PORT=str(free_port()))
+        federation.start("run", "operator/run.sh").wait(400)
+        assert "Round 1/1" in federation.said("run")
+        assert stranger.wait(60) != 0
+        assert "Failed to activate SuperNode" in federation.said("stranger")
+    assert outcome(federation.out) == outcome(train(**keys))
+
+
+def test_private_files_are_private_and_a_site_may_keep_its_own_key():
+    Path("mine.pub").write_bytes(b"\xef\xbb\xbf" + make_node_key().public[:-1] + b" me@lab\r\n")
+    target = write(public_keys={1: Path("mine.pub")})
+    secrets = [p for p in target.rglob("*") if p.is_file() and b"PRIVATE KEY" in p.read_bytes()]
+    assert {str(p.relative_to(target)) for p in secrets} == {"server/server.key", "site-0/key"}
+    assert {stat.S_IMODE(path.stat().st_mode) for path in secrets} == {0o600}
+    assert (target / "operator/site-1.pub").read_bytes()[:-1] in Path("mine.pub").read_bytes()
+    with pytest.raises(InputError, match="already exists"):
+        write()
+
+
+def test_the_certificate_is_valid_for_the_host():
+    authority, server = (
+        x509.load_pem_x509_certificate((target / name).read_bytes())
+        for target in [write()]
+        for name in ("site-0/ca.crt", "server/server.pem")
+    )
+    policy = PolicyBuilder().store(Store([authority]))
+    assert policy.build_server_verifier(x509.DNSName("fl.example.org")).verify(server, [])
+
+
+def test_the_app_holds_the_config_and_the_plugin_sources(monkeypatch):
+    Path("my_rules.py").write_text(PLUGIN)
+    monkeypatch.syspath_prepend(Path.cwd())
+    app = write(strategy="my_rules:by_number") / "operator/app"
+    assert (app / "my_rules.py").read_text() == PLUGIN
+    declared = tomllib.loads((app / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
+    assert validate(declared) == load(None, {"clients": 2, "strategy": "my_rules:by_number"})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"host": "https://fl.example.org"}, "no scheme"),
+        ({"host": "0.0.0.0"}, "sites reach"),
+        ({"host": "a;reboot"}, "--host"),
+        ({"public_keys": {2: Path("good.pub")}}, "0 to 1"),
+        ({"public_keys": dict.fromkeys([0, 1], Path("good.pub"))}, "same public key"),
+        ({"public_keys": {0: Path("private")}}, "not an OpenSSH public key"),
+        ({"public_keys": {0: Path("edwards.pub")}}, "not an ECDSA key"),
+        ({"model": "no_such_module:net"}, "cannot find"),
+    ],
+)
+def test_bad_input_writes_nothing(options, message):
+    edwards = ed25519.Ed25519PrivateKey.generate().public_key()
+    Path("edwards.pub").write_bytes(edwards.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH))
+    for name, content in zip(("good.pub", "private"), make_node_key(), strict=True):
+        Path(name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        write(**options)
+    assert not list(Path().glob("*bundle*"))

@@ -1,0 +1,192 @@
+"""Whole runs through the ServerApp and the ClientApp, inline."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.nn.functional import cross_entropy
+
+import fal_flower
+from clients.streams import Streams
+from fal_flower.config.parse import load
+from fal_flower.data.shards import make_shards
+from fal_flower.errors import InputError, RunError
+from fal_flower.launch.grid import VirtualGrid, in_this_process, simulate
+from fal_flower.models.build import build_model
+from fal_flower.recipes import build_recipe
+from fal_flower.schedules import lr_factor
+from tests.helpers import outcome, rows
+
+
+def facts(folder):
+    return json.loads((folder / "run.json").read_text())
+
+
+def test_a_round_matches_a_plain_loop(train, tiny):
+    keys = {"rounds": 1, "smoothing": "ssa", "alpha": 0.5, "local-epochs": 2, "batch-size": 20}
+    config, states, losses = load(None, tiny | keys), [], []
+    for client, shard in enumerate(make_shards(config)):
+        model, streams = build_model(config, (1, 8, 8), 10), Streams(0, 1, client)
+        order, noise = streams.generator("order"), streams.generator("attack")
+        sgd = torch.optim.SGD(model.parameters(), 0.03, 0.9, weight_decay=1e-4)
+        images = torch.tensor(shard.train.pixels) / 255
+        labels = torch.tensor(shard.train.labels.astype(int))
+        for _ in range(2):
+            epoch = []
+            for batch in torch.randperm(40, generator=order).split(20):
+                x, y = images[batch], labels[batch]
+                x_adv = (x + 0.05 * (2 * torch.rand(x.shape, generator=noise) - 1)).clamp(0, 1)
+                for _ in range(2):
+                    loss = cross_entropy(model.eval()(x_adv.requires_grad_()), y)
+                    x_adv = x_adv.detach() + 0.05 / 4 * torch.autograd.grad(loss, x_adv)[0].sign()
+                    x_adv = x_adv.clamp(x - 0.05, x + 0.05).clamp(0, 1)
+                sgd.zero_grad()
+                epoch.append(cross_entropy(model.train()(x_adv), y))
+                epoch[-1].backward()
+                sgd.step()
+        states.append(model.state_dict())
+        losses.append(torch.stack(epoch).mean().item())
+    weights = [0.6 if loss == min(losses) else 0.2 for loss in losses]
+
+    folder = train(**keys)
+    recorded = rows(folder, "clients.csv")
+    assert [float(row["weight"]) for row in recorded] == weights
+    assert [float(row["adversarial_loss"]) for row in recorded] == pytest.approx(losses, rel=1e-4)
+    for name, found in load_file(folder / "model.safetensors").items():
+        mean = sum(w * state[name].double() for w, state in zip(weights, states, strict=True))
+        torch.testing.assert_close(found.double(), mean, rtol=1e-3, atol=1e-4)
+
+
+def test_the_figures_are_unweighted_means_over_all_clients(train, tiny):
+    keys = {"partition": "dirichlet", "concentration": 2, "fraction": 0.34, "rho": 0}
+    folder = train(**keys, local_epochs=20)
+    model, (row,) = fal_flower.load_model(folder), rows(folder, "metrics.csv")
+    assert row["clients_evaluated"] == "3"
+    for split in ("train", "test"):
+        accuracies, losses = [], []
+        for shard in make_shards(load(None, tiny | keys)):
+            images = getattr(shard, split)
+            z, y = model(torch.tensor(images.pixels) / 255), torch.tensor(images.labels.astype(int))
+            accuracies.append((z.argmax(1) == y).float().mean().item())
+            losses.append(cross_entropy(z, y).item())
+        assert float(row[f"{split}_robust_accuracy"]) == pytest.approx(np.mean(accuracies))
+        assert float(row[f"{split}_robust_loss"]) == pytest.approx(np.mean(losses), rel=1e-4)
+    statuses = [row["status"] for row in rows(folder, "clients.csv")]
+    assert sorted(statuses) == ["idle"] * 4 + ["ok"] * 2
+
+
+def test_no_slack_is_vfal_and_no_noise_is_ssa(train):
+    assert outcome(train(alpha=0)) == outcome(train(strategy="vfal"))
+    assert outcome(train(gamma=0)) == outcome(train(smoothing="ssa"))
+
+
+def test_shuffled_replies_change_nothing(train, monkeypatch):
+    expected, pull = outcome(train()), VirtualGrid.pull_messages
+    rng = random.Random(1)
+    monkeypatch.setattr(VirtualGrid, "pull_messages", lambda *a: rng.sample(pull(*a), 3))
+    assert outcome(train()) == expected
+
+
+def test_every_key_has_an_effect(train):
+    changes = """
+        seed=1 train-size=90 image-size=9 validation-share=0.2 fraction=0.67 partition=iid
+        shared-percent=1 model=shallow-cnn model=two-layer model=nin model=resnet18
+        normalization=group norm=l2 norm=l1 attack=fast attack-steps=1 rho-warmup=2 smoothing=awp
+        gamma=1 noise-samples=2 shared-attack=true objective=trades objective=mart objective=calfat
+        proximal-mu=1 adversarial-penalty=1 augment=crop augment=flip augment=crop-flip alpha=auto
+        strategy=drift strategy=inverse-drift lr-schedule=inverse lr-schedule=step momentum=0
+        weight-decay=0 precision=bf16 batch-size=16
+    """
+    seen = {outcome(train())[0]["model.safetensors"]: "the defaults"}
+    for change in changes.split():
+        key, value = change.split("=")
+        model = outcome(train(**{key: value}))[0]["model.safetensors"]
+        assert seen.setdefault(model, change) == change
+
+
+def test_the_attacks_and_schedules_that_keys_name():
+    def attack(**keys):
+        return build_recipe(load(None, keys), 1, torch.ones(3)).attack
+
+    assert attack(rho_warmup=4) == fal_flower.PGD(0.025)
+    assert attack(attack="fast", objective="trades") == fal_flower.PGD(0.1, steps=1, step_size=1.25)
+    assert {attack(objective=name).start for name in ("trades", "mart", "calfat")} == {"near"}
+    assert [lr_factor("step", t, 4) for t in (1, 2, 3, 4)] == [1, 1, 0.1, 0.01]
+    assert [lr_factor("cosine", t, 3) for t in (1, 2, 3)] == pytest.approx([1, 0.75, 0.25])
+
+
+def test_the_moving_average_follows_its_formula(train):
+    first, second = train(rounds=1), train(ema_decay=0.75)
+    one, two = (load_file(folder / "model.safetensors")["0.weight"] for folder in (first, second))
+    averaged = fal_flower.load_model(second, weights="averaged")[0].weight
+    torch.testing.assert_close(averaged, 0.75 * one + 0.25 * two)
+
+
+def test_the_best_model_is_chosen_on_validation_data_and_on_schedule(train):
+    keys = {"validation_share": 0.3, "local_epochs": 4, "lr": 0.1}
+    folder = train(**keys, rounds=7)
+    scheduled = rows(folder, "metrics.csv")[:-1]
+    best = int(max(scheduled, key=lambda row: float(row["validation_robust_accuracy"]))["round"])
+    assert facts(folder)["best_round"] == best
+    stopped = train(**keys, rounds=best) / "model.safetensors"
+    assert (folder / "best.safetensors").read_bytes() == stopped.read_bytes()
+    with pytest.raises(InputError, match=r"no best\.safetensors"):
+        fal_flower.load_model(train(**keys, rounds=1), weights="best")
+
+
+def test_run_json_records_what_auto_became(train):
+    folder = train(alpha="auto", smoothing="rsa", shared_percent=0)
+    found = facts(folder)
+    low, *rest = sorted(float(row["adversarial_loss"]) for row in rows(folder, "clients.csv")[3:])
+    assert found["resolved"]["alpha"] == pytest.approx(1 - low / sum(rest))
+    assert (found["resolved"]["model"], found["resolved"]["device"]) == ("small-cnn", "cpu")
+    assert (found["status"], found["classes"]) == ("finished", list(range(10)))
+    assert found["heterogeneity"] > 0.55
+    norm = torch.nn.utils.parameters_to_vector(fal_flower.load_model(folder).parameters()).norm()
+    assert found["gamma_over_weight_norm"] == pytest.approx(0.2 / norm.item())
+
+
+def test_a_diverged_run_stops_with_a_finite_model(train, tmp_path):
+    with pytest.raises(RunError, match=r"diverged in round \d; lower lr"):
+        train(lr=1e12, local_epochs=3, out=tmp_path / "out")
+    assert facts(tmp_path / "out")["status"] == "failed"
+    assert all(t.isfinite().all() for t in load_file(tmp_path / "out/model.safetensors").values())
+
+
+def test_a_collapsed_model_gets_a_warning(tiny, trained):
+    events = []
+    simulate(load(None, tiny | {"lr": 1e-9, "out": "out"}), in_this_process, events.append)
+    assert any(e.kind == "warning" and "predicts one class" in e.text for e in events)
+    assert not facts(trained)["collapsed"]
+
+
+def test_running_out_of_gpu_memory_gives_advice(train, monkeypatch):
+    def exhaust(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr("clients.client.train", exhaust)
+    with pytest.raises(RunError, match=r"--gpu-share.*batch-size"):
+        train()
+
+
+def test_shards_of_one_example_train(train):
+    folder = train(clients=12, train_size=12, partition="iid", model="resnet18", rounds=1)
+    assert {(row["status"], row["examples"]) for row in rows(folder, "clients.csv")} == {
+        ("ok", "1")
+    }
+
+
+@pytest.mark.parametrize(
+    ("classes", "allowed"), [(1, False), (2, True), (1000, True), (1001, False)]
+)
+def test_two_to_a_thousand_classes(train, classes, allowed):
+    x, y = np.full((1001, 8, 8), 9, np.uint8), np.arange(1001) % classes
+    np.savez("data.npz", x_train=x, y_train=y, x_test=x[:3], y_test=y[:3])
+    if allowed:
+        assert len(facts(train(dataset="data.npz", rounds=1))["classes"]) == classes
+    else:
+        with pytest.raises(InputError, match="2 to 1,000 classes"):
+            train(dataset="data.npz")

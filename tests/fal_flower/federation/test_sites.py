@@ -1,0 +1,173 @@
+"""The server's handling of real sites, on a grid whose faults the test decides."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from flwr.app import Context, Error, Message, RecordDict
+
+from fal_flower.config.parse import load
+from fal_flower.errors import InputError, RunError
+from fal_flower.federation import client_app
+from fal_flower.federation.server_app import make_server_app
+from fal_flower.launch.internals import set_message_id
+from tests.helpers import rows
+
+pytestmark = pytest.mark.usefixtures("messages")
+
+
+class Sites:
+    """`faults` maps (site, round) to a function that changes the reply, or drops it."""
+
+    def __init__(self, keys, x, y):
+        self.keys, self.faults, self.offline, self.events = keys, {}, {}, []
+        self.round, self.sent, self.out = 0, [], Path.cwd() / "out"
+        self.nodes = {70 + i: {"partition-id": i, "data-path": f"{i}.npz"} for i in range(3)}
+        for site, (labels, size) in enumerate([((0, 2), 30), ((0, 1, 2), 20), ((1, 2), 10)]):
+            chosen = np.flatnonzero(np.isin(y, labels))[:size]
+            np.savez(f"{site}.npz", x=x[chosen], y=y[chosen])
+
+    def run(self, **keys):
+        config = load(None, self.keys | {"out": self.out, "wait-timeout": 0.01} | keys)
+        self.config = config.flat()
+        make_server_app(self.listen)(self, Context(1, 0, {}, RecordDict(), self.config))
+        return rows(self.out, "clients.csv")
+
+    def listen(self, event):
+        self.events.append(str(event))
+        self.round = event.done + 1 if event.kind in ("opened", "round") else self.round
+
+    def get_node_ids(self):
+        return [node for node in self.nodes if self.round not in self.offline.get(node - 70, ())]
+
+    def send_and_receive(self, messages, timeout):
+        for message in messages:
+            self.sent.append((message.metadata.ttl, timeout))
+            set_message_id(message, str(len(self.sent)))
+            node = message.metadata.dst_node_id
+            context = Context(1, node, self.nodes[node], RecordDict(), self.config)
+            fault = self.faults.get((node - 70, self.round), lambda reply, _: reply)
+            if reply := fault(client_app.app(message, context), message):
+                yield reply
+
+    def facts(self):
+        return json.loads((self.out / "run.json").read_text())
+
+
+@pytest.fixture
+def sites(tiny, digit_arrays):
+    return Sites(tiny | {"eval-every": 1, "alpha": 0.5}, *digit_arrays)
+
+
+def silence(reply, message):
+    return None
+
+
+def crash(reply, message):
+    return Message(Error(8, "ClientApp crashed"), reply_to=message)
+
+
+def lie(reply, message):
+    reply.content["metrics"].update({"adversarial-loss": -1.0, "train-robust-loss": -1.0})
+    return reply
+
+
+def test_a_site_that_lacks_a_class_still_means_two_by_two(sites, monkeypatch):
+    from clients import client
+
+    seen, train = [], client.train
+    monkeypatch.setattr(
+        client, "train", lambda *a: seen.append(set(a[1].labels.tolist())) or train(*a)
+    )
+    assert [row["examples"] for row in sites.run(rounds=1)] == ["24", "16", "8"]
+    assert seen == [{0, 2}, {0, 1, 2}, {1, 2}]
+
+
+def test_only_the_documented_figures_leave_a_site(sites):
+    names = set()
+
+    def record(reply, message):
+        for key, entries in reply.content.items():
+            names.update([key] if key == "arrays" else entries)
+        if "description" in reply.content["site"]:
+            names.update(json.loads(reply.content["site"]["description"]))
+        return reply
+
+    sites.faults = {(0, 0): record, (0, 1): record}
+    sites.run(rounds=1, strategy="drift")
+    page = (Path(__file__).parents[3] / "docs/deployment.md").read_text()
+    short = {name.removeprefix("train-").removeprefix("test-") for name in names - {"description"}}
+    assert len(short) > 15
+    assert [name for name in short if f"`{name}`" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        ({"partition-id": 2}, "site 2: its node config has no data-path"),
+        ({"partition-id": 2, "data-path": "gone.npz"}, "site 2: there is no data at gone.npz"),
+        ({"partition-id": 2, "data-path": "big.npz"}, r"site 2 has images of shape \(1, 9, 9\)"),
+        ({"partition-id": 1, "data-path": "2.npz"}, "site 1: nodes 71 and 72 both"),
+        ({"partition-id": 3, "data-path": "2.npz"}, "site 3: with clients=3"),
+        ({"data-path": "2.npz"}, "needs a partition-id"),
+    ],
+)
+def test_a_misconfigured_site_is_named_before_round_one(sites, node, message):
+    np.savez("big.npz", x=np.full((5, 9, 9), 9, np.uint8), y=np.arange(5))
+    sites.nodes[72] = node
+    with pytest.raises(InputError, match=message):
+        sites.run()
+    assert not sites.out.exists()
+
+
+def test_the_demos_radius_is_not_used_on_a_sites_own_images(sites):
+    for site in range(3):
+        np.savez(f"{site}.npz", x=np.full((5, 9, 9), 9, np.uint8), y=np.arange(5))
+    with pytest.raises(InputError, match="rho is not set"):
+        sites.run(dataset="digits", rho="auto")
+
+
+@pytest.mark.parametrize(
+    ("fault", "status"), [(silence, "timeout"), (crash, "failed"), (lie, "rejected")]
+)
+def test_a_faulty_site_is_recorded_and_the_weights_recomputed(sites, fault, status):
+    sites.faults = {(1, 1): fault}
+    recorded = sites.run(**{"round-timeout": 77})
+    assert [row["status"] for row in recorded] == ["ok", status, "ok", "ok", "ok", "ok"]
+    assert sorted(float(row["weight"]) for row in recorded[:3]) == [0, 0.25, 0.75]
+    assert [row["clients_evaluated"] for row in rows(sites.out, "metrics.csv")] == ["2", "3"]
+    assert set(sites.sent) == {(77, 77)}
+
+
+def test_a_site_that_returns_rejoins_unless_its_data_has_changed(sites):
+    def change_data(reply, message):
+        Path("2.npz").write_bytes(Path("1.npz").read_bytes())
+        return reply
+
+    sites.offline, sites.faults = {2: {2}}, {(0, 4): change_data}
+    statuses = [row["status"] for row in sites.run(rounds=4) if row["client"] == "2"]
+    assert statuses == ["ok", "absent", "ok", "rejected"]
+
+
+def test_below_the_quorum_the_run_stops_and_can_resume_without_a_site(sites):
+    sites.faults = {(0, 2): silence, (1, 2): crash}
+    with pytest.raises(RunError, match=r"1 of 3 sites.*site 0 \(timeout\).*site 1 \(failed\)"):
+        sites.run()
+    assert (sites.facts()["status"], sites.facts()["rounds_completed"]) == ("failed", 1)
+    sites.faults, sites.offline = {}, {0: {2}}
+    assert [row["status"] for row in sites.run(rounds=3)[3:]] == ["absent"] + ["ok"] * 5
+
+
+def test_waiting_says_who_is_missing_and_ends(sites):
+    sites.offline = {1: {0}}
+    with pytest.raises(RunError, match="site 1 did not connect"):
+        sites.run(**{"wait-timeout": 2.6})
+    assert sites.events == ["Waiting for site 1"]
+
+
+@pytest.mark.parametrize("key", ["out", "dataset"])
+def test_a_relative_path_is_refused_under_flower(sites, key):
+    context = Context(1, 0, {}, RecordDict(), sites.keys | {key: "some/where"})
+    with pytest.raises(InputError, match=f"{key}=some/where is a relative path"):
+        make_server_app(print)(sites, context)

@@ -1,0 +1,77 @@
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fal_flower
+from fal_flower.config.parse import PRESETS
+from tests.helpers import ROOT, cli, words
+
+
+def python(code, **options):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("rouns=3", "did you mean rounds?"),
+        ("shared-percent=40", "above 100/clients"),
+        ("clients=100 partition=iid", "more than the 60 test examples"),
+        ("image-size=4", "too small for this network"),
+        ("--gpu-share 0.5", "--gpu-share"),
+        ("model=nowhere:net", "No module named 'nowhere'"),
+    ],
+)
+def test_bad_input_exits_2_before_ray_starts(tiny, arguments, message):
+    result = cli("run", *words(tiny), *arguments.split())
+    assert result.returncode == 2
+    assert message in result.stderr
+    assert not re.search("Traceback|Ray workers", result.stderr)
+    assert not list(Path().iterdir())
+
+
+def test_a_dry_run_shows_the_config_split_and_time_and_writes_nothing(tiny):
+    result = cli("run", *words(tiny), "--dry-run")
+    assert 'model = "small-cnn"' in result.stdout
+    assert re.search(r"(?s)heterogeneity 0\.\d+.*Estimated time: \d+ s", result.stdout)
+    assert not list(Path().iterdir())
+
+
+def test_partition_exports_every_example_once(tiny):
+    assert "most common" in cli("partition", *words(tiny), "--out", "sites").stdout
+    exported = np.concatenate([np.load(f"sites/site-{i}.npz")["x_train"] for i in range(3)])
+    assert sorted(map(bytes, exported)) == sorted(map(bytes, np.load(tiny["dataset"])["x_train"]))
+    assert Path("sites/partition.png").exists()
+    assert cli("partition", *words(tiny), "--out", "sites").returncode == 2
+
+
+@pytest.mark.parametrize("module", ["cli.main", "api", "federation.client_app"])
+def test_start_up_needs_no_torch(module):
+    heavy = {"torch", "torchvision", "ray", "pandas", "matplotlib", "sklearn", "scipy"}
+    result = python(f"import sys, fal_flower.{module}; print({heavy} & sys.modules.keys())")
+    assert result.stdout == "set()\n"
+
+
+def test_a_library_import_names_a_clash():
+    Path("clients.py").touch()
+    assert "clients.py hides fal-flower's own" in python("from fal_flower import PGD").stderr
+
+
+def test_every_public_name_resolves():
+    assert [getattr(fal_flower, name).__name__ for name in fal_flower.__all__] == fal_flower.__all__
+
+
+def test_the_wheel_runs_outside_the_checkout(tiny):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()]
+    subprocess.run(build, cwd=ROOT, check=True)
+    zipfile.ZipFile(next(Path().glob("*.whl"))).extractall("installed")
+    assert {path.stem for path in Path("installed").rglob("presets/*.toml")} == set(PRESETS)
+    code = f"import fal_flower as ff; print(ff.__file__, ff.run(engine='inline', **{tiny}).metrics)"
+    result = python(code, env=os.environ | {"PYTHONPATH": "installed"})
+    assert re.search(r"(?s)installed/fal_flower.*round", result.stdout), result.stderr

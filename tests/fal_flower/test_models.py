@@ -1,0 +1,49 @@
+import pytest
+import torch
+from torch import nn
+
+from fal_flower.config.parse import validate
+from fal_flower.config.schema import MODELS
+from fal_flower.errors import InputError
+from fal_flower.models.build import build_checked_model
+
+
+def build(shape=(3, 32, 32), classes=10, **keys):
+    return build_checked_model(validate({"width": 1} | keys), shape, classes)
+
+
+def count(model, kind):
+    return sum(isinstance(layer, kind) for layer in model.modules())
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"), [("small-cnn", 1_639_282), ("nin", 966_986), ("resnet18", 11_173_962)]
+)
+def test_standard_sizes(name, parameters):
+    assert sum(p.numel() for p in build(model=name).parameters()) == parameters
+
+
+def test_opsa_takes_the_shallow_network():
+    model = build(smoothing="opsa")
+    assert (count(model, nn.Conv2d), count(model, nn.Linear)) == (3, 2)
+
+
+def test_the_two_layer_network_trains_only_its_hidden_layer():
+    model = build(model="two-layer", width=0.125)
+    assert [p.shape for p in model.parameters()] == [(256, 3072)]
+    assert model.readout.unique().tolist() == [-1 / 16, 1 / 16]
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("width", [0.001, 0.3])
+def test_group_norm_on_odd_shapes(name, width):
+    model = build((2, 8, 13), 1000, model=name, width=width, normalization="GroupNorm")
+    assert not count(model, nn.BatchNorm2d)
+    assert model(torch.rand(2, 2, 8, 13)).shape == (2, 1000)
+
+
+def test_impossible_models():
+    with pytest.raises(InputError, match="set image-size=8"):
+        build((1, 7, 30))
+    with pytest.raises(InputError, match="lower width"):
+        build(width=512)
