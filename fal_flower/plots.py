@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,10 +10,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fal_flower.config.schema import Config
+from fal_flower.errors import InputError
 from fal_flower.files import replacing
 
 BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#444444"
 
+_PALETTE = (BLUE, ORANGE, "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito
 _NORMS = {"linf": "L∞", "l2": "L2", "l1": "L1"}
 _MOST_TICKS = 25
 
@@ -34,7 +37,26 @@ def tidy(axes: Axes) -> None:
     axes.set_axisbelow(True)
 
 
+def whole_ticks(axes: Axes) -> None:
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+
+
+def line_style(number: int) -> dict[str, Any]:
+    """Tell lines apart by marker and dashes too, for print in grey."""
+    turn, place = divmod(number, len(_PALETTE))
+    return {
+        "color": _PALETTE[place],
+        "marker": "os^vDPX"[(place + turn) % 7],
+        "linestyle": ("-", "--", ":", "-.")[turn % 4],
+        "markersize": 4,
+        "markevery": 0.1,
+    }
+
+
 def save(figure: Figure, path: Path) -> None:
+    if path.suffix not in (".png", ".pdf"):
+        raise InputError(f"{path} must end in .png or .pdf")
+    path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         figure.savefig(file, format=path.suffix[1:], dpi=150)
 
@@ -62,7 +84,7 @@ def draw_gap(path: Path, rows: Sequence[Mapping[str, float]], config: Config) ->
     for axes in (left, right):
         tidy(axes)
         axes.set(xlabel="Round", xlim=(0, rounds[-1] * 1.03))
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+        whole_ticks(axes)
     strategy, smoothing = (
         n if ":" in n else n.upper() for n in (config.strategy, config.smoothing)
     )

@@ -40,7 +40,8 @@ def showing_progress() -> Iterator[Emit]:
         elif event.kind == "warning":
             console.print(f"Warning: {event}", style="yellow")
         else:
-            console.print(str(event))
+            if event.text:
+                console.print(str(event))
             if event.kind == "opened":
                 bar.update(task, description="Round", completed=event.done, total=event.total)
                 clock.left(event)

@@ -1,13 +1,21 @@
 """What the subcommands share."""
 
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich import box
 from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from fal_flower.config import parse
 from fal_flower.config.schema import Config
+from fal_flower.errors import InputError
 
 console = Console(markup=False, highlight=False, soft_wrap=True)
 
@@ -19,10 +27,40 @@ Words = Annotated[
         show_default=False,
     ),
 ]
+Workers = Annotated[
+    int | None, typer.Option(help="Clients that work at once. By default, as many as fit.")
+]
+GpuShare = Annotated[float | None, typer.Option(help="The part of one GPU that each worker gets.")]
+RayAddress = Annotated[str | None, typer.Option(help="HOST:PORT of a Ray cluster to run on.")]
+Engine = Annotated[str, typer.Option(help="ray, or inline for one process.")]
 
 
-def config_from(words: list[str] | None) -> Config:
-    return parse.load(*parse.split_words(words or ()))
+def config_from(words: list[str] | None, *, writes_run: bool = True) -> Config:
+    source, keys = parse.split_words(words or ())
+    if "out" in keys and not writes_run:
+        raise InputError("out= names a run folder, and this command writes none; give --out")
+    return parse.load(source, keys)
+
+
+@contextmanager
+def resumable() -> Iterator[None]:
+    """Treat a scheduler's SIGTERM as Ctrl-C, and say how to go on."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        print("Interrupted. The same command resumes.", file=sys.stderr)
+        raise typer.Exit(130) from None
+
+
+def print_table(cells: list[list[str]]) -> None:
+    """The first row holds the headings, and the first column the names."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for place, heading in enumerate(cells[0]):
+        table.add_column(heading, justify="right" if place else "left", overflow="fold")
+    for row in cells[1:]:
+        table.add_row(*map(Text, row))
+    console.print(table)
 
 
 def short(path: Path) -> Path:

@@ -11,6 +11,8 @@ from fal_flower.cli.audit import audit
 from fal_flower.cli.deploy import deploy
 from fal_flower.cli.run import run
 from fal_flower.cli.sites import partition
+from fal_flower.cli.studies import report, sweep
+from fal_flower.cli.theory import bounds, stability
 from fal_flower.errors import InputError, RunError
 
 app = typer.Typer(
@@ -19,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, audit, partition, deploy):
+for command in (run, audit, sweep, report, partition, stability, bounds, deploy):
     app.command()(command)
 
 
@@ -38,11 +40,11 @@ def _options(
     """Federated adversarial learning on Flower, Ray and PyTorch."""
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     siblings.pin()
     plugins.search_in([str(Path.cwd())])
     try:
-        app(prog_name="fal-flower")
+        app(arguments, prog_name="fal-flower")
     except (InputError, RunError, OSError) as error:
         print("Error:", str(error).partition("\nTraceback")[0], file=sys.stderr)
         for note in getattr(error, "__notes__", ()):

@@ -1,14 +1,22 @@
 """`fal-flower run`."""
 
 import shlex
-import signal
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fal_flower.cli.common import Words, config_from, console, short
+from fal_flower.cli.common import (
+    Engine,
+    GpuShare,
+    RayAddress,
+    Words,
+    Workers,
+    config_from,
+    console,
+    resumable,
+    short,
+)
 from fal_flower.config.identity import run_path
 from fal_flower.config.parse import to_toml, validate
 from fal_flower.config.schema import Config
@@ -29,16 +37,10 @@ _FILES = {
 
 def run(
     words: Words = None,
-    workers: Annotated[
-        int | None, typer.Option(help="Clients that work at once. By default, as many as fit.")
-    ] = None,
-    gpu_share: Annotated[
-        float | None, typer.Option(help="The part of one GPU that each worker gets.")
-    ] = None,
-    ray_address: Annotated[
-        str | None, typer.Option(help="HOST:PORT of a Ray cluster to run on.")
-    ] = None,
-    engine: Annotated[str, typer.Option(help="ray, or inline for one process.")] = "ray",
+    workers: Workers = None,
+    gpu_share: GpuShare = None,
+    ray_address: RayAddress = None,
+    engine: Engine = "ray",
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show the config, the split and a time estimate.")
     ] = False,
@@ -52,13 +54,9 @@ def run(
     from fal_flower.launch.supervisor import launch
     from fal_flower.progress import showing_progress
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with showing_progress() as emit:
+        with resumable(), showing_progress() as emit:
             launch(config, placement, emit)
-    except KeyboardInterrupt:
-        print("Interrupted. The same command resumes the run.", file=sys.stderr)
-        raise typer.Exit(130) from None
     except RunError as error:
         if (log := short(path) / "run.log").exists():
             error.add_note(f"The finished rounds are kept, and {log} has the details.")
@@ -69,19 +67,17 @@ def run(
 def _describe(config: Config, placement: Placement, path: Path) -> None:
     from fal_flower.cli.sites import show_split
     from fal_flower.data.shards import make_shards
-    from fal_flower.launch.estimate import estimate_seconds
+    from fal_flower.launch.estimate import START_SECONDS, estimate_seconds
     from fal_flower.runs.resuming import check_resumable
 
     known = check_resumable(path, config)
-    if placement.ray_address:  # the estimate takes the cluster's nodes to be like this machine
-        placement = Placement(workers=placement.workers)
-    plan, shards = placement.plan_here(config), make_shards(config)
+    shards = make_shards(config)
+    seconds = START_SECONDS[placement.engine] + estimate_seconds(config, shards, placement)
     console.print(to_toml(validate(config.flat() | config.resolved())))
     show_split(shards)
-    seconds = estimate_seconds(config, shards, placement)
     done = f" ({known.rounds_completed} rounds are done)" if known else ""
     console.print(f"Run folder: {short(path)}{done}")
-    console.print(f"Estimated time: {duration(seconds)} in all, with {plan.workers} worker(s)")
+    console.print(f"Estimated time: {duration(seconds)} in all")
 
 
 def _summarise(path: Path) -> None:

@@ -4,12 +4,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich import box
-from rich.table import Table
 
-from fal_flower.cli.common import Words, config_from, console, short
+from fal_flower.cli.common import Words, config_from, console, print_table, short
 from fal_flower.config.parse import absolute
-from fal_flower.errors import InputError
 from fal_flower.files import creating_folder
 
 if TYPE_CHECKING:
@@ -29,9 +26,7 @@ def partition(
     from fal_flower.data.shards import make_shards
     from fal_flower.plots import draw_split
 
-    config = config_from(words)
-    if config.out:
-        raise InputError("out= names a run folder; for the sites' files, give --out")
+    config = config_from(words, writes_run=False)
     shards = make_shards(config)
     counts, classes = show_split(shards)
     if out is None:
@@ -56,17 +51,14 @@ def show_split(shards: "list[Splits]") -> tuple[list[list[int]], list[str]]:
     classes = sorted_classes(label for shard in shards for label in shard.classes)
     tallies = [shard.train.counts() for shard in shards]
     counts = [[tally.get(label, 0) for label in classes] for tally in tallies]
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in ("client", "train", "test", "classes"):
-        table.add_column(heading, justify="right")
-    table.add_column("most common")
+    cells = [["client", "train", "test", "classes", "most common"]]
     for client, (shard, tally) in enumerate(zip(shards[:_MOST_ROWS], tallies, strict=False)):
         top = sorted(tally, key=tally.__getitem__, reverse=True)[:3]
         shares = ", ".join(f"{label} ({tally[label] / len(shard.train):.0%})" for label in top)
-        table.add_row(*map(str, (client, len(shard.train), len(shard.test), len(tally))), shares)
+        cells.append([*map(str, (client, len(shard.train), len(shard.test), len(tally))), shares])
+    print_table(cells)
     if len(shards) > _MOST_ROWS:
-        table.caption = f"and {len(shards) - _MOST_ROWS} more clients"
-    console.print(table)
+        console.print(f"and {len(shards) - _MOST_ROWS} more clients")
     shape = " x ".join(map(str, shards[0].train.shape))
     console.print(
         f"{len(classes)} classes of {shape} images; heterogeneity {heterogeneity(counts):.3f}"

@@ -34,19 +34,19 @@ _OTHER_NAMES = {
     "concentration": "dirichletalpha",
 }
 _OPTIONS = ("workers", "gpu-share", "ray-address", "engine", "dry-run")
-_BARE_VALUE = re.compile(r"(?m)^([ \t]*[\w-]+[ \t]*=[ \t]*)([^\s\"'\[{#][^#\n]*?)([ \t]*(?:#.*)?)$")
+_BARE_VALUE = re.compile(r"(?m)^([ \t]*[\w-]+[ \t]*=[ \t]*)([^\s\"'{#][^#\n]*?)([ \t]*(?:#.*)?)$")
 
 
 def load(source: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
     """Read a preset or a file, lay `overrides` over it, and make its paths absolute."""
-    keys = {} if source is None else _canonical(read_toml(_locate(source)))
-    config = validate(keys | _canonical(overrides or {}))
+    keys = {} if source is None else canonical(read_toml(_locate(source)))
+    config = validate(keys | canonical(overrides or {}))
     return config.model_copy(update={key: absolute(path) for key, path in paths(config).items()})
 
 
 def validate(keys: Mapping[str, Any]) -> Config:
     try:
-        return Config.model_validate(_canonical(keys))
+        return Config.model_validate(canonical(keys))
     except ValidationError as error:
         raise InputError("\n".join(_explain(detail, keys) for detail in error.errors())) from None
 
@@ -101,7 +101,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         try:
             return tomllib.loads(text)
         except tomllib.TOMLDecodeError:
-            return tomllib.loads(_BARE_VALUE.sub(_quote, text))
+            return tomllib.loads(_BARE_VALUE.sub(lambda m: m[1] + _quoted(m[2]) + m[3], text))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -110,12 +110,16 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML: {error}") from None
 
 
-def _quote(line: re.Match[str]) -> str:
+def _quoted(value: str) -> str:
     try:
-        tomllib.loads(f"key = {line[2]}")
+        tomllib.loads(f"key = {value}")
     except tomllib.TOMLDecodeError:
-        return line[1] + json.dumps(line[2].strip("“”‘’"), ensure_ascii=False) + line[3]
-    return line[0]
+        if not value.startswith("["):
+            return json.dumps(value.strip("“”‘’"), ensure_ascii=False)
+        if items := re.fullmatch(r"\[([^][{}\"']+)]", value):
+            words = items[1].rstrip(" ,").split(",")
+            return f"[{', '.join(_quoted(word.strip()) for word in words)}]"
+    return value
 
 
 def _locate(source: str | Path) -> Path:
@@ -136,7 +140,8 @@ def _locate(source: str | Path) -> Path:
     return path
 
 
-def _canonical(keys: Mapping[str, Any]) -> dict[str, Any]:
+def canonical(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keys under their exact names."""
     found: dict[str, Any] = {}
     for name, value in keys.items():
         if isinstance(value, dict) and match(name, KEYS) != "plugin-options":
@@ -163,4 +168,4 @@ def _explain(detail: ErrorDetails, keys: Mapping[str, Any]) -> str:
     if not detail["loc"]:
         return message
     key = str(detail["loc"][0])
-    return f"{key}={_canonical(keys)[key]} {message}"
+    return f"{key}={canonical(keys)[key]} {message}"

@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from numbers import Real
 from typing import Any
 
@@ -16,6 +17,7 @@ PLUGIN_KEYS = ("model", "objective", "smoothing", "strategy")
 _PLUGIN = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 
 
+@lru_cache(maxsize=1024)  # every message to a client has its keys matched
 def squeezed(word: str) -> str:
     """Drop what people vary without meaning to.
 

@@ -13,6 +13,7 @@ from fal_flower.errors import InputError
 
 _ROUNDING = 1e-6
 _CHUNK = 1024
+_RESIZED_AT_ONCE = 2**18  # values
 
 
 def clean(pixels: NDArray[Any], labels: NDArray[Any], name: str) -> Images:
@@ -52,10 +53,18 @@ def resized(pixels: Pixels, side: int) -> Pixels:
     shape = (*pixels.shape[:2], side, side)
     check_size(f"the data at image-size={side}", shape, pixels.itemsize)
     result = np.empty(shape, pixels.dtype)
-    for plane in np.ndindex(pixels.shape[:2]):
-        picture = Image.fromarray(pixels[plane])
-        result[plane] = picture.resize((side, side), Image.Resampling.BILINEAR)
+    count = max(1, _RESIZED_AT_ONCE // (pixels.shape[1] * max(*pixels.shape[2:], side) ** 2))
+    for first in range(0, len(pixels), count):
+        narrowed = _resized_rows(pixels[first : first + count], side)
+        result[first : first + count] = _resized_rows(narrowed.mT, side).mT
     return result if result.dtype == np.uint8 else result.clip(0, 1, out=result)
+
+
+def _resized_rows(pixels: Pixels, width: int) -> Pixels:
+    """The filter treats rows and columns in turn, so all rows can go as one tall picture."""
+    tall = Image.fromarray(pixels.reshape(-1, pixels.shape[3]))
+    tall = tall.resize((width, tall.height), Image.Resampling.BILINEAR)
+    return np.asarray(tall).reshape(*pixels.shape[:3], width)
 
 
 def _label(value: Any, name: str) -> str:

@@ -7,7 +7,6 @@ input closes, for any reason, the engine ends all that it started.
 
 import json
 import os
-import shutil
 import sys
 import threading
 import traceback
@@ -22,7 +21,6 @@ from fal_flower.errors import InputError, RunError
 from fal_flower.events import Event
 from fal_flower.launch.grid import simulate
 from fal_flower.launch.placement import Placement
-from fal_flower.launch.processes import end_session
 from fal_flower.launch.ray_pool import RayPool
 from fal_flower.runs.folder import LOG
 
@@ -64,9 +62,8 @@ def _emit(pipe: TextIO, event: Event) -> None:
 def _listen(requests: SimpleQueue[int], scratch: Path) -> None:
     for line in sys.stdin:
         requests.put(int(line))
-    end_session(os.getsid(0))
-    shutil.rmtree(scratch, ignore_errors=True)
-    os._exit(1)
+    # Ray exits a driver whose raylet dies, so this process must cease to be one before it kills.
+    os.execv(sys.executable, [sys.executable, "-m", "fal_flower.launch.processes", str(scratch)])
 
 
 if __name__ == "__main__":

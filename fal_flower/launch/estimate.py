@@ -15,13 +15,18 @@ from fal_flower.launch.placement import Placement
 from fal_flower.models.build import build_checked_model
 from strategies.sampling import participants
 
-_START_SECONDS = {"ray": 12.0, "inline": 5.0}  # mostly imports; measured on two 2.5 GHz cores
+START_SECONDS = {"ray": 10.0, "inline": 4.0}  # mostly imports; measured on two 2.5 GHz cores
 _SAMPLE_SECONDS = 1.0
 _SAMPLED_ROUNDS = 20
 
 
 def estimate_seconds(config: Config, shards: list[Splits], placement: Placement) -> float:
-    """Time the largest client on a few batches, and deal the clients out to the workers."""
+    """Time the largest client on a few batches, and deal the clients out to the workers.
+
+    Start-up is not included. A cluster's nodes are taken to be like this machine.
+    """
+    if placement.ray_address:
+        placement = Placement(workers=placement.workers)
     classes = sorted_classes(label for shard in shards for label in shard.classes)
     largest = max(shards, key=lambda shard: len(shard.train))
     build_checked_model(config, largest.train.shape, len(classes))
@@ -56,8 +61,7 @@ def estimate_seconds(config: Config, shards: list[Splits], placement: Placement)
     )
     a_round = statistics.mean(_makespan([train[c] for c in draw], workers) for draw in draws)
     evaluations = math.ceil(config.rounds / config.eval_every)
-    start = _START_SECONDS[placement.engine]
-    return start + config.rounds * a_round + evaluations * _makespan(score, workers)
+    return config.rounds * a_round + evaluations * _makespan(score, workers)
 
 
 def _median_seconds(call: Callable[[], object]) -> float:

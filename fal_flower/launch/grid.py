@@ -33,7 +33,8 @@ def in_this_process(jobs: list[Job]) -> list[Message]:
 class VirtualGrid(Grid):
     """Decodes the data once. Queries are answered here, so bad input is found before Ray starts."""
 
-    def __init__(self, config: Config, pool: Pool) -> None:
+    def __init__(self, config: Config, pool: Pool, shards: list[Splits] | None = None) -> None:
+        self._given = shards
         self._config, self._pool, self._keys = config, pool, config.flat()
         self._run = internals.Run.create_empty(internals.RUN_ID)
         self._ids = map(str, count(1))
@@ -41,7 +42,7 @@ class VirtualGrid(Grid):
 
     @cached_property
     def _shards(self) -> list[Splits]:
-        return make_shards(self._config)
+        return self._given or make_shards(self._config)
 
     @property
     def run(self) -> internals.Run:
@@ -89,10 +90,10 @@ class VirtualGrid(Grid):
         return Job(client, message, self.context(node, **identity), self._shards[client])
 
 
-def simulate(config: Config, pool: Pool, emit: Emit) -> None:
-    """Run the ServerApp against virtual clients."""
+def simulate(config: Config, pool: Pool, emit: Emit, shards: list[Splits] | None = None) -> None:
+    """Run the ServerApp against virtual clients, which by default hold the config's split."""
     from fal_flower.federation.server_app import make_server_app
 
-    grid = VirtualGrid(config, pool)
+    grid = VirtualGrid(config, pool, shards)
     with internals.as_server():
         make_server_app(emit)(grid, grid.context())

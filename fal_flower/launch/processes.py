@@ -1,6 +1,8 @@
-"""End everything that an engine started."""
+"""End everything that an engine started. An engine that loses its supervisor runs this module."""
 
 import os
+import shutil
+import sys
 import time
 from contextlib import suppress
 
@@ -24,3 +26,8 @@ def end_session(session: int) -> None:
         if not found:
             return
         time.sleep(0.02)
+
+
+if __name__ == "__main__":
+    end_session(os.getsid(0))
+    shutil.rmtree(sys.argv[1], ignore_errors=True)

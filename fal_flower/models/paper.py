@@ -6,6 +6,8 @@ from torch.nn.functional import linear
 
 from fal_flower.models.layers import Blueprint
 
+TWO_LAYER_UNITS = 2048
+
 
 def small_cnn(plan: Blueprint) -> nn.Module:
     """Three blocks of two convolutions, then two linear layers."""
@@ -24,7 +26,7 @@ class TwoLayer(nn.Module):
 
     def __init__(self, plan: Blueprint) -> None:
         super().__init__()
-        units = plan.scaled(2048)
+        units = plan.scaled(TWO_LAYER_UNITS)
         self.hidden = nn.Linear(plan.inputs, units, bias=False)
         signs = 2 * torch.randint(2, (plan.classes, units)) - 1
         self.register_buffer("readout", signs / units**0.5)

@@ -1,0 +1,68 @@
+"""`fal-flower stability` and `fal-flower bounds`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fal_flower import files
+from fal_flower.cli.common import Words, config_from, console, print_table, short
+from fal_flower.config.parse import absolute
+
+
+def stability(
+    words: Words = None,
+    twins: Annotated[int, typer.Option(min=1, help="Runs with one example replaced.")] = 3,
+    control: Annotated[
+        bool, typer.Option("--control", help="Add a twin with nothing replaced.")
+    ] = False,
+    out: Annotated[Path, typer.Option(help="A new folder for the results.")] = Path("stability"),
+) -> None:
+    """Measure on-average stability with twin runs, and plot it beside the gap."""
+    config, target = config_from(words, writes_run=False), Path(absolute(out))
+    from fal_flower.progress import showing_progress
+    from fal_flower.theory.stability import draw_stability, measure
+
+    with files.creating_folder(target) as folder, showing_progress() as emit:
+        rows = measure(config, twins, control, emit)
+        rows.to_csv(folder / "stability.csv", index=False)
+        draw_stability(folder / "stability.png", rows)
+    last = rows[rows["round"] == config.rounds].to_dict("records")
+    cells = [
+        [
+            row["twin"],
+            str(row["client"]),
+            f"{row['loss_difference']:.4g}",
+            f"{row['weight_distance']:.4g}",
+        ]
+        for row in last
+    ]
+    print_table([["Twin", "Client", "Loss difference", "Weight distance"], *cells])
+    console.print(
+        "The base run's loss gap is {loss_gap:.4g}, at {test_robust_accuracy:.1%} robust test "
+        "accuracy.".format_map(last[0])
+    )
+    console.print(f"Wrote stability.csv and stability.png in {short(target)}")
+
+
+def bounds(
+    words: Words = None,
+    out: Annotated[Path, typer.Option(help="The plot: a .png or .pdf.")] = Path("bounds.png"),
+) -> None:
+    """Give the paper's Table 1, term by term, for a config or a run folder."""
+    from fal_flower.theory.bounds import draw_bounds, setting_of_config, setting_of_run, table
+
+    if words and len(words) == 1 and Path(absolute(words[0]), "run.json").exists():
+        setting = setting_of_run(Path(absolute(words[0])))
+    else:
+        setting = setting_of_config(config_from(words, writes_run=False))
+    draw_bounds(Path(absolute(out)), setting)
+    console.print(
+        f"T = {setting.rounds}, m = {setting.clients}, n_min = {setting.smallest_shard}, "
+        f"ρ = {setting.rho:.4g}, Q = {setting.noise_samples}, s = {setting.hidden_units}, "
+        f"Δ = {setting.initial_excess:.3f}\nr_α = {setting.slack_ratio:.4g}, "
+        f"measured heterogeneity = {setting.heterogeneity:.3f}"
+    )
+    cells = [[name, *(f"{term:.4g}" for term in terms)] for name, terms in table(setting).items()]
+    print_table([["Algorithm", "Approximation", "Convergence", "Heterogeneity"], *cells])
+    console.print(f"These hold up to unknown constants, and certify nothing. Drew {out}.")

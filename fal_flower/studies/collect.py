@@ -1,0 +1,100 @@
+"""Read studies and loose runs into one tidy table. No plug-in is ever imported."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from fal_flower.config.identity import compared_keys
+from fal_flower.errors import InputError
+from fal_flower.runs.checkpoint import WEIGHT_FILES
+from fal_flower.runs.manifest import MANIFEST, read_manifest
+from fal_flower.runs.tables import METRICS, metrics_table, read_metrics
+from fal_flower.studies.index import SUFFIX, Arm, Index, read_index
+
+
+@dataclass(frozen=True)
+class Results:
+    index: Index
+    rows: pd.DataFrame
+    """A row for each arm, seed and evaluated round, of the finished runs."""
+    notes: list[str]
+    """The runs that are left out or suspect, and why."""
+
+
+def collect(folders: Iterable[Path]) -> list[Results]:
+    """Take studies' folders or index files, runs, and folders of runs. Loose runs make a study."""
+    found, loose = [], []
+    for folder in dict.fromkeys(folders):
+        named = folder.name.endswith(SUFFIX) and folder.is_file()
+        if indexes := [folder] if named else sorted(folder.glob(f"*{SUFFIX}")):
+            found += [_results(read_index(path), path.parent) for path in indexes]
+        elif runs := [p.parent for p in (*folder.glob(MANIFEST), *folder.glob(f"*/{MANIFEST}"))]:
+            loose += sorted(runs)
+        else:
+            raise InputError(f"{folder} is neither a run folder nor a study, and holds no runs")
+    return found + ([_results(_group(list(dict.fromkeys(loose))), Path())] if loose else [])
+
+
+def read_audit(folder: Path) -> float | None:
+    """Return the audited robust test accuracy, if it is of the latest model on the run's data."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        audit = json.loads((folder / "audit.json").read_bytes())
+        weights = hashlib.sha256((folder / WEIGHT_FILES["latest"]).read_bytes()).hexdigest()
+        own = len(audit["by_client"]) == read_manifest(folder).config.clients
+        if own and (audit["weights_sha256"], audit["split"]) == (weights, "test"):
+            return float(audit["robust_accuracy"])
+    return None
+
+
+def _group(runs: list[Path]) -> Index:
+    """Runs that differ only in their seed form an arm, named by what sets it apart."""
+    configs = [read_manifest(run).config for run in runs]
+    settings = [
+        compared_keys(config) | {"dataset": config.dataset, "rounds": config.rounds, "seed": 0}
+        for config in configs
+    ]
+    varied = [key for key in settings[0] if len({setting[key] for setting in settings}) > 1]
+    arms: dict[str, Arm] = {}
+    seen = set()
+    for run, config, setting in zip(runs, configs, settings, strict=True):
+        shown = {key: f"{v:.4g}" if isinstance(v := setting[key], float) else v for key in varied}
+        name = " ".join(f"{key}={value}" for key, value in shown.items()) or runs[0].name
+        if (name, config.seed) in seen:  # a repeat is no second sample
+            name += f" ({run})"
+        seen.add((name, config.seed))
+        arms.setdefault(name, Arm(name=name, level=name)).runs.append(str(run))
+    return Index(title="Runs", arms=list(arms.values()))
+
+
+def _results(index: Index, root: Path) -> Results:
+    rows, notes = [], []
+    for arm in index.arms:
+        for run in arm.runs:
+            folder, name = root / run, f"{arm.name} ({Path(run).name})"
+            manifest = read_manifest(folder) if (folder / MANIFEST).exists() else None
+            if run in index.failures or manifest is None or manifest.status != "finished":
+                state = (manifest.error or manifest.status) if manifest else "not begun"
+                notes.append(f"{name} is left out: {index.failures.get(run, state)}")
+                continue
+            if manifest.collapsed:
+                notes.append(f"{name} predicts one class, so its gap means nothing")
+            config = manifest.config
+            evaluated = filter(config.evaluates, range(1, config.rounds + 1))
+            metrics_table(folder, config).committed(dict.fromkeys(evaluated, 1))
+            try:
+                metrics = read_metrics(folder)
+            except (ValueError, TypeError):
+                raise InputError(f"{folder / METRICS} is damaged") from None
+            label = {"study": index.title, "arm": arm.name, "seed": config.seed}
+            rows += [label | row | {"heterogeneity": manifest.heterogeneity} for row in metrics]
+            rows[-1]["audited_robust_accuracy"] = read_audit(folder)
+    table = pd.DataFrame(rows)
+    if rows:
+        kinds = {"round": int, "clients_evaluated": int, "audited_robust_accuracy": float}
+        table = table.astype(kinds)
+    return Results(index, table, notes)

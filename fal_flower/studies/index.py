@@ -1,0 +1,49 @@
+"""`NAME.study.json`: which run folders make up which arm of a study."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from fal_flower.errors import InputError
+from fal_flower.files import replace_json
+
+SUFFIX = ".study.json"
+
+
+class Arm(BaseModel):
+    """One setting, over all seeds. `factor` and `level` are what it varies, `series` its grid."""
+
+    name: str
+    factor: str = ""
+    level: str = ""
+    series: str = ""
+    runs: list[str] = []
+    """Run folders, relative to the study's folder."""
+
+
+class Claim(BaseModel):
+    """That the gap is larger in one arm than in another."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    text: str
+    larger: str
+    smaller: str
+
+
+class Index(BaseModel):
+    title: str
+    arms: list[Arm]
+    claims: list[Claim] = []
+    failures: dict[str, str] = {}
+    """By run folder, as of the latest sweep."""
+
+    def write(self, path: Path) -> None:
+        replace_json(path, self.model_dump())
+
+
+def read_index(path: Path) -> Index:
+    try:
+        return Index.model_validate_json(path.read_bytes())
+    except ValueError:
+        raise InputError(f"{path} is damaged; run the sweep again to rewrite it") from None

@@ -1,0 +1,116 @@
+"""From a study file to its arms and their configs."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from fal_flower.config import parse
+from fal_flower.config.identity import run_path
+from fal_flower.config.schema import Config
+from fal_flower.config.values import match, suggestion
+from fal_flower.errors import InputError
+from fal_flower.studies.index import Arm, Claim, Index
+
+MAX_RUNS = 10_000
+
+_Values = Annotated[list[Any], Field(min_length=1)]
+
+
+class _StudyFile(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    title: str = ""
+    base: str | None = None
+    seeds: Annotated[list[int], Field(min_length=1)] = [0]
+    audit: bool = False
+    keys: dict[str, Any] = {}
+    grid: dict[str, _Values] = {}
+    vary: dict[str, _Values] = {}
+    arms: dict[str, dict[str, Any]] = {}
+    claims: list[Claim] = []
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    index: Index
+    configs: dict[str, Config]
+    """By run folder, so a config that two arms share is there once. Seed by seed."""
+    audit: bool
+
+
+def plan_study(path: Path, overrides: Mapping[str, Any], out: Path) -> Study:
+    """Check every config. `overrides` lie over the study's `[keys]`, and under its arms."""
+    study = _read(path)
+    arms = list(_arms(study))
+    base = study.base
+    if base and not match(base, parse.PRESETS):
+        base = str(path.parent / Path(base).expanduser())
+    common = parse.canonical(study.keys) | parse.canonical(overrides)
+    configs: dict[str, Config] = {}
+    for seed, (arm, keys) in itertools.product(dict.fromkeys(study.seeds), arms):
+        if taken := {"seed", "out"} & (common | keys).keys():
+            raise InputError(f"a study sets {taken.pop()} itself, from its seeds list and --out")
+        try:
+            config = parse.load(base, common | keys | {"seed": seed})
+        except InputError as error:
+            raise InputError(f"arm {arm.name}: {error}") from None
+        folder = f"{run_path(config, Path())}-r{config.rounds}"
+        config = config.model_copy(update={"out": str(out / folder)})
+        if (other := configs.setdefault(folder, config).dataset) != config.dataset:
+            raise InputError(f"{other} and {config.dataset} have the same name; rename one")
+        arm.runs.append(folder)
+    names = [arm.name for arm, _ in arms]
+    if len(set(names)) < len(names):
+        raise InputError(f"{path} lists {max(names, key=names.count)} twice")
+    for name in (name for claim in study.claims for name in (claim.larger, claim.smaller)):
+        if name not in names:
+            raise InputError(f"a claim names {name!r}, which is no arm{suggestion(name, names, 0)}")
+    index = Index(title=study.title or path.stem, arms=[a for a, _ in arms], claims=study.claims)
+    return Study(path.stem, index, configs, study.audit)
+
+
+def _read(path: Path) -> _StudyFile:
+    try:
+        study = _StudyFile.model_validate(parse.read_toml(path))
+    except ValidationError as error:
+        detail = error.errors()[0]
+        place = ".".join(map(str, detail["loc"]))
+        if detail["type"] == "extra_forbidden" and len(detail["loc"]) == 1:
+            hint = suggestion(place, _StudyFile.model_fields) or "; a run's keys go under [keys]"
+            raise InputError(f"{path}: unknown entry {place}{hint}") from None
+        raise InputError(f"{path}: {place}: {detail['msg']}") from None
+    variants = max(1, sum(map(len, study.vary.values())) + len(study.arms))
+    if (runs := math.prod(map(len, study.grid.values())) * variants * len(study.seeds)) > MAX_RUNS:
+        raise InputError(f"{path} asks for {runs:,} runs, and the limit is {MAX_RUNS:,}")
+    return study
+
+
+def _arms(study: _StudyFile) -> Iterator[tuple[Arm, dict[str, Any]]]:
+    """Cross the grid with each one-factor change and each named arm."""
+    variants: list[tuple[str, str, dict[str, Any]]] = [
+        (key, _spelled({key: value}), {key: value})
+        for key, values in parse.canonical(study.vary).items()
+        for value in values
+    ]
+    variants += [("", name, parse.canonical(keys)) for name, keys in study.arms.items()]
+    grid = parse.canonical(study.grid)
+    for factor, level, keys in variants or [("", "", {})]:
+        if both := grid.keys() & keys.keys():
+            raise InputError(f"{both.pop()} is set by both the grid and {level}")
+        for values in itertools.product(*grid.values()):
+            point = dict(zip(grid, values, strict=True))
+            name = f"{level} {_spelled(point)}".strip() or "base"
+            yield Arm(name=name, factor=factor, level=level, series=_spelled(point)), point | keys
+
+
+def _spelled(keys: Mapping[str, Any]) -> str:
+    return " ".join(
+        f"{key}={str(value).lower() if isinstance(value, bool) else value}"
+        for key, value in keys.items()
+    )

@@ -1,0 +1,1 @@
+"""The paper's theory, measured: its bounds and its on-average stability."""

@@ -1,0 +1,149 @@
+"""On-average stability (Definitions 1 and 2), measured with twin runs."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+import torch
+from matplotlib.figure import Figure
+from torch import nn
+from torch.nn.utils import parameters_to_vector
+
+from clients.attacks import PGD
+from clients.scoring import score
+from clients.streams import Streams
+from fal_flower.config.schema import Config
+from fal_flower.data.images import Images, Splits, sorted_classes, stream
+from fal_flower.data.shards import make_shards
+from fal_flower.errors import InputError
+from fal_flower.events import Emit, Event
+from fal_flower.federation.work import to_examples
+from fal_flower.launch.grid import in_this_process, simulate
+from fal_flower.plots import BLUE, GREY, ORANGE, save, tidy, whole_ticks
+from fal_flower.runs.loading import load_model
+from fal_flower.runs.tables import read_metrics
+
+_BESIDE = ("loss_gap", "robust_gap", "test_robust_accuracy")
+
+
+class Neighbour(NamedTuple):
+    """The data with one example of one client replaced."""
+
+    client: int
+    replacement: Images
+    shards: list[Splits]
+
+
+def neighbours(config: Config, twins: int) -> tuple[list[Splits], list[Neighbour]]:
+    """Return the base data and its neighbours.
+
+    Each replacement is first taken out of its client's training data, so that it comes from that
+    client's distribution and is in no run's other data.
+    """
+    if config.validation_share:
+        raise InputError("set validation-share=0, or one new label could redraw a client's split")
+    shards, rng = make_shards(config), stream(config.seed, "stability")
+    order = rng.permutation(config.clients).tolist()
+    spares = []
+    for client in (order[twin % config.clients] for twin in range(twins)):
+        if len(shards[client].train) < 2:
+            raise InputError(f"client {client} has too few examples to spare one for {twins} twins")
+        kept, spare = shards[client].train.hold_out(0, rng)
+        shards[client] = Splits(kept, shards[client].test)
+        spares.append((client, spare))
+    known = {label for shard in shards for label in shard.classes}
+    found = []
+    for client, spare in spares:
+        train, changed = shards[client].train, list(shards)
+        pixels, labels, row = train.pixels.copy(), train.labels.copy(), rng.integers(len(train))
+        pixels[row], labels[row] = spare.pixels[0], spare.labels[0]
+        changed[client] = Splits(Images(pixels, labels), shards[client].test)
+        if {label for shard in changed for label in shard.classes} != known:
+            raise InputError("a class has so few examples that replacing one changes the classes")
+        found.append(Neighbour(client, spare, changed))
+    return shards, found
+
+
+def measure(config: Config, twins: int, control: bool, emit: Emit) -> pd.DataFrame:
+    """Return a row for each twin and evaluated round. A `control` twin has nothing replaced."""
+    shards, others = neighbours(config, twins)
+    classes = sorted_classes(label for shard in shards for label in shard.classes)
+    attack = PGD(config.radius, config.norm, config.eval_attack_steps)
+
+    def loss(model: nn.Module, images: Images) -> float:
+        rng = Streams(config.seed).generator("stability")
+        return score(model, to_examples(images, classes), attack, rng, 1).robust_loss
+
+    emit(Event("note", "The base run"))
+    base: dict[int, nn.Module] = {}
+    metrics = {int(row["round"]): row for row in _train(config, shards, base.__setitem__, emit)}
+    named = {str(number + 1): other for number, other in enumerate(others)}
+    if control:
+        named["control"] = others[0]._replace(shards=shards)
+    rows = []
+    for name, other in named.items():
+
+        def compare(
+            number: int, model: nn.Module, name: str = name, other: Neighbour = other
+        ) -> None:
+            losses = [loss(each, other.replacement) for each in (base[number], model)]
+            rows.append(
+                {
+                    "twin": name,
+                    "client": other.client,
+                    "round": number,
+                    "loss_difference": abs(losses[0] - losses[1]),
+                    "weight_distance": _distance(base[number], model),
+                    **{key: metrics[number][key] for key in _BESIDE},
+                }
+            )
+
+        emit(Event("note", f"Twin {name}"))
+        _train(config, other.shards, compare, emit)
+    return pd.DataFrame(rows)
+
+
+def _train(
+    config: Config, shards: list[Splits], inspect: Callable[[int, nn.Module], None], emit: Emit
+) -> list[dict[str, float]]:
+    with tempfile.TemporaryDirectory() as folder:
+
+        def watch(event: Event) -> None:
+            if event.kind == "round" and config.evaluates(event.done):
+                inspect(event.done, load_model(folder, trust=True))
+            emit(event._replace(text="") if event.kind == "opened" else event)
+
+        simulate(config.model_copy(update={"out": folder}), in_this_process, watch, shards)
+        return read_metrics(Path(folder))
+
+
+@torch.no_grad()
+def _distance(model: nn.Module, twin: nn.Module) -> float:
+    ours, theirs = (parameters_to_vector(each.parameters()) for each in (model, twin))
+    return float(torch.dist(ours, theirs))
+
+
+def draw_stability(path: Path, rows: pd.DataFrame) -> None:
+    by_round = rows[rows["twin"] != "control"].groupby("round")
+    mean = by_round.mean(numeric_only=True)
+    figure = Figure(figsize=(11, 3.6), layout="constrained")
+    losses, weights, accuracy = figure.subplots(1, 3)
+    for axes, column in ((losses, "loss_difference"), (weights, "weight_distance")):
+        axes.plot(mean[column], "o-", color=BLUE, ms=3, label="Stability: mean |Δ loss| of twins")
+        low, high = by_round[column].min(), by_round[column].max()
+        axes.fill_between(mean.index, low, high, color=BLUE, alpha=0.15, lw=0)
+    losses.plot(mean["loss_gap"], "s--", color=GREY, ms=3, label="Loss gap")
+    losses.set(title="Stability and the gap", ylabel="Adversarial loss")
+    weights.set(title="Distance between twins", ylabel="‖θ − θ′‖", ylim=(0, None))
+    accuracy.plot(100 * mean["test_robust_accuracy"], "o-", color=ORANGE, ms=3, label="Robust test")
+    accuracy.plot(100 * mean["robust_gap"], "s--", color=GREY, ms=3, label="Robust gap")
+    accuracy.set(title="The base run", ylabel="Accuracy (%)")
+    for axes in (losses, accuracy):
+        axes.legend(frameon=False, fontsize=9)
+    for axes in figure.axes:
+        axes.set_xlabel("Round")
+        whole_ticks(axes)
+        tidy(axes)
+    save(figure, path)

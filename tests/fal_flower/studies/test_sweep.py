@@ -1,0 +1,114 @@
+import json
+from contextlib import nullcontext
+
+import pytest
+import tomli_w
+
+from fal_flower import InputError
+from fal_flower.launch.placement import Placement
+from fal_flower.studies.plan import plan_study
+from fal_flower.studies.report import write_report
+from fal_flower.studies.sweep import check_study, run_study
+from tests.helpers import cli, log_has, outcome, rows, start, wait_for
+
+INLINE = Placement("inline")
+
+
+@pytest.fixture
+def write_study(tiny, tmp_path):
+    def write(**entries):
+        (tmp_path / "study.toml").write_text(tomli_w.dumps({"keys": tiny} | entries))
+        return tmp_path / "study.toml"
+
+    return write
+
+
+@pytest.fixture
+def sweep(write_study, tmp_path):
+    def swept(**entries):
+        out = tmp_path / "out"
+        study = plan_study(write_study(**entries), {}, out)
+        run_study(study, out, INLINE, lambda: nullcontext(lambda event: None))
+        return out
+
+    return swept
+
+
+def test_a_killed_sweep_resumes_on_one_ray_head_and_carries_on_past_a_failure(
+    write_study, train, tmp_path
+):
+    arms = {"long": {"rounds": 12, "eval-every": 12}, "wild": {"lr": 1e30}, "a": {}, "same": {}}
+    path, out = write_study(arms=arms), tmp_path / "out"
+    long, wild, shared = (out / run for run in plan_study(path, {}, out).configs)
+    with start("sweep", path, "--out", out) as first:
+        wait_for(lambda: log_has(long, "Round 1/12"))
+        first.kill()
+    assert not shared.exists()
+
+    result = cli("sweep", path, "--out", out)
+    assert result.returncode == 1
+    assert "4 arms and 3 runs, with about" in result.stdout
+    assert "1 of 3 runs failed:\n  wild, seed 0: training diverged" in result.stderr
+    assert result.stderr.count("Ray workers:") == 1
+    assert not log_has(wild, "Started a local Ray")
+    assert outcome(long) == outcome(train(rounds=12, eval_every=12))
+    assert outcome(shared) == outcome(train())
+    assert [row["arm"] for row in rows(out / "report", "summary.csv")] == ["long", "a", "same"]
+    assert "diverged" in (out / "report/report.html").read_text()
+
+
+def test_a_bad_last_arm_stops_the_sweep_before_its_first_run(write_study, tmp_path):
+    study = plan_study(write_study(vary={"image-size": [8, 4]}), {}, tmp_path / "out")
+    with pytest.raises(InputError, match="arm image-size=4: 4 x 4 images are too small"):
+        check_study(study, INLINE)
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_report_holds_every_row_and_only_fresh_audits(sweep, tmp_path):
+    claim = {"text": "More", "larger": "rho=0.1", "smaller": "rho=0.05"}
+    out = sweep(title="T", seeds=[0, 1], vary={"rho": [0.05, 0.1]}, claims=[claim], audit=True)
+    arms = json.loads((out / "study.study.json").read_text())["arms"]
+    folders = [out / run for arm in arms for run in arm["runs"]]
+    audits = [json.loads((run / "audit.json").read_text())["robust_accuracy"] for run in folders]
+    (folders[3] / "model.safetensors").write_bytes(b"trained further since")
+    write_report([out / "study.study.json"], tmp_path / "report")
+
+    table = rows(tmp_path / "report", "results.csv")
+    assert [(row["arm"], row["seed"]) for row in table] == [
+        (arm, seed) for arm in ("rho=0.05", "rho=0.1") for seed in "01"
+    ]
+    gaps = [float(rows(run, "metrics.csv")[0]["robust_gap"]) for run in folders]
+    assert [float(row["robust_gap"]) for row in table] == pytest.approx(gaps, abs=1e-6)
+    *fresh, stale = (row["audited_robust_accuracy"] for row in table)
+    assert list(map(float, fresh)) == pytest.approx(audits[:3], abs=1e-6)
+    assert stale == ""
+    difference = float(rows(tmp_path / "report", "claims.csv")[0]["gap_difference"])
+    assert difference == pytest.approx((sum(gaps[2:]) - sum(gaps[:2])) / 2, abs=1e-6)
+    assert (tmp_path / "report/t-rho.png").read_bytes().startswith(b"\x89PNG")
+    assert b"/Type3" not in (tmp_path / "report/t-rho.pdf").read_bytes()
+
+
+def test_names_stay_plain_text(sweep, tmp_path):
+    name = "=1+1, <script>$\\oops$"
+    write_report([sweep(title="../<b>", arms={name: {}})], tmp_path / "report")
+    page = (tmp_path / "report/report.html").read_text()
+    assert "&lt;script&gt;" in page
+    assert not any(text in page for text in ("<script", "<b>", "http:", "https:"))
+    assert rows(tmp_path / "report", "results.csv")[0]["arm"] == f"'{name}"
+    assert (tmp_path / "report/b.png").exists()
+
+
+def test_loose_runs_are_grouped_by_what_differs_and_import_no_plug_in(train, tmp_path):
+    folders = [train(lr=lr, seed=seed) for lr in (0.01, 0.02) for seed in (0, 1)]
+    for folder in folders:
+        manifest = json.loads((folder / "run.json").read_text())
+        manifest["keys"]["model"] = "no_such_module:net"
+        (folder / "run.json").write_text(json.dumps(manifest))
+    write_report([tmp_path], tmp_path / "report")
+    summary = rows(tmp_path / "report", "summary.csv")
+    assert [(row["arm"], row["seeds"]) for row in summary] == [("lr=0.01", "2"), ("lr=0.02", "2")]
+
+
+def test_a_folder_without_runs_is_refused(tmp_path):
+    with pytest.raises(InputError, match="holds no runs"):
+        write_report([tmp_path], tmp_path / "report")
