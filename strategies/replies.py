@@ -2,9 +2,14 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from io import BytesIO
+from typing import Any
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, RecordDict
+from numpy.lib import format as npy
+from numpy.typing import NDArray
 
 from strategies.mean import State
 from strategies.weighting import Report
@@ -21,7 +26,23 @@ class NonFiniteError(BadReplyError):
 
 
 def to_state(record: ArrayRecord) -> State:
-    return {name: array.numpy() for name, array in record.items()}
+    """Return read-only views of the record's arrays."""
+    return {name: _view(array) for name, array in record.items()}
+
+
+def _view(array: Array) -> NDArray[Any]:
+    """`Array.numpy` parses every .npy header afresh: for a small model, most of a server's work."""
+    data = array.data
+    if not data.startswith(npy.magic(1, 0)):
+        return array.numpy()
+    start = 10 + int.from_bytes(data[8:10], "little")
+    shape, fortran, dtype = _header(data[8:start])
+    return np.frombuffer(data, dtype, offset=start).reshape(shape, order="F" if fortran else "C")
+
+
+@lru_cache(maxsize=1024)
+def _header(text: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    return npy.read_array_header_1_0(BytesIO(text))
 
 
 def to_record(state: State) -> ArrayRecord:
@@ -52,8 +73,8 @@ def check_update(content: RecordDict, expected: Mapping[str, np.ndarray]) -> Non
     if odd := sorted(update.keys() ^ expected.keys()):
         raise BadReplyError(f"its arrays are not the model's: {', '.join(odd[:3])}")
     for name, array in update.items():
-        found, wanted = (f"{a.dtype}{list(a.shape)}" for a in (array, expected[name]))
-        if found != wanted:
+        if (array.dtype, array.shape) != (expected[name].dtype, expected[name].shape):
+            found, wanted = (f"{a.dtype}{list(a.shape)}" for a in (array, expected[name]))
             raise BadReplyError(f"{name} is {found}, not {wanted}")
         if not np.isfinite(array).all():
             raise NonFiniteError(f"{name} holds NaN or infinity")

@@ -55,9 +55,11 @@ def resumable() -> Iterator[None]:
 
 def print_table(cells: list[list[str]]) -> None:
     """The first row holds the headings, and the first column the names."""
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for place, heading in enumerate(cells[0]):
-        table.add_column(heading, justify="right" if place else "left", overflow="fold")
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False)
+    table.add_column(cells[0][0], overflow="fold")
+    for heading, *column in list(zip(*cells, strict=True))[1:]:
+        width = max(map(len, [*heading.split(), *column]))  # only names and headings may wrap
+        table.add_column(heading, justify="right", width=width)
     for row in cells[1:]:
         table.add_row(*map(Text, row))
     console.print(table)

@@ -1,0 +1,29 @@
+from io import BytesIO
+
+import numpy as np
+import pytest
+from flwr.app import Array, ArrayRecord, RecordDict
+
+from strategies.replies import BadReplyError, check_update, to_record, to_state
+
+MATRIX = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+@pytest.mark.parametrize("array", [MATRIX, MATRIX.T, np.array(7), np.zeros((0, 2)), MATRIX > 2])
+def test_an_array_comes_back_as_it_was(array):
+    np.testing.assert_array_equal(to_state(to_record({"w": array}))["w"], array, strict=True)
+
+
+def pickled():
+    file = BytesIO()
+    np.save(file, MATRIX.astype(object))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "data", [Array(MATRIX).data[:-4], Array(MATRIX).data[:20], b"", pickled()], ids=range(4)
+)
+def test_torn_or_pickled_bytes_are_refused(data):
+    record = ArrayRecord({"w": Array("float32", (2, 3), "numpy.ndarray", data)})
+    with pytest.raises(BadReplyError, match="cannot be read"):
+        check_update(RecordDict({"arrays": record}), {"w": MATRIX})
