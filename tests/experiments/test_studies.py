@@ -1,0 +1,71 @@
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from experiments import cifar10_subset
+from fal_flower.data.named import cache_folder
+from fal_flower.data.npz import read_npz
+from fal_flower.studies.plan import plan_study
+from tests.helpers import ROOT
+
+PAPER = ROOT / "experiments/paper"
+STUDIES = sorted((ROOT / "experiments/studies").glob("*.toml"))
+CAPTIONS = {
+    "figure1_rho_svhn": ("rho", {"clients": 40, "shared-percent": 2}),
+    "figure2_skew_svhn": ("shared-percent", {"clients": 40, "rho": 1 / 255}),
+    "figure3_clients_svhn": ("clients", {"shared-percent": 1, "rho": 1 / 255}),
+    "figure4_draws_svhn": ("noise-samples", {"clients": 40, "shared-percent": 2, "rho": 2 / 255}),
+    "figure5_rho_cifar10": ("rho", {"clients": 40, "shared-percent": 2}),
+    "figure6_skew_cifar10": ("shared-percent", {"clients": 40, "rho": 1 / 255}),
+    "figure7_clients_cifar10": ("clients", {"shared-percent": 1, "rho": 1 / 255}),
+}
+
+
+def configs(path):
+    return [config.flat() for config in plan_study(path, {}, Path("out")).configs.values()]
+
+
+@pytest.mark.parametrize("figure", CAPTIONS)
+def test_a_full_scale_study_holds_the_papers_settings(figure):
+    factor, caption = CAPTIONS[figure]
+    dataset = figure.rpartition("_")[2]
+    paper = {"width": 1, "lr": 0.01, "momentum": 0.9, "weight-decay": 1e-4, "local-epochs": 3}
+    paper |= {"dataset": dataset, "batch-size": {"svhn": 128, "cifar10": 64}[dataset]}
+    paper |= {"train-size": 0, "image-size": 0, "attack-steps": 10, "favoured-share": 0.2}
+    full, small = (configs(PAPER / f"{figure}{scale}.toml") for scale in ("", ".small"))
+    assert all((paper | caption).items() <= keys.items() for keys in full)
+    assert {keys["dataset"] for keys in small} == {dataset}
+    for runs in (full, small):
+        assert len({keys[factor] for keys in runs}) == 3
+        algorithms = {(keys["strategy"], keys["smoothing"]) for keys in runs}
+        assert len(algorithms) == (2 if factor == "noise-samples" else 6)
+
+
+@pytest.mark.parametrize("figure", CAPTIONS)
+def test_a_script_sweeps_its_own_study(figure, monkeypatch):
+    calls = []
+    monkeypatch.setattr("experiments.paper.reproduce.main", calls.append)
+    monkeypatch.setattr(sys, "argv", [figure, "rounds=2", "--small", "--workers", "1"])
+    with pytest.raises(SystemExit):
+        runpy.run_path(str(PAPER / f"{figure}.py"), run_name="__main__")
+    study = str(PAPER / f"{figure}.small.toml")
+    assert calls == [["sweep", study, "--out", "runs/paper-small", "rounds=2", "--workers", "1"]]
+
+
+@pytest.mark.parametrize("path", STUDIES, ids=lambda path: path.stem)
+def test_a_study_reads_the_file_that_the_script_writes(path):
+    assert {keys["dataset"] for keys in configs(path)} == {str(cifar10_subset.PATH.resolve())}
+
+
+def test_the_subset_is_the_first_14000_training_images_in_order():
+    numbers = np.arange(15_000)
+    x = np.stack([numbers // 256, numbers % 256] * 32, 1).astype(np.uint8).reshape(-1, 8, 8)
+    cache_folder().mkdir()
+    np.savez(cache_folder() / "cifar10.npz", x_train=x, y_train=numbers % 10)
+    cifar10_subset.main()
+    train, test = read_npz(cifar10_subset.PATH)
+    assert np.array_equal(train.pixels[:, 0], x[:10_000])
+    assert np.array_equal(test.pixels[:, 0], x[10_000:14_000])
