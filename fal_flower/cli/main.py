@@ -1,5 +1,6 @@
 """The command's entry point and exit codes."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -41,6 +42,8 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every locale can print ρ
     siblings.pin()
     plugins.search_in([str(Path.cwd())])
     try:

@@ -98,9 +98,12 @@ def read_toml(path: Path) -> dict[str, Any]:
             raise InputError(f"{path} is over 1 MiB, too large for a config; is it a dataset=?")
         wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = re.sub(r"\r\n?", "\n", raw.decode("utf-16" if wide else "utf-8-sig"))
+        if not text.strip():
+            raise InputError(f"{path} is empty")
         try:
             return tomllib.loads(text)
         except tomllib.TOMLDecodeError:
+            text = text.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
             return tomllib.loads(_BARE_VALUE.sub(lambda m: m[1] + _quoted(m[2]) + m[3], text))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None

@@ -33,7 +33,7 @@ def test_paths_become_absolute():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_files_as_people_save_them(encoding, end):
-    lines = ["# café", "rho = 8/255  # radius", "smoothing = SSA", "Local_Epochs = 2", "lr = .5"]
+    lines = ["# café", "rho = 8/255  # radius", "smoothing = SSA", "Local_Epochs\xa0= 2", "lr = .5"]
     Path("a.toml").write_bytes(end.join(lines).encode(encoding))
     assert typed("a.toml") == typed("rho=8/255 smoothing=ssa local-epochs=2 lr=0.5")
 
@@ -73,6 +73,7 @@ def test_an_error_names_the_cause(line, message):
     ("content", "message"),
     [
         (b"local-epochs = 1\nlocal_epochs = 2", "twice"),
+        (b"\n", "is empty"),
         (b"[training]\nrounds = 1", "keys are flat"),
         (b"rounds: 1", "line 1"),
         (b"rounds = true", "not a number"),

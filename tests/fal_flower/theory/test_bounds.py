@@ -1,4 +1,5 @@
 import math
+import os
 from dataclasses import replace
 
 import pytest
@@ -42,7 +43,8 @@ def test_a_run_has_the_setting_of_its_config(train, tiny):
 
 
 def test_the_command_prints_six_bounds_and_draws_them(train, tmp_path):
-    result = cli("bounds", train(), "--out", "plots/bounds.pdf")
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    result = cli("bounds", train(), "--out", "plots/bounds.pdf", env=ascii_only)
     assert result.stdout.count("FAL ") == 6
     assert "up to unknown constants" in result.stdout
     assert (tmp_path / "plots/bounds.pdf").read_bytes().startswith(b"%PDF")
