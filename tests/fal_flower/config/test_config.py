@@ -80,7 +80,7 @@ def test_an_error_names_the_cause(line, message):
         (b"# caf\xe9", "not UTF-8"),
         (b"#" * 2**21, "over 1 MiB"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_file_is_explained(content, message):
     Path("a.toml").write_bytes(content)

@@ -139,10 +139,10 @@ def test_a_local_run_connects_to_loopback_alone(tiny):
 
 
 def test_a_disk_that_really_fills(train, tiny):
-    keys = {"rounds": 40, "clients": 12, "model": "two-layer", "width": 0.001, "eval-every": 1}
+    keys = {"rounds": 20, "clients": 12, "model": "two-layer", "width": 0.001}
     run = " ".join([*COMMAND, "run", *words(tiny | keys), "--engine inline out=disk/run"])
     script = f"""
-        mkdir disk && mount -t tmpfs -o size=64k tmpfs disk
+        mkdir disk && mount -t tmpfs -o size=52k tmpfs disk
         {run} 2> full.txt; echo $? >> full.txt
         mount -o remount,size=9m disk && {run} && cp -r disk/run resumed
     """
