@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from fal_flower.compute import reproducibly
 from fal_flower.config.schema import Config
 from fal_flower.data.images import Splits, sorted_classes
@@ -15,7 +17,7 @@ from fal_flower.launch.placement import Placement
 from fal_flower.models.build import build_checked_model
 from strategies.sampling import participants
 
-START_SECONDS = {"ray": 10.0, "inline": 4.0}  # mostly imports; measured on two 2.5 GHz cores
+START_SECONDS = {"ray": 14.0, "inline": 5.0}  # mostly imports; measured on two 2.5 GHz cores
 _SAMPLE_SECONDS = 1.0
 _SAMPLED_ROUNDS = 20
 
@@ -30,29 +32,36 @@ def estimate_seconds(config: Config, shards: list[Splits], placement: Placement)
     classes = sorted_classes(label for shard in shards for label in shard.classes)
     largest = max(shards, key=lambda shard: len(shard.train))
     build_checked_model(config, largest.train.shape, len(classes))
-    keys = {"validation_share": 0, "local_epochs": 1}
+    batch = max(2, min(config.batch_size, len(largest.train)))
+    scored = min(2 * batch, len(largest.train))
+    keys = {"validation_share": 0, "local_epochs": 1, "batch_size": batch}
 
-    def seconds(work: str, examples: int) -> tuple[int, float]:
-        sample = Splits(largest.train[:examples], largest.train[:examples])
+    def seconds(work: str, examples: int) -> float:
+        rows = np.arange(examples) % len(largest.train)
+        sample = Splits(largest.train[rows], largest.train[rows])
 
         def call() -> Any:
             client = build_client(config.model_copy(update=keys), sample, classes, 0, 1)
             return getattr(client, work)(client.get_parameters({}), {"server-round": 1})
 
-        return len(sample.train), _median_seconds(call)
+        return _mean_seconds(call)
 
     with reproducibly(config.threads):
         seconds("fit", 2)  # the first call loads kernels
-        _, overhead = seconds("fit", 2)
-        trained, training = seconds("fit", 2 * config.batch_size)
-        scored, scoring = seconds("evaluate", 4 * config.batch_size)
-    # Most of a two-example round is the cost of a message; the rest recurs with every step.
-    overhead /= 2
-    per_trained = (training - overhead) / trained * config.local_epochs
-    per_scored = (scoring - overhead) / (2 * scored)
-    kept = 1 - config.validation_share
-    train = [overhead + per_trained * kept * len(shard.train) for shard in shards]
-    score = [overhead + per_scored * (len(shard.train) + len(shard.test)) for shard in shards]
+        tiny, one, three = (seconds("fit", count) for count in (2, batch, 3 * batch))
+        scoring = seconds("evaluate", scored)
+    message = min(max(0, one - (three - one) / 2), tiny)
+    step_seconds = [tiny - message, (three - message) / 3]
+
+    def training(examples: int) -> float:
+        """A small batch costs far more than its share, so count the steps."""
+        full, rest = divmod(round(examples * (1 - config.validation_share)), batch)
+        last = float(np.interp(rest, [2, batch], step_seconds)) if rest else 0
+        return message + config.local_epochs * (full * step_seconds[1] + last)
+
+    per_scored = (scoring - message) / (2 * scored)
+    train = [training(len(shard.train)) for shard in shards]
+    score = [message + per_scored * (len(shard.train) + len(shard.test)) for shard in shards]
 
     workers = placement.plan_here(config).workers
     draws = (
@@ -64,13 +73,13 @@ def estimate_seconds(config: Config, shards: list[Splits], placement: Placement)
     return config.rounds * a_round + evaluations * _makespan(score, workers)
 
 
-def _median_seconds(call: Callable[[], object]) -> float:
+def _mean_seconds(call: Callable[[], object]) -> float:
     times: list[float] = []
     while sum(times) < _SAMPLE_SECONDS and len(times) < 7:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return statistics.mean(times)
 
 
 def _makespan(costs: list[float], workers: int) -> float:
