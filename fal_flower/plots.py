@@ -49,7 +49,6 @@ def line_style(number: int) -> dict[str, Any]:
         "marker": "os^vDPX"[(place + turn) % 7],
         "linestyle": ("-", "--", ":", "-.")[turn % 4],
         "markersize": 4,
-        "markevery": 0.1,
     }
 
 

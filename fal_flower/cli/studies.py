@@ -86,7 +86,16 @@ def report(
         if len(tables.summary):
             print_table(page.summary_cells(tables.summary))
         if len(tables.claims):
-            print_table(page.claim_cells(tables.claims))
+            _print_claims(page.claim_cells(tables.claims)[1:])
         for note in study.notes:
             console.print(note, style="yellow")
-    console.print(f"Wrote {short(target / PAGE)}, with its tables and figures beside it")
+    console.print(f"\nWrote {short(target / PAGE)}, with its tables and figures beside it")
+
+
+def _print_claims(cells: list[list[str]]) -> None:
+    """As lines, since the page's table is too wide for a terminal."""
+    for pair in zip(cells[::2], cells[1::2], strict=True):
+        console.print(f"\n{pair[0][0]} {pair[1][0]}")
+        for _, basis, _, gap, interval, test, verdict in pair:
+            figures = f"gap {gap} ({interval or 'one seed'}), robust test {test}"
+            console.print(f"  at equal {basis:18}{verdict:13} {figures if gap else 'no pairs'}")

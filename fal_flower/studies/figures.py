@@ -13,6 +13,7 @@ from fal_flower.studies.compare import GAP, TEST, TRAIN
 from fal_flower.studies.index import Arm
 
 _GAP_LABEL = "Robust gap (points)"
+_MOST_MARKERS = 12
 
 
 def study_figures(results: Results) -> Iterator[tuple[str, Figure]]:
@@ -48,10 +49,8 @@ def _label(arm: Arm) -> str:
 
 
 def _draw_arm(row: Sequence[Axes], rows: pd.DataFrame, number: int) -> None:
-    by_round, style = (
-        (100 * rows.set_index("round")[[TRAIN, TEST, GAP]]).groupby("round"),
-        line_style(number),
-    )
+    by_round = (100 * rows.set_index("round")[[TRAIN, TEST, GAP]]).groupby("round")
+    style = line_style(number) | {"markevery": 1 + len(by_round) // _MOST_MARKERS}
     mean, low, high = by_round.mean(), by_round.min(), by_round.max()
     for axes, column, label in (
         (row[0], GAP, _GAP_LABEL),
@@ -66,4 +65,5 @@ def _draw_arm(row: Sequence[Axes], rows: pd.DataFrame, number: int) -> None:
     row[2].plot(mean[TRAIN], mean[GAP], **style)
     row[2].set(xlabel="Robust training accuracy (%)", ylabel=_GAP_LABEL)
     for axes in row:
+        axes.tick_params(labelbottom=True)  # shared axes would label only the last row
         tidy(axes)

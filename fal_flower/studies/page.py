@@ -89,12 +89,23 @@ def claim_cells(claims: pd.DataFrame) -> list[list[str]]:
             for name in ("gap_difference", "low", "high", "test_robust_accuracy_difference")
         )
         first = row["at_equal"] == "rounds"
-        claim = row["claim"] if first else f"({row['larger']} against {row['smaller']})"
+        claim = row["claim"] if first else f"({_contrast(row['larger'], row['smaller'])})"
         interval = low and f"{low} to {high}"
         cells.append(
             [claim, row["at_equal"], str(row["seeds"]), gap, interval, test, row["verdict"]]
         )
     return cells
+
+
+def _contrast(larger: str, smaller: str) -> str:
+    """Name two arms by the keys in which they differ.
+
+    >>> _contrast("rho=0.2 clients=5", "rho=0.1 clients=5")
+    'rho=0.2 minus rho=0.1'
+    """
+    shared = {word for word in larger.split() if "=" in word} & set(smaller.split())
+    names = (" ".join(w for w in n.split() if w not in shared) or n for n in (larger, smaller))
+    return " minus ".join(names)
 
 
 def _with_margin(mean: float, margin: float) -> str:

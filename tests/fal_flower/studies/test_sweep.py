@@ -38,7 +38,9 @@ def test_a_killed_sweep_resumes_on_one_ray_head_and_carries_on_past_a_failure(
     write_study, train, tmp_path
 ):
     arms = {"long": {"rounds": 12, "eval-every": 12}, "wild": {"lr": 1e30}, "a": {}, "same": {}}
-    path, out = write_study(arms=arms), tmp_path / "out"
+    claims = [{"text": "Same", "larger": "a", "smaller": "same"}]
+    claims += [{"text": "Lost", "larger": "wild", "smaller": "a"}]
+    path, out = write_study(arms=arms, claims=claims), tmp_path / "out"
     long, wild, shared = (out / run for run in plan_study(path, {}, out).configs)
     with start("sweep", path, "--out", out) as first:
         wait_for(lambda: log_has(long, "Round 1/12"))
@@ -48,6 +50,8 @@ def test_a_killed_sweep_resumes_on_one_ray_head_and_carries_on_past_a_failure(
     result = cli("sweep", path, "--out", out)
     assert result.returncode == 1
     assert "4 arms and 3 runs, with about" in result.stdout
+    assert "inconclusive  gap +0.0 (one seed), robust test +0.0" in result.stdout
+    assert result.stdout.count("no pairs") == 2
     assert "1 of 3 runs failed:\n  wild, seed 0: training diverged" in result.stderr
     assert result.stderr.count("Ray workers:") == 1
     assert not log_has(wild, "Started a local Ray")
