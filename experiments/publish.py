@@ -16,18 +16,19 @@ from fal_flower.studies.report import write_report
 RESULTS = Path(__file__).with_name("results")
 DOCUMENT = RESULTS.parents[1] / "docs/results.md"
 
-_TABLE = re.compile(r"(<!-- (summary|claims): ([\w -]+?) -->\n)(?:\|.*\n)*")
+_TABLE = re.compile(r"(<!-- (summary|validation|claims): ([\w -]+?) -->\n)(?:\|.*\n)*")
 
 
 def publish(index: Path, target: Path) -> None:
-    """Times are dropped, since they depend on the machine and on what else it was doing."""
+    """Leave out times, which depend on the machine's load, and curves of a single point."""
     with tempfile.TemporaryDirectory() as folder:
-        write_report([index], Path(folder))
+        ((study, _),) = write_report([index], Path(folder))
+        unwanted = ["*.html"] if study.rows["round"].nunique() > 1 else ["*.html", "*.png", "*.pdf"]
         for path in Path(folder).glob("*.csv"):
             table = pd.read_csv(path, dtype=str).drop(columns="elapsed_seconds", errors="ignore")
             table.to_csv(path, index=False)
         shutil.rmtree(target, ignore_errors=True)
-        shutil.copytree(folder, target, ignore=shutil.ignore_patterns("*.html"))
+        shutil.copytree(folder, target, ignore=shutil.ignore_patterns(*unwanted))
 
 
 def with_tables(text: str) -> str:
@@ -35,7 +36,10 @@ def with_tables(text: str) -> str:
 
     def table(marker: re.Match[str]) -> str:
         comment, kind, studies = marker.groups()
-        rows = pd.concat(pd.read_csv(RESULTS / name / f"{kind}.csv") for name in studies.split())
+        file = "claims.csv" if kind == "claims" else "summary.csv"
+        rows = pd.concat(pd.read_csv(RESULTS / name / file) for name in studies.split())
+        if kind == "validation":
+            rows = rows.filter(regex="^(arm|seeds|train_|validation_)")
         head, *body = page.claim_cells(rows) if kind == "claims" else page.summary_cells(rows)
         return comment + "".join(
             f"| {' | '.join(row)} |\n" for row in (head, ["---"] * len(head), *body)
