@@ -50,7 +50,8 @@ def _label(arm: Arm) -> str:
 
 def _draw_arm(row: Sequence[Axes], rows: pd.DataFrame, number: int) -> None:
     by_round = (100 * rows.set_index("round")[[TRAIN, TEST, GAP]]).groupby("round")
-    style = line_style(number) | {"markevery": 1 + len(by_round) // _MOST_MARKERS}
+    style = line_style(number)
+    style["markevery"] = 1 + len(by_round) // _MOST_MARKERS
     mean, low, high = by_round.mean(), by_round.min(), by_round.max()
     for axes, column, label in (
         (row[0], GAP, _GAP_LABEL),
