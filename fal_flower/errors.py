@@ -11,3 +11,8 @@ class RunError(RuntimeError):
 
 class EngineError(RunError):
     """A Ray process died. The launcher restarts the engine from the last round."""
+
+
+def cause(error: BaseException) -> str:
+    """Return the message without the traceback that another process may have appended."""
+    return str(error).partition("\nTraceback")[0]

@@ -14,7 +14,7 @@ from fal_flower.cli.run import run
 from fal_flower.cli.sites import partition
 from fal_flower.cli.studies import report, sweep
 from fal_flower.cli.theory import bounds, stability
-from fal_flower.errors import InputError, RunError
+from fal_flower.errors import InputError, RunError, cause
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -49,7 +49,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="fal-flower")
     except (InputError, RunError, OSError) as error:
-        print("Error:", str(error).partition("\nTraceback")[0], file=sys.stderr)
+        print("Error:", cause(error), file=sys.stderr)
         for note in getattr(error, "__notes__", ()):
             print(note, file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

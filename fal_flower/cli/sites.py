@@ -45,10 +45,10 @@ def partition(
 
 def show_split(shards: "list[Splits]") -> tuple[list[list[int]], list[str]]:
     """Print a row for each client. Return their training counts by class, and the classes."""
-    from fal_flower.data.images import sorted_classes
     from fal_flower.data.partition import heterogeneity
+    from fal_flower.data.shards import classes_of
 
-    classes = sorted_classes(label for shard in shards for label in shard.classes)
+    classes = classes_of(shards)
     tallies = [shard.train.counts() for shard in shards]
     counts = [[tally.get(label, 0) for label in classes] for tally in tallies]
     cells = [["client", "train", "test", "classes", "most common"]]

@@ -50,9 +50,10 @@ def bounds(
     out: Annotated[Path, typer.Option(help="The plot: a .png or .pdf.")] = Path("bounds.png"),
 ) -> None:
     """Give the paper's Table 1, term by term, for a config or a run folder."""
+    from fal_flower.runs.manifest import MANIFEST
     from fal_flower.theory.bounds import draw_bounds, setting_of_config, setting_of_run, table
 
-    if words and len(words) == 1 and Path(absolute(words[0]), "run.json").exists():
+    if words and len(words) == 1 and Path(absolute(words[0]), MANIFEST).exists():
         setting = setting_of_run(Path(absolute(words[0])))
     else:
         setting = setting_of_config(config_from(words, writes_run=False))

@@ -6,7 +6,7 @@ import numpy as np
 
 from fal_flower.config.schema import Config
 from fal_flower.data import partition, sources
-from fal_flower.data.images import Images, Source, Splits, stream
+from fal_flower.data.images import Images, Source, Splits, sorted_classes, stream
 from fal_flower.data.limits import MAX_CLASSES
 from fal_flower.errors import InputError
 
@@ -50,6 +50,10 @@ def take_validation(shard: Splits, config: Config, client: int) -> tuple[Images,
             "or use fewer clients"
         )
     return shard.train.hold_out(config.validation_share, stream(config.seed, "validation", client))
+
+
+def classes_of(shards: list[Splits]) -> list[str]:
+    return sorted_classes(label for shard in shards for label in shard.classes)
 
 
 def check_class_count(count: int) -> None:

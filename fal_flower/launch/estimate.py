@@ -11,7 +11,8 @@ import numpy as np
 
 from fal_flower.compute import reproducibly
 from fal_flower.config.schema import Config
-from fal_flower.data.images import Splits, sorted_classes
+from fal_flower.data.images import Splits
+from fal_flower.data.shards import classes_of
 from fal_flower.federation.work import build_client
 from fal_flower.launch.placement import Placement
 from fal_flower.models.build import build_checked_model
@@ -29,7 +30,7 @@ def estimate_seconds(config: Config, shards: list[Splits], placement: Placement)
     """
     if placement.ray_address:
         placement = Placement(workers=placement.workers)
-    classes = sorted_classes(label for shard in shards for label in shard.classes)
+    classes = classes_of(shards)
     largest = max(shards, key=lambda shard: len(shard.train))
     build_checked_model(config, largest.train.shape, len(classes))
     batch = max(2, min(config.batch_size, len(largest.train)))

@@ -18,7 +18,7 @@ from fal_flower import files
 from fal_flower.config.identity import digest
 from fal_flower.config.parse import to_toml
 from fal_flower.config.schema import Config
-from fal_flower.errors import InputError, RunError
+from fal_flower.errors import InputError, RunError, cause
 from fal_flower.events import Event
 from fal_flower.runs import tables
 from fal_flower.runs.board import Board
@@ -144,7 +144,7 @@ def open_folder(path: Path, config: Config, data: DataFacts, initial: State) -> 
             folder.log(f"{type(error).__name__}: {error}")
             with suppress(OSError, ValueError):
                 if isinstance(error, Exception):
-                    folder.set_status("failed", str(error).partition("\nTraceback")[0])
+                    folder.set_status("failed", cause(error))
                 else:
                     folder.set_status("interrupted")
                 folder.draw()

@@ -9,7 +9,7 @@ from fal_flower.config.schema import Config
 from fal_flower.data import sources
 from fal_flower.data.images import Source
 from fal_flower.data.shards import make_shards
-from fal_flower.errors import InputError, RunError
+from fal_flower.errors import InputError, RunError, cause
 from fal_flower.events import Emit, Event
 from fal_flower.launch.estimate import START_SECONDS, estimate_seconds
 from fal_flower.launch.placement import Placement
@@ -59,7 +59,7 @@ def run_study(
                     if study.audit:
                         _audit(config, emit)
                 except (InputError, RunError) as error:
-                    failures[name] = index.failures[folder] = str(error).partition("\nTraceback")[0]
+                    failures[name] = index.failures[folder] = cause(error)
                     emit(Event("warning", failures[name]))
                     index.write(path)
     return failures

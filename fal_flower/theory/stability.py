@@ -15,8 +15,8 @@ from clients.attacks import PGD
 from clients.scoring import score
 from clients.streams import Streams
 from fal_flower.config.schema import Config
-from fal_flower.data.images import Images, Splits, sorted_classes, stream
-from fal_flower.data.shards import make_shards
+from fal_flower.data.images import Images, Splits, stream
+from fal_flower.data.shards import classes_of, make_shards
 from fal_flower.errors import InputError
 from fal_flower.events import Emit, Event
 from fal_flower.federation.work import to_examples
@@ -53,14 +53,14 @@ def neighbours(config: Config, twins: int) -> tuple[list[Splits], list[Neighbour
         kept, spare = shards[client].train.hold_out(0, rng)
         shards[client] = Splits(kept, shards[client].test)
         spares.append((client, spare))
-    known = {label for shard in shards for label in shard.classes}
+    known = classes_of(shards)
     found = []
     for client, spare in spares:
         train, changed = shards[client].train, list(shards)
         pixels, labels, row = train.pixels.copy(), train.labels.copy(), rng.integers(len(train))
         pixels[row], labels[row] = spare.pixels[0], spare.labels[0]
         changed[client] = Splits(Images(pixels, labels), shards[client].test)
-        if {label for shard in changed for label in shard.classes} != known:
+        if classes_of(changed) != known:
             raise InputError("a class has so few examples that replacing one changes the classes")
         found.append(Neighbour(client, spare, changed))
     return shards, found
@@ -69,7 +69,7 @@ def neighbours(config: Config, twins: int) -> tuple[list[Splits], list[Neighbour
 def measure(config: Config, twins: int, control: bool, emit: Emit) -> pd.DataFrame:
     """Return a row for each twin and evaluated round. A `control` twin has nothing replaced."""
     shards, others = neighbours(config, twins)
-    classes = sorted_classes(label for shard in shards for label in shard.classes)
+    classes = classes_of(shards)
     attack = PGD(config.radius, config.norm, config.eval_attack_steps)
 
     def loss(model: nn.Module, images: Images) -> float:
