@@ -57,7 +57,8 @@ def save(figure: Figure, path: Path) -> None:
         raise InputError(f"{path} must end in .png or .pdf")
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
-        figure.savefig(file, format=path.suffix[1:], dpi=150)
+        # Without a date, the same figure has the same bytes.
+        figure.savefig(file, format=path.suffix[1:], dpi=150, metadata={"CreationDate": None})
 
 
 def draw_gap(path: Path, rows: Sequence[Mapping[str, float]], config: Config) -> None:

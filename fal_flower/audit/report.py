@@ -19,9 +19,9 @@ from fal_flower.federation.work import to_examples
 from fal_flower.files import replace_json
 from fal_flower.runs.checkpoint import WEIGHT_FILES
 from fal_flower.runs.loading import load_model
-from fal_flower.runs.manifest import read_manifest
+from fal_flower.runs.manifest import AUDIT, read_manifest
 
-AUDIT, CURVE, EXAMPLES = "audit.json", "audit-radius.png", "audit-examples.png"
+CURVE, EXAMPLES = "audit-radius.png", "audit-examples.png"
 
 _PAIRS = 8
 

@@ -31,7 +31,8 @@ def audit(
     ] = False,
 ) -> None:
     """Attack a trained model harder than training did, and write audit.json."""
-    from fal_flower.audit.report import AUDIT, CURVE, EXAMPLES, Options, audit_run
+    from fal_flower.audit.report import CURVE, EXAMPLES, Options, audit_run
+    from fal_flower.runs.manifest import AUDIT
 
     folder, target = Path(absolute(run_dir)), Path(absolute(out or run_dir))
     options = Options(full, data, str(weights), str(split), examples, restarts, str(device), trust)

@@ -15,7 +15,7 @@ from fal_flower.errors import InputError
 from fal_flower.files import replace_json
 
 FORMAT_VERSION = 1
-MANIFEST = "run.json"
+MANIFEST, AUDIT = "run.json", "audit.json"
 
 
 class DataFacts(BaseModel):

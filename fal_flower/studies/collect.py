@@ -12,7 +12,7 @@ import pandas as pd
 from fal_flower.config.identity import compared_keys
 from fal_flower.errors import InputError
 from fal_flower.runs.checkpoint import WEIGHT_FILES
-from fal_flower.runs.manifest import MANIFEST, read_manifest
+from fal_flower.runs.manifest import AUDIT, MANIFEST, read_manifest
 from fal_flower.runs.tables import METRICS, metrics_table, read_metrics
 from fal_flower.studies.index import SUFFIX, Arm, Index, read_index
 
@@ -43,7 +43,7 @@ def collect(folders: Iterable[Path]) -> list[Results]:
 def read_audit(folder: Path) -> float | None:
     """Return the audited robust test accuracy, if it is of the latest model on the run's data."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        audit = json.loads((folder / "audit.json").read_bytes())
+        audit = json.loads((folder / AUDIT).read_bytes())
         weights = hashlib.sha256((folder / WEIGHT_FILES["latest"]).read_bytes()).hexdigest()
         own = len(audit["by_client"]) == read_manifest(folder).config.clients
         if own and (audit["weights_sha256"], audit["split"]) == (weights, "test"):

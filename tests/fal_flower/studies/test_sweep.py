@@ -89,7 +89,9 @@ def test_the_report_holds_every_row_and_only_fresh_audits(sweep, tmp_path):
     difference = float(rows(tmp_path / "report", "claims.csv")[0]["gap_difference"])
     assert difference == pytest.approx((sum(gaps[2:]) - sum(gaps[:2])) / 2, abs=1e-6)
     assert (tmp_path / "report/t-rho.png").read_bytes().startswith(b"\x89PNG")
-    assert b"/Type3" not in (tmp_path / "report/t-rho.pdf").read_bytes()
+    pdf = (tmp_path / "report/t-rho.pdf").read_bytes()
+    assert b"/Type3" not in pdf
+    assert b"/CreationDate" not in pdf
 
 
 def test_names_stay_plain_text(sweep, tmp_path):
