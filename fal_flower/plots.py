@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -56,8 +57,8 @@ def save(figure: Figure, path: Path) -> None:
     if path.suffix not in (".png", ".pdf"):
         raise InputError(f"{path} must end in .png or .pdf")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
-        # Without a date, the same figure has the same bytes.
+    # Journals refuse Type 3 fonts. Without a date, the same figure has the same bytes.
+    with replacing(path) as file, rc_context({"pdf.fonttype": 42}):
         figure.savefig(file, format=path.suffix[1:], dpi=150, metadata={"CreationDate": None})
 
 

@@ -39,8 +39,7 @@ def write_report(folders: Sequence[Path], out: Path) -> list[tuple[Results, Tabl
             tables = Tables(
                 study.rows, summarise(study.rows), weigh_claims(study.rows, study.index.claims)
             )
-            # Names are plain text, and journals refuse Type 3 fonts.
-            with matplotlib.rc_context({"text.parse_math": False, "pdf.fonttype": 42}):
+            with matplotlib.rc_context({"text.parse_math": False}):  # names are plain text
                 for factor, figure in study_figures(study):
                     name = _file_name(f"{study.index.title} {factor}", drawn)
                     figures.append(out / f"{name}.png")
