@@ -1,28 +1,37 @@
 """The published tables follow from the published rows, and those from the study files."""
 
-from pathlib import Path
-
 import pandas as pd
 import pytest
 
-from experiments.publish import DOCUMENT, RESULTS, with_tables
+from experiments import tables
+from experiments.cost import training_flops
+from experiments.publish import DOCUMENT
+from experiments.tables import RESULTS, VALIDATION, last_rounds, study_of, with_tables
+from fal_flower.config.identity import compared_keys
 from fal_flower.config.parse import load
-from fal_flower.studies.compare import summarise, weigh_claims
-from fal_flower.studies.plan import plan_study
+from fal_flower.studies.compare import GAP, TEST, TRAIN, summarise, weigh_claims
+
+PUBLISHED = sorted(folder.name for folder in RESULTS.iterdir())
+SEARCHES = ("gamma", "search-parts", "search-budget")
 
 
-@pytest.mark.parametrize("folder", sorted(RESULTS.iterdir()), ids=lambda folder: folder.name)
-def test_a_study_is_whole_and_its_tables_follow_from_its_rows(folder):
-    study = plan_study(RESULTS.with_name("studies") / f"{folder.name}.toml", {}, Path("out"))
+def config_of(name, arm):
+    study = study_of(name)
+    return next(study.configs[each.runs[0]] for each in study.index.arms if each.name == arm)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_study_is_whole_and_its_tables_follow_from_its_rows(name):
+    study, folder = study_of(name), RESULTS / name
     rows = pd.read_csv(folder / "results.csv").assign(elapsed_seconds=0)
     assert set(zip(rows["arm"], rows["seed"], strict=True)) == {
         (arm.name, study.configs[run].seed) for arm in study.index.arms for run in arm.runs
     }
-    tables = {"summary": summarise(rows).drop(columns="elapsed_seconds")}
+    expected = {"summary": summarise(rows).drop(columns="elapsed_seconds")}
     if study.index.claims:
-        tables["claims"] = weigh_claims(rows, study.index.claims)
-    for name, table in tables.items():
-        pd.testing.assert_frame_equal(pd.read_csv(folder / f"{name}.csv"), table, atol=1e-4)
+        expected["claims"] = weigh_claims(rows, study.index.claims)
+    for file, table in expected.items():
+        pd.testing.assert_frame_equal(pd.read_csv(folder / f"{file}.csv"), table, atol=1e-4)
 
 
 def test_the_page_shows_those_tables():
@@ -32,6 +41,50 @@ def test_the_page_shows_those_tables():
 
 
 def test_the_presets_gamma_is_the_best_on_validation_data():
-    summary = pd.read_csv(RESULTS / "gamma/summary.csv").set_index("arm")
-    best = summary["validation_robust_accuracy"].idxmax()
+    best = last_rounds("gamma")[VALIDATION].groupby("arm").mean().idxmax()
     assert best == f"gamma={load('cifar10-small').gamma:g}"
+
+
+def test_the_recommended_preset_is_the_searchs_choice_and_the_one_confirmed():
+    parts, budget = (
+        last_rounds(name)[[TRAIN, VALIDATION]].groupby("arm").mean() for name in SEARCHES[1:]
+    )
+    widest = (parts[TRAIN] - parts[VALIDATION])["VFAL with OPSA"]
+    best = budget[VALIDATION][budget[TRAIN] - budget[VALIDATION] <= widest].idxmax()
+    preset = compared_keys(load("recommended"))
+    chosen, confirmed = config_of("search-budget", best), config_of("recommended", "recommended")
+    differing = {key for key, value in compared_keys(chosen).items() if value != preset[key]}
+    assert differing == {"train-size", "validation-share", "test-size", "eval-every", "seed"}
+    assert compared_keys(confirmed) == preset
+    assert chosen.rounds == confirmed.rounds == load("recommended").rounds
+
+
+def test_no_search_shares_a_seed_with_a_result():
+    seeds = {name: set(last_rounds(name).index.unique("seed")) for name in PUBLISHED}
+    searched = set().union(*(seeds.pop(name) for name in SEARCHES))
+    assert searched.isdisjoint(set().union(*seeds.values()))
+
+
+@pytest.mark.parametrize(
+    ("keys", "passes"), [({}, 22), ({"attack": "fast"}, 4), ({"noise-samples": 3}, 66)]
+)
+def test_the_cost_of_a_one_matrix_network(keys, passes):
+    """An attack step passes forwards and backwards. So does the update, for the hidden layer."""
+    config = load("cifar10-small", {"model": "two-layer", "width": "1/32"} | keys)
+    a_pass = 2 * 64 * (3 * 16 * 16 + 10)
+    assert training_flops(config) == passes * a_pass * 2000 * 3 * 20
+
+
+def test_a_ranking_is_sorted_and_pairs_its_differences_by_seed(monkeypatch):
+    audited = {"first": [0.2, 0.3, 0.4], "second": [0.25, 0.35, 0.45]}
+    runs = pd.DataFrame(
+        {"arm": arm, "seed": seed, tables.AUDITED: share, TEST: 0.5, GAP: 0.1}
+        for arm, shares in audited.items()
+        for seed, share in enumerate(shares)
+    )
+    monkeypatch.setattr(tables, "last_rounds", lambda name: runs.set_index(["arm", "seed"]))
+    monkeypatch.setattr(tables, "_teraflops", lambda name: dict.fromkeys(audited, "1.00"))
+    assert [row[:3] for row in tables.ranking("any")[1:]] == [
+        ["second", "35.0 ± 24.8", "+5.0 ± 0.0"],
+        ["first", "30.0 ± 24.8", ""],
+    ]
