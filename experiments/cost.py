@@ -27,4 +27,5 @@ def training_flops(config: Config) -> float:
     with FlopCounterMode(display=False) as counter:
         trainer.step(batch)
     examples = config.train_size * (1 - config.validation_share) * config.fraction
-    return counter.get_total_flops() / len(batch.y) * examples * config.local_epochs * config.rounds
+    an_example: float = counter.get_total_flops() / len(batch.y)
+    return an_example * examples * config.local_epochs * config.rounds
