@@ -73,8 +73,24 @@ def test_what_it_found_is_really_adversarial(verdict, trained, digits):
 def test_scaled_logits_do_not_fool_it_and_earn_a_warning(verdict, verdict_at, scale):
     masked = verdict_at(scale)
     assert masked.attacks["pgd-20"] > verdict.attacks["pgd-20"] + 0.02
-    assert masked.search.accuracy <= verdict.search.accuracy + 0.005
+    # FGSM and PGD no longer add their few lucky finds, whose number varies with the processor.
+    assert masked.search.accuracy <= verdict.search.accuracy + 0.015
     assert masked.probes.warnings()
+
+
+@pytest.mark.parametrize(
+    "method", [methods.MARGIN, methods.RESCALED, *methods.targeted(10, 1)], ids=lambda m: m.name
+)
+def test_an_attack_without_a_scale_breaks_the_same_examples_at_any(method, trained, digits):
+    model, examples = fal_flower.load_model(trained), Examples(*digits[:100])
+    right = predict(model, examples) == examples.labels
+
+    def left(scale):  # a power of two changes no rounding
+        rng = torch.Generator().manual_seed(0)
+        search = Search(Scaled(model, scale).eval(), examples, right, "linf", rng)
+        return search.run([method], 0.1).robust.tolist()
+
+    assert left(2**10) == left(2**-10) == left(1) != right.tolist()
 
 
 def test_each_sign_of_masking():
