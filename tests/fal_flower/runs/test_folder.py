@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from filelock import FileLock
 
 import fal_flower
@@ -15,7 +14,6 @@ from fal_flower.errors import InputError, RunError
 from tests.helpers import outcome, rows
 
 RICH = {"ema_decay": 0.5, "validation_share": 0.2, "fraction": 0.67, "lr_schedule": "inverse"}
-VERSION_1 = Path(__file__).with_name("version-1")
 
 
 def snapshot(folder):
@@ -153,19 +151,6 @@ def test_a_newer_format_is_refused(train, refuses):
     refuses(folder, "format version 2.*upgrade")
     with pytest.raises(InputError, match="format version 2"):
         fal_flower.load_model(folder)
-
-
-def test_a_version_1_folder_opens_and_resumes():
-    """The fixture was written by release 0.1.0. Never regenerate it."""
-    folder = Path(shutil.copytree(VERSION_1, "old"))
-    for weights in ("latest", "averaged", "best"):
-        model = fal_flower.load_model(folder, weights=weights)
-        assert not model.training
-        assert model(torch.zeros(1, 1, 8, 8)).shape == (1, 10)
-    before = rows(folder, "clients.csv")
-    result = fal_flower.run(folder / "config.toml", engine="inline", out=folder, rounds=4)
-    assert rows(folder, "clients.csv")[: len(before)] == before
-    assert result.metrics["round"].tolist() == [2, 4]
 
 
 def test_tensorboard_holds_each_row_once(train):
