@@ -1,4 +1,4 @@
-"""Projected gradient ascent on the input."""
+"""Attacks: gradient ascent on the input."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Generator, Tensor
 
-from clients.norms import BALLS
+from clients.norms import BALLS, LinfBall
 
 LossOfInput: TypeAlias = Callable[[Tensor], Tensor]
 Attack: TypeAlias = Callable[[LossOfInput, Tensor, Generator], Tensor]
@@ -51,6 +51,24 @@ class PGD:
             gradient = input_gradient(loss_of_input, x)
             x = ball.project(ball.ascend(x, gradient, self.step_size * self.rho))
         return x
+
+
+@dataclass(frozen=True)
+class NoisyFGSM:
+    """N-FGSM (de Jorge et al. 2022): uniform noise of 2 rho, then one signed step.
+
+    It never projects to the L-infinity ball, only to [0, 1], so it is for training alone.
+    """
+
+    rho: float
+    step_size: float = 1.0
+
+    def __call__(self, loss_of_input: LossOfInput, x: Tensor, rng: Generator) -> Tensor:
+        x = x.detach()
+        ball = LinfBall(x, self.rho)
+        x = x.add(ball.offset(rng), alpha=2 * self.rho).clamp_(0, 1)
+        gradient = input_gradient(loss_of_input, x)
+        return ball.ascend(x, gradient, self.step_size * self.rho).clamp_(0, 1)
 
 
 def input_gradient(loss_of_input: LossOfInput, x: Tensor) -> Tensor:

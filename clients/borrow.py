@@ -20,6 +20,17 @@ def restored(tensors: Iterable[Tensor]) -> Iterator[None]:
 
 
 @contextmanager
+def unobserved(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Make a pass that leaves no trace: no graph, no running statistics, no random draws."""
+    gpus = [device] if device.type == "cuda" else []
+    # Through `.data`, since an earlier pass may still need these buffers for its backward pass.
+    buffers = [buffer.data for buffer in model.buffers()]
+    with torch.no_grad(), restored(buffers), torch.random.fork_rng(gpus, device_type="cuda"):
+        yield
+    torch.clear_autocast_cache()  # it would hand the next pass weights that have no gradient
+
+
+@contextmanager
 def eval_mode(model: nn.Module) -> Iterator[None]:
     """Switch to eval mode, then give each layer its own mode back."""
     modes = [(module, module.training) for module in model.modules()]
@@ -31,5 +42,9 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
             module.training = mode
 
 
+def named_trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
 def trainable(model: nn.Module) -> list[nn.Parameter]:
-    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return list(named_trainable(model).values())

@@ -1,12 +1,13 @@
 """The `NumPyClient` subclasses."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from flwr.app import Array, ArrayRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.client import NumPyClient
-from flwr.common import NDArrays, Scalar
+from flwr.common import NDArray, NDArrays, Scalar
 from torch import nn
 
 from clients.attacks import PGD, Attack
@@ -14,7 +15,7 @@ from clients.examples import Examples
 from clients.scoring import score
 from clients.smoothing import RandomizedSmoothing, SurrogateSmoothing
 from clients.streams import Streams
-from clients.training import Recipe, train
+from clients.training import NO_STATES, Recipe, States, train
 
 _ROUND_KEYS = ("server-round", "server_round")
 _SCORING_VALUES = 64 * 3 * 32 * 32  # a scoring batch holds at least this many, to spread overheads
@@ -46,6 +47,7 @@ class AdversarialClient(NumPyClient):
         self._eval_attack = eval_attack or (
             PGD(attack.rho, attack.norm) if isinstance(attack, PGD) else attack
         )
+        self._states = NO_STATES
         self._streams = Streams(seed, client=client, device=device)
         splits = {"train": train, "test": test, "validation": validation}
         self._splits = {name: data.to(device) for name, data in splits.items() if data is not None}
@@ -54,11 +56,21 @@ class AdversarialClient(NumPyClient):
         """Return copies of the parameters and buffers, in `state_dict` order."""
         return [tensor.cpu().numpy().copy() for tensor in self.model.state_dict().values()]
 
+    def take_states(self, own: Mapping[str, NDArray], mean: Mapping[str, NDArray]) -> None:
+        """Give the recipe's correction the client's own state, and the mean of everyone's."""
+        own_tensors, mean_tensors = (
+            {name: torch.tensor(array, device=self._streams.device) for name, array in each.items()}
+            for each in (own, mean)
+        )
+        self._states = States(own_tensors, mean_tensors)
+
     def fit(
         self, parameters: NDArrays, config: dict[str, Scalar]
     ) -> tuple[NDArrays, int, dict[str, Scalar]]:
         examples = self._splits["train"]
-        outcome = train(self.model, examples, self.recipe, self._begin(parameters, config))
+        streams = self._begin(parameters, config)
+        outcome = train(self.model, examples, self.recipe, streams, self._states)
+        self._states = self._states._replace(own=outcome.state)
         metrics: dict[str, Scalar] = {"adversarial-loss": outcome.adversarial_loss}
         if outcome.drift is not None:
             metrics["drift"] = outcome.drift
@@ -86,15 +98,19 @@ class AdversarialClient(NumPyClient):
 
     def reply(self, message: Message) -> Message:
         """Answer a train or evaluate message of Flower's Message API."""
-        record = message.content.array_records["arrays"]
+        records = message.content.array_records
         names = list(self.model.state_dict())
-        parameters = [record[name].numpy() for name in names]
+        parameters = [records["arrays"][name].numpy() for name in names]
         config: dict[str, Any] = dict(message.content.config_records["config"])
         content = RecordDict()
         if message.metadata.message_type.partition(".")[0] == MessageType.TRAIN:
+            if stateful := "state" in records:
+                self.take_states(_arrays(records["state"]), _arrays(records["mean-state"]))
             parameters, examples, metrics = self.fit(parameters, config)
             arrays = dict(zip(names, map(Array, parameters), strict=True))
             content["arrays"] = ArrayRecord(arrays)
+            if stateful:
+                content["state"] = ArrayRecord(dict(self._states.own))
         else:
             _, examples, metrics = self.evaluate(parameters, config)
         figures: Any = {"client": self._streams.client, "num-examples": examples, **metrics}
@@ -111,6 +127,10 @@ class AdversarialClient(NumPyClient):
             "the config needs a 'server-round' entry; without it every round would draw the "
             "same batches and noise"
         )
+
+
+def _arrays(record: ArrayRecord) -> dict[str, NDArray]:
+    return {name: array.numpy() for name, array in record.items()}
 
 
 class SSAClient(AdversarialClient):

@@ -1,19 +1,24 @@
 """The two halves of the min-max problem: what the attack maximises and training minimises."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, one_hot
 
 from clients.attacks import LossOfInput, Start
+from clients.borrow import unobserved
 
 Classifier: TypeAlias = Callable[[Tensor], Tensor]
 
 
-class Objective(Protocol):
+@runtime_checkable
+class MinMax(Protocol):
+    """All that an objective of a user's own must have."""
+
     def inner(self, model: Classifier, x: Tensor, y: Tensor) -> LossOfInput:
         """Return the loss that the attack maximises, summed over the batch."""
 
@@ -21,30 +26,53 @@ class Objective(Protocol):
         """Return the loss that training minimises, averaged over the batch."""
 
 
+class Outer(NamedTuple):
+    loss: Tensor
+    logits: Tensor
+    """The model's own, on the attacked batch. The client reports their cross-entropy."""
+
+
+class Objective(ABC):
+    """An objective that also says where its attack starts, and returns its logits."""
+
+    start: Start = "uniform"
+
+    @abstractmethod
+    def inner(self, model: Classifier, x: Tensor, y: Tensor) -> LossOfInput: ...
+
+    @abstractmethod
+    def outer_and_logits(self, model: Classifier, x: Tensor, x_adv: Tensor, y: Tensor) -> Outer: ...
+
+    def outer(self, model: Classifier, x: Tensor, x_adv: Tensor, y: Tensor) -> Tensor:
+        return self.outer_and_logits(model, x, x_adv, y).loss
+
+
 @dataclass(frozen=True)
-class CrossEntropy:
+class CrossEntropy(Objective):
     """Plain adversarial training (Madry et al. 2018)."""
 
     def inner(self, model: Classifier, x: Tensor, y: Tensor) -> LossOfInput:
         return lambda x_adv: cross_entropy(model(x_adv), y, reduction="sum")
 
-    def outer(self, model: Classifier, x: Tensor, x_adv: Tensor, y: Tensor) -> Tensor:
-        return cross_entropy(model(x_adv), y)
+    def outer_and_logits(self, model: Classifier, x: Tensor, x_adv: Tensor, y: Tensor) -> Outer:
+        z = model(x_adv)
+        return Outer(cross_entropy(z, y), z)
 
 
 @dataclass(frozen=True)
-class Trades:
+class Trades(Objective):
     """CE(z(x), y) + beta KL(p(x) || p(x')), attacking the KL term (Zhang et al. 2019)."""
 
     beta: float = 6.0
-    start: ClassVar[Start] = "near"
+    start = "near"
 
     def inner(self, model: Classifier, x: Tensor, y: Tensor) -> LossOfInput:
         return _divergence_from(model, x)
 
-    def outer(self, model: Classifier, x: Tensor, x_adv: Tensor, y: Tensor) -> Tensor:
+    def outer_and_logits(self, model: Classifier, x: Tensor, x_adv: Tensor, y: Tensor) -> Outer:
         clean = model(x)
-        return cross_entropy(clean, y) + self.beta * _kl(clean, model(x_adv)).mean()
+        fit, z = cross_entropy(clean, y), model(x_adv)
+        return Outer(fit + self.beta * _kl(clean, z).mean(), z)
 
 
 @dataclass(frozen=True)
@@ -52,31 +80,66 @@ class Mart(CrossEntropy):
     """Boosted cross-entropy, plus a KL term weighted by 1 - p_y(x) (Wang et al. 2020)."""
 
     beta: float = 5.0
-    start: ClassVar[Start] = "near"
+    start = "near"
 
-    def outer(self, model: Classifier, x: Tensor, x_adv: Tensor, y: Tensor) -> Tensor:
+    def outer_and_logits(self, model: Classifier, x: Tensor, x_adv: Tensor, y: Tensor) -> Outer:
         clean, z = model(x), model(x_adv)
         truth = one_hot(y, z.shape[1]).bool()
         rival = z.masked_fill(truth, -torch.inf).argmax(1, keepdim=True)
         # log(1 - p_rival) from the logits stays finite however sure the model is of the rival.
         log_not_rival = z.scatter(1, rival, -torch.inf).logsumexp(1) - z.logsumexp(1)
         doubt = 1 - (clean.softmax(1) * truth).sum(1)
-        return cross_entropy(z, y) + (self.beta * doubt * _kl(clean, z) - log_not_rival).mean()
+        loss = cross_entropy(z, y) + (self.beta * doubt * _kl(clean, z) - log_not_rival).mean()
+        return Outer(loss, z)
 
 
-class CalFat:
-    """Shift the logits by the log of the client's class counts (Chen et al. 2022)."""
-
-    start: ClassVar[Start] = "near"
+class BalancedSoftmax(Objective):
+    """CE(z(x') + log n, y), for the client's class counts n, each at least 1 (Ren et al. 2020)."""
 
     def __init__(self, class_counts: Tensor) -> None:
         self.log_counts = class_counts.clamp(min=1).log()
 
     def inner(self, model: Classifier, x: Tensor, y: Tensor) -> LossOfInput:
+        return lambda x_adv: cross_entropy(model(x_adv) + self.log_counts, y, reduction="sum")
+
+    def outer_and_logits(self, model: Classifier, x: Tensor, x_adv: Tensor, y: Tensor) -> Outer:
+        z = model(x_adv)
+        return Outer(cross_entropy(z + self.log_counts, y), z)
+
+
+class CalFat(BalancedSoftmax):
+    """Balanced softmax, with an attack on the KL of the shifted logits (Chen et al. 2022)."""
+
+    start = "near"
+
+    def inner(self, model: Classifier, x: Tensor, y: Tensor) -> LossOfInput:
         return _divergence_from(lambda images: model(images) + self.log_counts, x)
 
+
+def as_objective(part: MinMax) -> Objective:
+    """A part with an `outer` of its own returns no logits, so they cost it one more pass."""
+    if isinstance(part, Objective) and type(part).outer is Objective.outer:
+        return part
+    return _LossOnly(part)
+
+
+class _LossOnly(Objective):
+    def __init__(self, part: MinMax) -> None:
+        self._part = part
+        if hasattr(part, "start"):  # optional in a user's own
+            self.start = part.start
+
+    def inner(self, model: Classifier, x: Tensor, y: Tensor) -> LossOfInput:
+        return self._part.inner(model, x, y)
+
     def outer(self, model: Classifier, x: Tensor, x_adv: Tensor, y: Tensor) -> Tensor:
-        return cross_entropy(model(x_adv) + self.log_counts, y)
+        return self._part.outer(model, x, x_adv, y)
+
+    def outer_and_logits(self, model: Classifier, x: Tensor, x_adv: Tensor, y: Tensor) -> Outer:
+        assert isinstance(model, nn.Module)
+        with unobserved(model, x.device):
+            logits = model(x_adv)
+        return Outer(self.outer(model, x, x_adv, y), logits)
 
 
 def _kl(z: Tensor, z_other: Tensor) -> Tensor:

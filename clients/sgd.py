@@ -1,6 +1,8 @@
-"""Local SGD."""
+"""A client's optimiser, and how much work it does in a round."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -9,45 +11,92 @@ from torch.optim.sgd import sgd
 from clients.borrow import trainable
 
 
+class TorchOptimizer(Protocol):
+    """What is needed of a `torch.optim.Optimizer`."""
+
+    param_groups: list[dict[str, Any]]
+
+    def step(self) -> object: ...
+
+
+def steady(progress: float) -> float:
+    return 1.0
+
+
 @dataclass(frozen=True)
 class LocalSGD:
-    """A client's work in one round. The defaults are the paper's."""
+    """A client's work in one round. The defaults are the paper's.
+
+    `steps`, unless 0, takes the place of `epochs`. `schedule` turns a step's place in the round,
+    from 0 to 1, into its share of `lr`. `optimizer(parameters, lr)` takes the place of SGD, and so
+    of `momentum` and `weight_decay`.
+    """
 
     epochs: int = 3
     batch_size: int = 64
     lr: float = 0.01
     momentum: float = 0.9
     weight_decay: float = 1e-4
+    _: KW_ONLY
+    steps: int = 0
+    schedule: Callable[[float], float] = steady
+    optimizer: Callable[[list[nn.Parameter], float], TorchOptimizer] | None = None
 
 
 class Optimiser:
-    """`torch.optim.SGD`'s update, without the class.
-
-    The class imports torch's compiler on first use, which takes seconds, and a SuperNode starts
-    a new process for every message.
-    """
+    """The optimiser that `settings` asks for, made afresh each round."""
 
     def __init__(self, model: nn.Module, settings: LocalSGD) -> None:
-        self._weights, self._settings = trainable(model), settings
-        self._velocity: dict[Tensor, Tensor | None] = {}
+        self._weights, self._settings, self._taken = trainable(model), settings, 0
+        self._inner: TorchOptimizer = (
+            settings.optimizer(self._weights, settings.lr)
+            if settings.optimizer
+            else _PlainSGD(self._weights, settings)
+        )
+        self._rates = [group["lr"] for group in self._inner.param_groups]
+
+    @property
+    def lr(self) -> float:
+        """The rate of the next step."""
+        return self._settings.lr * self._share()
+
+    def _share(self) -> float:
+        # A step's place is its middle, so a schedule that begins or ends at 0 wastes no step.
+        return self._settings.schedule((self._taken + 0.5) / (self._settings.steps or 1))
 
     def step(self) -> None:
         """Apply the gradients, and clear them."""
-        gradients: dict[Tensor, Tensor] = {w: w.grad for w in self._weights if w.grad is not None}
-        velocity = [self._velocity.get(weight) for weight in gradients]
-        with torch.no_grad():
-            sgd(
-                list(gradients),
-                list(gradients.values()),
-                velocity,
-                foreach=True,
-                lr=self._settings.lr,
-                momentum=self._settings.momentum,
-                weight_decay=self._settings.weight_decay,
-                dampening=0,
-                nesterov=False,
-                maximize=False,
-            )
-        self._velocity.update(zip(gradients, velocity, strict=True))
-        for weight in gradients:
+        for group, rate in zip(self._inner.param_groups, self._rates, strict=True):
+            group["lr"] = rate * self._share()
+        self._inner.step()
+        self._taken += 1
+        for weight in self._weights:
             weight.grad = None
+
+
+class _PlainSGD:
+    """`torch.optim.SGD`'s update, without the class, which takes seconds to import a compiler."""
+
+    def __init__(self, weights: list[nn.Parameter], settings: LocalSGD) -> None:
+        self.param_groups: list[dict[str, Any]] = [{"params": weights, "lr": settings.lr}]
+        self._settings = settings
+        self._velocity: dict[Tensor, Tensor | None] = {}
+
+    @torch.no_grad()
+    def step(self) -> None:
+        (group,) = self.param_groups
+        gradients = {w: w.grad for w in group["params"] if w.grad is not None}
+        velocity = [self._velocity.get(weight) for weight in gradients]
+        sgd(
+            list(gradients),
+            list(gradients.values()),
+            velocity,
+            foreach=True,
+            lr=group["lr"],
+            momentum=self._settings.momentum,
+            weight_decay=self._settings.weight_decay,
+            dampening=0,
+            nesterov=False,
+            maximize=False,
+        )
+        self._velocity.update(zip(gradients, velocity, strict=True))

@@ -1,12 +1,13 @@
-"""Random streams that depend on (seed, purpose, round, client) and nothing else."""
+"""torch's random streams for one client in one round."""
 
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+
+from clients.seeds import seed_sequence
 
 CPU = torch.device("cpu")
 
@@ -35,5 +36,5 @@ class Streams:
             yield
 
     def _seed(self, purpose: str) -> int:
-        entropy = [self.seed, zlib.crc32(purpose.encode()), self.round, self.client]
-        return int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0])
+        sequence = seed_sequence(self.seed, purpose, self.round, self.client)
+        return int(sequence.generate_state(1, np.uint64)[0])

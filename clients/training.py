@@ -1,7 +1,7 @@
 """Local adversarial training: the one place where the parts meet."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -10,9 +10,12 @@ from torch.nn.functional import cross_entropy
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from clients.attacks import Attack
+from clients.batches import batches_per_epoch, shuffled_batches
+from clients.borrow import named_trainable
+from clients.corrections import Correction, LocalRound, Tensors
 from clients.examples import Batch, Examples
 from clients.fast.freezer import Freezer
-from clients.objectives import CrossEntropy, Objective
+from clients.objectives import CrossEntropy, MinMax, as_objective
 from clients.regularisers import Penalty
 from clients.sgd import LocalSGD, Optimiser
 from clients.smoothing import BatchLoss, Smoothing, SurrogateSmoothing
@@ -21,35 +24,62 @@ from clients.streams import Streams
 
 @dataclass(frozen=True)
 class Recipe:
-    """A training method, as a combination of parts."""
+    """A training method, as a combination of parts.
+
+    `clean_weight` is the share of the training loss that is taken on the clean inputs.
+    """
 
     attack: Attack
-    objective: Objective = field(default_factory=CrossEntropy)
+    objective: MinMax = field(default_factory=CrossEntropy)
     smoothing: Smoothing = field(default_factory=SurrogateSmoothing)
     sgd: LocalSGD = field(default_factory=LocalSGD)
     penalties: Sequence[Penalty] = ()
     augment: Callable[[Tensor, Generator], Tensor] | None = None
     bf16: bool = False
     measure_drift: bool = False
+    _: KW_ONLY
+    clean_weight: float = 0.0
+    correction: Correction = field(default_factory=Correction)
+
+
+class States(NamedTuple):
+    """What a client is sent for its correction: its own state, and the mean of everyone's."""
+
+    own: Tensors
+    mean: Tensors
+
+
+NO_STATES = States({}, {})
 
 
 class Outcome(NamedTuple):
-    """Means over the examples and draws of the last local epoch."""
+    """Means over the examples and draws of the last local epoch, and the client's new state."""
 
     adversarial_loss: float
     drift: float | None
+    state: Tensors
 
 
 class Trainer:
     """One round's training of one model."""
 
-    def __init__(self, model: nn.Module, recipe: Recipe, streams: Streams, sample: Tensor) -> None:
-        self.model, self.recipe = model, recipe
+    def __init__(
+        self,
+        model: nn.Module,
+        recipe: Recipe,
+        streams: Streams,
+        sample: Tensor,
+        states: States = NO_STATES,
+    ) -> None:
+        self.model, self.recipe, self.objective = model, recipe, as_objective(recipe.objective)
         self.freezer = Freezer(model, sample)
         self.optimiser = Optimiser(model, recipe.sgd)
         self.regularisers = [penalty.begin(model, recipe.sgd) for penalty in recipe.penalties]
         self.rngs = {name: streams.generator(name) for name in ("augment", "attack", "smoothing")}
         self.loss, self.drift = _Mean(), _Mean()
+        weights = named_trainable(model)
+        start = {name: weight.detach().clone() for name, weight in weights.items()}
+        self.local = LocalRound(weights, start, states.own, states.mean)
 
     def step(self, batch: Batch) -> None:
         """Train on one batch, without waiting for the device."""
@@ -60,66 +90,65 @@ class Trainer:
 
         def attack_batch() -> BatchLoss:
             with self.freezer.frozen() as frozen, self._precision(x):
-                x_adv = recipe.attack(recipe.objective.inner(frozen, x, y), x, self.rngs["attack"])
+                x_adv = recipe.attack(self.objective.inner(frozen, x, y), x, self.rngs["attack"])
                 if recipe.measure_drift:
                     with torch.no_grad():
                         self.drift.add(_total_variation(frozen(x), frozen(x_adv)))
-            return lambda *, counted=True: self._outer_loss(x, x_adv, y, counted)
+            return lambda *, counted=True: self._outer_loss(x, x_adv, y, counted=counted)
 
         recipe.smoothing(model, attack_batch, self.rngs["smoothing"])
         for regulariser in self.regularisers:
             torch.autograd.backward(regulariser(model, Batch(x, y)))
-        self.optimiser.step()
+        self.local.lr = self.optimiser.lr
+        self.local.lr_sum += self.local.lr
+        with torch.no_grad():
+            recipe.correction.before_step(self.local)
+            self.optimiser.step()
+            recipe.correction.after_step(self.local)
 
     def _precision(self, x: Tensor) -> torch.autocast:
         return torch.autocast("cuda" if x.is_cuda else "cpu", torch.bfloat16, self.recipe.bf16)
 
-    def _outer_loss(self, x: Tensor, x_adv: Tensor, y: Tensor, counted: bool) -> Tensor:
-        """Return the objective's loss, and tally the plain cross-entropy of its own logits."""
-        seen: list[Tensor] = []
-
-        def watch(_: nn.Module, inputs: tuple[Tensor, ...], logits: Tensor) -> None:
-            if inputs[0] is x_adv:
-                seen.append(logits)
-
-        with self.model.register_forward_hook(watch), self._precision(x):
-            loss = self.recipe.objective.outer(self.model, x, x_adv, y)
+    def _outer_loss(self, x: Tensor, x_adv: Tensor, y: Tensor, *, counted: bool) -> Tensor:
+        """Return the training loss, and tally the plain cross-entropy of the attacked batch."""
+        with self._precision(x):
+            loss, logits = self.objective.outer_and_logits(self.model, x, x_adv, y)
+            if share := self.recipe.clean_weight:
+                loss = (1 - share) * loss + share * self.objective.outer(self.model, x, x, y)
         if counted:
-            with torch.no_grad():
-                if not seen:
-                    with self.freezer.frozen() as frozen:
-                        seen.append(frozen(x_adv))
-                self.loss.add(cross_entropy(seen[-1].float(), y, reduction="none"))
+            self.loss.add(cross_entropy(logits.detach().float(), y, reduction="none"))
         return loss
 
 
-def train(model: nn.Module, examples: Examples, recipe: Recipe, streams: Streams) -> Outcome:
+def train(
+    model: nn.Module,
+    examples: Examples,
+    recipe: Recipe,
+    streams: Streams,
+    states: States = NO_STATES,
+) -> Outcome:
     """Train `model` in place for one round."""
+    sgd = recipe.sgd
     model.train()
     model.zero_grad()
-    if min(len(examples), recipe.sgd.batch_size) == 1:
+    if min(len(examples), sgd.batch_size) == 1:
         for layer in model.modules():
             if isinstance(layer, _BatchNorm):
                 layer.eval()  # one example has no batch statistics
-    order = streams.generator("order")
+    epoch = batches_per_epoch(len(examples), sgd.batch_size)
+    steps = sgd.steps or sgd.epochs * epoch
+    recipe = replace(recipe, sgd=replace(sgd, steps=steps))
+    batches = shuffled_batches(len(examples), sgd.batch_size, streams.generator("order"))
     with streams.as_global("dropout"):
-        trainer = Trainer(model, recipe, streams, examples[:2].x)
-        for _ in range(recipe.sgd.epochs):
-            trainer.loss, trainer.drift = _Mean(), _Mean()
-            rows = torch.randperm(len(examples), generator=order, device=streams.device)
-            for batch in batches(rows, recipe.sgd.batch_size):
-                trainer.step(examples[batch])
-    return Outcome(trainer.loss.value(), trainer.drift.value() if recipe.measure_drift else None)
-
-
-def batches(rows: Tensor, size: int) -> list[Tensor]:
-    """Cut `rows` into batches. A last batch of one joins the one before, for BatchNorm's sake.
-
-    >>> [batch.tolist() for batch in batches(torch.arange(5), 2)]
-    [[0, 1], [2, 3, 4]]
-    """
-    cuts = range(size, len(rows) - (size > 1), size)
-    return list(rows.tensor_split(list(cuts)))
+        trainer = Trainer(model, recipe, streams, examples[:2].x, states)
+        for step in range(steps):
+            if step == steps - epoch:
+                trainer.loss, trainer.drift = _Mean(), _Mean()
+            trainer.step(examples[next(batches)])
+        with torch.no_grad():
+            state = recipe.correction.new_state(trainer.local)
+    drift = trainer.drift.value() if recipe.measure_drift else None
+    return Outcome(trainer.loss.value(), drift, state)
 
 
 def _total_variation(z: Tensor, z_other: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from clients.examples import Batch
 from clients.streams import Streams
 from clients.training import Trainer
+from fal_flower.assembly.model import build_model
+from fal_flower.assembly.recipe import build_recipe
 from fal_flower.config.schema import Config
-from fal_flower.models.build import build_model
-from fal_flower.recipes import build_recipe
 
 CHANNELS, CLASSES = 3, 10
 

@@ -9,10 +9,10 @@ import typer
 
 from experiments.ranking import ranking_figure
 from experiments.tables import AUDITED, RESULTS, last_rounds, study_of, with_tables
-from fal_flower.errors import InputError
-from fal_flower.plots import save
 from fal_flower.studies.index import SUFFIX
 from fal_flower.studies.report import write_report
+from fal_flower.support.errors import InputError
+from fal_flower.support.plots import save
 
 DOCUMENT = RESULTS.parents[1] / "docs/results.md"
 

@@ -4,8 +4,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from experiments.tables import AUDITED
-from fal_flower.plots import line_style, tidy
 from fal_flower.studies.compare import GAP
+from fal_flower.support.plots import line_style, tidy
 
 _LABELS = {AUDITED: "Audited robust test accuracy (%)", GAP: "Robust gap (points)"}
 

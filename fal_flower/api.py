@@ -5,11 +5,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fal_flower.config.parse import load
+from fal_flower.config.parse import load_noting_idle_keys
 from fal_flower.launch.placement import Placement
 from fal_flower.launch.supervisor import launch
-from fal_flower.progress import showing_progress
 from fal_flower.runs.tables import METRICS
+from fal_flower.support.events import Event
+from fal_flower.support.progress import showing_progress
+from fal_flower.support.signals import unwinding_first
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -40,7 +42,9 @@ def run(
 
     Raises `InputError` for bad input and `RunError` for a run that fails.
     """
-    config = load(preset_or_file, keys)
+    config, warnings = load_noting_idle_keys(preset_or_file, keys)
     placement = Placement(engine, workers, gpu_share, ray_address)
-    with showing_progress() as emit:
+    with unwinding_first(), showing_progress() as emit:
+        for warning in warnings:
+            emit(Event("warning", warning))
         return RunResult(launch(config, placement, emit))

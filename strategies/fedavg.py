@@ -2,7 +2,9 @@
 
 import logging
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -10,17 +12,12 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from strategies.mean import State, weighted_mean
-from strategies.replies import (
-    BadReplyError,
-    check_update,
-    read_report,
-    read_scores,
-    to_record,
-    to_state,
-)
-from strategies.sampling import participants, quorum_count
-from strategies.weighting import Report, Slack, Weighting, equal
+from strategies.arrays import Arrays
+from strategies.replies import read_arrays, read_report, read_scores, to_arrays, to_record
+from strategies.sampling import participants
+from strategies.step import ServerState, ServerStep, Update
+from strategies.tally import Failure, Tally, by_client, described, tally
+from strategies.weighting import Report, Slack, Weighting, equal, reads_loss
 
 _log = logging.getLogger("flwr")
 
@@ -28,10 +25,23 @@ _log = logging.getLogger("flwr")
 class Aggregate(NamedTuple):
     """A round's outcome. If every reply was rejected, `model` is the one the round began with."""
 
-    model: State
+    model: Arrays
     reports: list[Report]
     weights: list[float]
-    rejected: dict[int, BadReplyError]
+    rejected: dict[int, Failure]
+
+
+class ClientStates(NamedTuple):
+    """The clients' states, which the server keeps for them. One that has none yet has `initial`.
+
+    A client is sent its state with the model, so its number must be that of its node.
+    """
+
+    initial: Arrays
+    kept: MutableMapping[int, Arrays]
+
+    def of(self, client: int) -> Arrays:
+        return self.kept.get(client, self.initial)
 
 
 class WeightedFedAvg(Strategy):
@@ -40,6 +50,9 @@ class WeightedFedAvg(Strategy):
     `start` waits up to `wait_timeout` seconds for `min_nodes` nodes, and trains a `fraction` of
     them each round. A round with sound replies from less than a `quorum` of those asked raises
     `RuntimeError`. Replies are sorted by their `client` metric, so their order never matters.
+
+    The attributes are how fal-flower's own ServerApp adds its parts and resumes. `hold` is given
+    each update on arrival, and returns a stand-in for it, which may lie on a disk.
     """
 
     def __init__(
@@ -54,77 +67,104 @@ class WeightedFedAvg(Strategy):
     ) -> None:
         if not (0 < fraction <= 1 and 0 < quorum <= 1):
             raise ValueError("fraction and quorum must be in (0, 1]")
-        self.weighting, self._fraction, self._quorum = weighting, fraction, quorum
+        self._fraction, self._quorum = fraction, quorum
         self._min_nodes, self._wait_timeout, self._seed = min_nodes, wait_timeout, seed
-        self._model: State = {}
         self._asked = 0
+        self.step = ServerStep(weighting)
+        self.state = ServerState({})
+        self.client_states: ClientStates | None = None
+        self.required_scores: Sequence[str] = ()
+        self.hold: Callable[[Arrays], Arrays] = dict
+        self.trained = Aggregate({}, [], [], {})
+        self.evaluated: Tally[dict[str, float]] = Tally({}, {})
 
-    def combine(self, model: State, replies: Mapping[int, RecordDict]) -> Aggregate:
-        """Check each client's reply against the global `model`, and average the sound ones."""
-        reports, rejected = [], {}
-        for client, content in sorted(replies.items()):
-            try:
-                check_update(content, model)
-                reports.append(read_report(client, content))
-            except BadReplyError as error:
-                rejected[client] = error
-        if not reports:
-            return Aggregate(model, [], [], rejected)
-        weights = self._weigh(reports)
-        # Decoding each update a second time here keeps only one of them in memory at once.
-        updates = (to_state(replies[report.client].array_records["arrays"]) for report in reports)
-        mean = weighted_mean(updates, weights)
-        return Aggregate({name: mean[name] for name in model}, reports, weights, rejected)
+    @property
+    def weighting(self) -> Weighting:
+        return self.step.weighting
+
+    @weighting.setter
+    def weighting(self, rule: Weighting) -> None:
+        self.step = replace(self.step, weighting=rule)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        self.state = replace(self.state, model=to_arrays(arrays))
         nodes = self._nodes(grid)
-        self._model = to_state(arrays)
-        drawn = participants(len(nodes), self._fraction, seed=self._seed, server_round=server_round)
-        content = instruction(arrays, server_round, config)
-        return self._address(content, [nodes[i] for i in drawn], MessageType.TRAIN)
+        places = participants(
+            len(nodes), self._fraction, seed=self._seed, server_round=server_round
+        )
+        drawn = set(map(sorted(nodes).__getitem__, places))
+        nodes = [node for node in nodes if node in drawn]
+        content = _instruction(arrays, server_round, config)
+        if (states := self.client_states) is None:
+            return self._address(content, nodes, MessageType.TRAIN)
+        self._asked, content["mean-state"] = len(nodes), to_record(self.state.mean_state)
+        # One at a time, since the states together may not fit in memory.
+        return (
+            Message(RecordDict({**content, "state": to_record(states.of(n))}), n, MessageType.TRAIN)
+            for n in nodes
+        )
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
-        contents, failures = _by_client(replies)
-        result = self.combine(self._model, contents)
-        failures += [f"client {client}: {error}" for client, error in result.rejected.items()]
-        self._require_quorum(len(result.reports), failures)
-        losses = [report.adversarial_loss for report in result.reports]
-        metrics = MetricRecord({"adversarial-loss": float(np.mean(losses))})
-        metrics["weights"] = result.weights
-        return to_record(result.model), metrics
+        updates = tally(by_client(replies), partial(self._read_update, self.state.model))
+        self._require_quorum(updates)
+        self.state, self.trained = self._step(self.state, updates)
+        metrics = MetricRecord({"weights": self.trained.weights})
+        loss = float(np.mean([report.adversarial_loss for report in self.trained.reports]))
+        if not np.isnan(loss):
+            metrics["adversarial-loss"] = loss
+        return to_record(self.state.model), metrics
+
+    def combine(self, model: Arrays, replies: Mapping[int, RecordDict]) -> Aggregate:
+        """Check each client's reply against the global `model`, and average the sound ones."""
+        updates = tally(replies.items(), partial(self._read_update, model))
+        if not updates.sound:
+            return Aggregate(model, [], [], updates.failures)
+        return self._step(ServerState(model), updates)[1]
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        content = instruction(arrays, server_round, config)
+        content = _instruction(arrays, server_round, config)
         return self._address(content, self._nodes(grid), MessageType.EVALUATE)
 
-    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
-        contents, failures = _by_client(replies)
-        scores, rejected = mean_scores(contents, ("train", "test"))
-        failures += [f"client {client}: {error}" for client, error in rejected.items()]
-        self._require_quorum(len(contents) - len(rejected), failures)
-        return MetricRecord({**scores})
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        """Return the unweighted mean of each score that all clients gave, and the gaps."""
+        scores = tally(by_client(replies), lambda _, c: read_scores(c, self.required_scores))
+        if not scores.sound and _none_evaluates(scores.failures):
+            _log.warning("The ClientApp has no evaluate function, so nothing is evaluated")
+            return None
+        self._require_quorum(scores)
+        self.evaluated = scores
+        return MetricRecord({**mean_scores(list(scores.sound.values()))})
 
     def summary(self) -> None:
         _log.info("\t└──> Weighting: %s, fraction: %s", self.weighting, self._fraction)
 
-    def _weigh(self, reports: Sequence[Report]) -> list[float]:
-        weights = np.asarray(self.weighting(reports), dtype=np.float64)
-        if weights.shape != (len(reports),) or (weights < 0).any() or not _is_one(weights.sum()):
-            raise ValueError(
-                f"a weighting rule must give its {len(reports)} clients weights of at least 0 "
-                f"that sum to 1, but gave {weights.tolist()}"
-            )
-        return list(map(float, weights))
+    def _read_update(self, start: Arrays, client: int, content: RecordDict) -> Update:
+        model = read_arrays(content, "arrays", start)
+        report = read_report(client, content, needs_loss=reads_loss(self.weighting))
+        change = {}
+        if states := self.client_states:
+            before, after = states.of(client), read_arrays(content, "state", states.initial)
+            change = {name: after[name] - before[name] for name in after}
+            states.kept[client] = after
+        return Update(report, self.hold(model), self.hold(change))
+
+    def _step(self, state: ServerState, updates: Tally[Update]) -> tuple[ServerState, Aggregate]:
+        sound = list(updates.sound.values())
+        state, weights = self.step(state, sound)
+        reports = [update.report for update in sound]
+        return state, Aggregate(state.model, reports, weights.tolist(), updates.failures)
 
     def _nodes(self, grid: Grid) -> list[int]:
         deadline = time.monotonic() + self._wait_timeout
-        while len(nodes := sorted(grid.get_node_ids())) < self._min_nodes:
+        while len(nodes := list(grid.get_node_ids())) < self._min_nodes:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"only {len(nodes)} of {self._min_nodes} nodes have connected")
             time.sleep(0.5)
@@ -134,11 +174,9 @@ class WeightedFedAvg(Strategy):
         self._asked = len(nodes)
         return [Message(content, node, kind) for node in nodes]
 
-    def _require_quorum(self, sound: int, failures: list[str]) -> None:
-        if sound < quorum_count(self._asked, self._quorum):
-            summary = f"only {sound} of {self._asked} clients gave a sound reply"
-            raise RuntimeError("; ".join([summary, *failures]))
-        for failure in failures:
+    def _require_quorum(self, replies: Tally[Any]) -> None:
+        replies.require(self._quorum, self._asked)
+        for failure in described(replies.failures):
             _log.warning("Left out %s", failure)
 
 
@@ -158,50 +196,25 @@ class VanillaFedAvg(WeightedFedAvg):
         super().__init__(equal, **options)
 
 
-def instruction(arrays: ArrayRecord, server_round: int, config: ConfigRecord) -> RecordDict:
-    """Return the content of a train or evaluate message."""
+def mean_scores(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Return unweighted means over clients, with their gaps (Eqs. 3 and 4)."""
+    names = [name for name in rows[0] if all(name in row for row in rows)]
+    means = {name: float(np.mean([row[name] for row in rows])) for name in names}
+    for gap, larger, smaller in (
+        ("robust-gap", "train-robust-accuracy", "test-robust-accuracy"),
+        ("loss-gap", "test-robust-loss", "train-robust-loss"),
+    ):
+        if larger in means and smaller in means:
+            means[gap] = means[larger] - means[smaller]
+    return means | {"clients-evaluated": len(rows)}
+
+
+def _instruction(arrays: ArrayRecord, server_round: int, config: ConfigRecord) -> RecordDict:
     return RecordDict(
         {"arrays": arrays, "config": ConfigRecord({**config, "server-round": server_round})}
     )
 
 
-def mean_scores(
-    replies: Mapping[int, RecordDict], splits: Sequence[str]
-) -> tuple[dict[str, float], dict[int, BadReplyError]]:
-    """Return unweighted means over clients with their gaps (Eqs. 3 and 4), and the rejections."""
-    kinds = ("clean-accuracy", "robust-accuracy", "robust-loss")
-    names = [f"{split}-{kind}" for split in splits for kind in kinds]
-    rows, rejected = [], {}
-    for client, content in sorted(replies.items()):
-        try:
-            rows.append(read_scores(content, names))
-        except BadReplyError as error:
-            rejected[client] = error
-    if not rows:
-        return {}, rejected
-    means = {name: float(np.mean([row[name] for row in rows])) for name in names}
-    means["robust-gap"] = means["train-robust-accuracy"] - means["test-robust-accuracy"]
-    means["loss-gap"] = means["test-robust-loss"] - means["train-robust-loss"]
-    means["clients-evaluated"] = len(rows)
-    return means, rejected
-
-
-def _is_one(total: float) -> bool:
-    return bool(abs(total - 1) < 1e-6)
-
-
-def _by_client(replies: Iterable[Message]) -> tuple[dict[int, RecordDict], list[str]]:
-    """Key replies by their `client` metric or, lacking one, by their node."""
-    contents: dict[int, RecordDict] = {}
-    failures = []
-    for reply in replies:
-        node = reply.metadata.src_node_id
-        if reply.has_error():
-            failures.append(f"node {node}: {reply.error.reason}")
-            continue
-        claimed = reply.content.metric_records.get("metrics", MetricRecord()).get("client")
-        client = claimed if isinstance(claimed, int) else node
-        if client in contents:
-            raise ValueError(f"two nodes call themselves client {client}; give each its own number")
-        contents[client] = reply.content
-    return contents, failures
+def _none_evaluates(failures: Mapping[int, Failure]) -> bool:
+    reasons = described(failures)
+    return bool(reasons) and all("No evaluate function registered" in text for text in reasons)

@@ -4,16 +4,19 @@ import math
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from io import BytesIO
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, RecordDict
+from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from strategies.mean import State
+from strategies.arrays import Arrays
 from strategies.weighting import Report
 
+_Record = TypeVar("_Record")
+
+_BOOKKEEPING = ("client", "num-examples", "top-class", "top-class-share")
 _MAX_FIGURE = 1e30  # so that sums over clients stay finite
 
 
@@ -25,7 +28,7 @@ class NonFiniteError(BadReplyError):
     """A reply that holds NaN or infinity, as when training diverges."""
 
 
-def to_state(record: ArrayRecord) -> State:
+def to_arrays(record: ArrayRecord) -> Arrays:
     """Return read-only views of the record's arrays."""
     return {name: _view(array) for name, array in record.items()}
 
@@ -45,50 +48,73 @@ def _header(text: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     return npy.read_array_header_1_0(BytesIO(text))
 
 
-def to_record(state: State) -> ArrayRecord:
-    return ArrayRecord({name: Array(array) for name, array in state.items()})
+def to_record(arrays: Arrays) -> ArrayRecord:
+    return ArrayRecord({name: Array(array) for name, array in arrays.items()})
 
 
-def read_report(client: int, content: RecordDict) -> Report:
-    examples = _figure(content, "num-examples", _MAX_FIGURE)
-    loss = _figure(content, "adversarial-loss", _MAX_FIGURE)
+def read_report(client: int, content: RecordDict, *, needs_loss: bool) -> Report:
+    metrics = metrics_of(content)
+    examples = _figure(metrics, "num-examples", _MAX_FIGURE)
+    has_loss = needs_loss or "adversarial-loss" in metrics
+    loss = _figure(metrics, "adversarial-loss", _MAX_FIGURE) if has_loss else math.nan
     # A total variation is at most 1, give or take float32 rounding.
-    drift = _figure(content, "drift", 1.001) if "drift" in content["metrics"] else None
+    drift = _figure(metrics, "drift", 1.001) if "drift" in metrics else None
     return Report(client, int(examples), loss, drift)
 
 
-def read_scores(content: RecordDict, names: Iterable[str]) -> dict[str, float]:
-    return {
-        name: _figure(content, name, 1 if name.endswith("accuracy") else _MAX_FIGURE)
-        for name in names
-    }
+def read_scores(content: RecordDict, required: Iterable[str]) -> dict[str, float]:
+    """Return the `required` scores, or else every single number that the client gave."""
+    metrics = metrics_of(content)
+    given = [name for name, value in metrics.items() if not isinstance(value, list)]
+    scores = {}
+    for name in list(required) or [name for name in given if name not in _BOOKKEEPING]:
+        if name.endswith(("-clean-accuracy", "-robust-accuracy")):
+            scores[name] = _figure(metrics, name, 1)
+        else:
+            least = 0 if name.endswith("-robust-loss") else -_MAX_FIGURE
+            scores[name] = _figure(metrics, name, _MAX_FIGURE, least)
+    return scores
 
 
-def check_update(content: RecordDict, expected: Mapping[str, np.ndarray]) -> None:
-    """Require finite arrays with exactly the names, shapes and dtypes of the global model."""
+def read_arrays(content: RecordDict, key: str, expected: Arrays) -> Arrays:
+    """Require finite arrays with exactly the names, shapes and dtypes of the `expected` ones."""
     try:
-        update = to_state(content.array_records["arrays"])
+        arrays = to_arrays(_record(content.array_records, key))
     except (KeyError, TypeError, ValueError, EOFError) as error:
-        raise BadReplyError(f"its arrays cannot be read: {error!r}") from error
-    if odd := sorted(update.keys() ^ expected.keys()):
-        raise BadReplyError(f"its arrays are not the model's: {', '.join(odd[:3])}")
-    for name, array in update.items():
+        raise BadReplyError(f"its {key} cannot be read: {error!r}") from error
+    if odd := sorted(arrays.keys() ^ expected.keys()):
+        whose = "the model's" if key == "arrays" else "those of the method's state"
+        raise BadReplyError(f"its arrays are not {whose}: {', '.join(odd[:3])}")
+    for name, array in arrays.items():
+        label = name if key == "arrays" else f"its {key} for {name}"
         if (array.dtype, array.shape) != (expected[name].dtype, expected[name].shape):
             found, wanted = (f"{a.dtype}{list(a.shape)}" for a in (array, expected[name]))
-            raise BadReplyError(f"{name} is {found}, not {wanted}")
+            raise BadReplyError(f"{label} is {found}, not {wanted}")
         if not np.isfinite(array).all():
-            raise NonFiniteError(f"{name} holds NaN or infinity")
+            raise NonFiniteError(f"{label} holds NaN or infinity")
         if name.endswith("running_var") and (array < 0).any():
-            raise BadReplyError(f"{name} holds a negative variance")
+            raise BadReplyError(f"{label} holds a negative variance")
+    return arrays
 
 
-def _figure(content: RecordDict, name: str, most: float) -> float:
-    metrics = content.metric_records.get("metrics")
-    value = None if metrics is None else metrics.get(name)
+def metrics_of(content: RecordDict) -> MetricRecord:
+    try:
+        return _record(content.metric_records, "metrics")
+    except KeyError:
+        return MetricRecord()
+
+
+def _record(records: Mapping[str, _Record], key: str) -> _Record:
+    """Flower's own strategies take a reply's only record of a kind, whatever its name."""
+    return next(iter(records.values())) if len(records) == 1 and key != "state" else records[key]
+
+
+def _figure(metrics: MetricRecord, name: str, most: float, least: float = 0) -> float:
+    value = metrics.get(name)
     if not isinstance(value, int | float):
         raise BadReplyError(f"it has no number {name!r} in its 'metrics' record")
     if not math.isfinite(value) or value > _MAX_FIGURE:
         raise NonFiniteError(f"its {name} is {value}")
-    if not 0 <= value <= most:
+    if not least <= value <= most:
         raise BadReplyError(f"its {name} is {value}, which is impossible")
     return float(value)

@@ -12,9 +12,13 @@ def participants(clients: int, fraction: float, *, seed: int, server_round: int)
     >>> participants(3, 1.0, seed=0, server_round=1)
     [0, 1, 2]
     """
+    # The same derivation as `clients.seeds`, which this package may not import.
     rng = np.random.default_rng([seed, zlib.crc32(b"participants"), server_round])
-    count = max(1, math.floor(clients * fraction + 0.5))
-    return sorted(rng.permutation(clients)[:count].tolist())
+    return sorted(rng.permutation(clients)[: participant_count(clients, fraction)].tolist())
+
+
+def participant_count(clients: int, fraction: float) -> int:
+    return max(1, math.floor(clients * fraction + 0.5))
 
 
 def quorum_count(asked: int, quorum: float) -> int:

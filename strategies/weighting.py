@@ -14,7 +14,10 @@ MAX_AUTO_ALPHA = 0.99
 
 
 class Report(NamedTuple):
-    """What a client says of its round. A rule gets these sorted by client number."""
+    """What a client says of its round. A rule gets these sorted by client number.
+
+    The loss is NaN if the client gave none, which only `equal` and `by_examples` accept.
+    """
 
     client: int
     examples: int
@@ -80,6 +83,10 @@ def equal(reports: Sequence[Report]) -> Weights:
 def by_examples(reports: Sequence[Report]) -> Weights:
     """FedAvg: in proportion to the number of training examples."""
     return normalised([report.examples for report in reports])
+
+
+def reads_loss(rule: Weighting) -> bool:
+    return rule not in (equal, by_examples)
 
 
 def by_drift(reports: Sequence[Report]) -> Weights:

@@ -8,7 +8,7 @@ from sklearn.datasets import load_digits
 
 import fal_flower
 from clients.examples import Examples
-from fal_flower.launch.internals import as_server
+from fal_flower.support.internals import as_server
 from tests.helpers import TINY
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

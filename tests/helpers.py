@@ -29,6 +29,7 @@ TINY = {
     "gamma": 0.2,
     "device": "cpu",
 }
+STATEFUL = {"correction": "scaffold", "server-optimizer": "adam"}
 
 
 def words(keys):
@@ -59,6 +60,7 @@ def outcome(folder):
         if path.stem != "checkpoint"
     }
     assert "model.safetensors" in models
+    models["states"] = sorted(path.name for path in folder.glob("state/*"))  # named by their hashes
     metrics = [row | {"elapsed_seconds": None} for row in rows(folder, "metrics.csv")]
     return models, metrics, rows(folder, "clients.csv")
 

@@ -21,10 +21,10 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
+from fal_flower.assembly.model import build_model
 from fal_flower.config.parse import load
 from fal_flower.config.schema import Config
-from fal_flower.launch.internals import keep_ray_on_loopback
-from fal_flower.models.build import build_model
+from fal_flower.support.internals import keep_ray_on_loopback
 
 
 def attack(model: nn.Module, x: Tensor, y: Tensor, rho: float) -> Tensor:

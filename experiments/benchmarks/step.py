@@ -24,10 +24,10 @@ from clients.streams import Streams
 from clients.training import Recipe, Trainer
 from experiments.benchmarks import peer
 from experiments.benchmarks.timing import alternately
-from fal_flower.compute import pick_device, reproducibly
 from fal_flower.launch.placement import WORKER_ENVIRONMENT
 from fal_flower.models.layers import Blueprint
 from fal_flower.models.paper import small_cnn
+from fal_flower.support.compute import pick_device, reproducibly
 
 _RHO = 8 / 255
 _PASSES = 10 * 2 + 3  # each PGD step goes forward and back; the update also needs weight gradients

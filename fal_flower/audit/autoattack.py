@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from clients.streams import Streams
 from fal_flower.audit.search import BATCH_SIZE
-from fal_flower.errors import InputError
+from fal_flower.support.errors import InputError
 
 _NORMS = {"linf": "Linf", "l2": "L2", "l1": "L1"}
 

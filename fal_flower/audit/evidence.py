@@ -6,13 +6,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from clients.seeds import stream
 from fal_flower.data import sources
 from fal_flower.data.arrays import resized
-from fal_flower.data.images import Images, Source, Splits, stream
+from fal_flower.data.images import Images, Source, Splits
 from fal_flower.data.shards import make_shards, take_validation
-from fal_flower.errors import InputError
 from fal_flower.runs.manifest import Manifest
-from fal_flower.wording import listed
+from fal_flower.support.errors import InputError
+from fal_flower.support.wording import listed
 
 
 class Evidence(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from fal_flower.plots import BLUE, GREY, ORANGE, radius_text, save, tidy
+from fal_flower.support.plots import BLUE, GREY, ORANGE, radius_text, save, tidy
 
 
 class Pair(NamedTuple):

@@ -10,23 +10,23 @@ from typing import Any
 import torch
 
 from clients.streams import Streams
+from fal_flower.assembly.client import to_examples
 from fal_flower.audit import evidence, pictures
 from fal_flower.audit.search import Search
-from fal_flower.audit.verdict import by_group, judge, share
-from fal_flower.compute import pick_device, reproducibly
-from fal_flower.errors import InputError
-from fal_flower.federation.work import to_examples
-from fal_flower.files import replace_json
+from fal_flower.audit.verdict import by_group, judge, share, unannounced
 from fal_flower.runs.checkpoint import WEIGHT_FILES
 from fal_flower.runs.loading import load_model
 from fal_flower.runs.manifest import AUDIT, read_manifest
+from fal_flower.support.compute import pick_device, reproducibly
+from fal_flower.support.errors import InputError
+from fal_flower.support.files import replace_json
 
 CURVE, EXAMPLES = "audit-radius.png", "audit-examples.png"
 
 _PAIRS = 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Options:
     full: bool = False
     data: str | None = None
@@ -39,7 +39,7 @@ class Options:
 
 
 def audit_run(
-    folder: Path, out: Path, options: Options, announce: Callable[[str], object] = str
+    folder: Path, out: Path, options: Options, announce: Callable[[str], object] = unannounced
 ) -> dict[str, Any]:
     manifest = read_manifest(folder)
     config, device = manifest.config, pick_device(options.device)

@@ -29,6 +29,10 @@ class Verdict:
     probes: masking.Probes
 
 
+def unannounced(name: str) -> None:
+    """Say nothing of the attack that is about to run."""
+
+
 def judge(
     model: nn.Module,
     examples: Examples,
@@ -39,7 +43,7 @@ def judge(
     streams: Streams,
     restarts: int = 3,
     full: bool = False,
-    announce: Callable[[str], object] = str,
+    announce: Callable[[str], object] = unannounced,
 ) -> Verdict:
     """`model` is in eval mode."""
     extra = autoattacks(model, rho, norm, classes, streams) if full else {}

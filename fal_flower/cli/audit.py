@@ -35,7 +35,16 @@ def audit(
     from fal_flower.runs.manifest import AUDIT
 
     folder, target = Path(absolute(run_dir)), Path(absolute(out or run_dir))
-    options = Options(full, data, str(weights), str(split), examples, restarts, str(device), trust)
+    options = Options(
+        full=full,
+        data=data,
+        weights=str(weights),
+        split=str(split),
+        examples=examples,
+        restarts=restarts,
+        device=str(device),
+        trust=trust,
+    )
     with console.status("Loading") as status:
         report = audit_run(folder, target, options, lambda name: status.update(f"Running {name}"))
     _summarise(report)
@@ -43,7 +52,7 @@ def audit(
 
 
 def _summarise(report: dict[str, Any]) -> None:
-    from fal_flower.plots import radius_text
+    from fal_flower.support.plots import radius_text
 
     def figure(entry: dict[str, Any]) -> str:
         low, high = entry["confidence_interval"]

@@ -1,9 +1,8 @@
 """What the subcommands share."""
 
-import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -15,9 +14,11 @@ from rich.text import Text
 
 from fal_flower.config import parse
 from fal_flower.config.schema import Config
-from fal_flower.errors import InputError
+from fal_flower.support.errors import InputError
+from fal_flower.support.signals import as_interrupts
 
 console = Console(markup=False, highlight=False, soft_wrap=True)
+_errors = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
 Words = Annotated[
     list[str] | None,
@@ -39,17 +40,25 @@ def config_from(words: list[str] | None, *, writes_run: bool = True) -> Config:
     source, keys = parse.split_words(words or ())
     if "out" in keys and not writes_run:
         raise InputError("out= names a run folder, and this command writes none; give --out")
-    return parse.load(source, keys)
+    config, warnings = parse.load_noting_idle_keys(source, keys)
+    warn(warnings)
+    return config
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        _errors.print(f"Warning: {warning}", style="yellow")
 
 
 @contextmanager
 def resumable() -> Iterator[None]:
-    """Treat a scheduler's SIGTERM as Ctrl-C, and say how to go on."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """Treat SIGTERM and SIGHUP as Ctrl-C, and say how to go on."""
     try:
-        yield
+        with as_interrupts():
+            yield
     except KeyboardInterrupt:
-        print("Interrupted. The same command resumes.", file=sys.stderr)
+        with suppress(OSError):  # the terminal may be gone
+            print("Interrupted. The same command resumes.", file=sys.stderr)
         raise typer.Exit(130) from None
 
 

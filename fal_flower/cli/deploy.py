@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from fal_flower.cli.common import Words, console, short
+from fal_flower.cli.common import Words, console, short, warn
 from fal_flower.config import parse
-from fal_flower.errors import InputError
+from fal_flower.support.errors import InputError
 
 
 def deploy(
@@ -30,7 +30,9 @@ def deploy(
     source, keys = parse.split_words(words or ())
     if sites is not None and keys.setdefault("clients", str(sites)) != str(sites):
         raise InputError(f"--sites {sites} disagrees with clients={keys['clients']}; give one")
-    config, target = parse.load(source, keys), Path(parse.absolute(out))
+    config, warnings = parse.load_noting_idle_keys(source, keys)
+    warn(warnings)
+    target = Path(parse.absolute(out))
     write_federation(config, target, host, port, _public_keys(public_key or []))
 
     def path(name: str) -> str:

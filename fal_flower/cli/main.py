@@ -7,14 +7,16 @@ from typing import Annotated
 
 import typer
 
-from fal_flower import __version__, plugins, siblings
+from fal_flower import __version__
+from fal_flower.assembly import plugins
 from fal_flower.cli.audit import audit
 from fal_flower.cli.deploy import deploy
 from fal_flower.cli.run import run
 from fal_flower.cli.sites import partition
 from fal_flower.cli.studies import report, sweep
 from fal_flower.cli.theory import bounds, stability
-from fal_flower.errors import InputError, RunError, cause
+from fal_flower.support import siblings
+from fal_flower.support.errors import InputError, RunError, cause
 
 app = typer.Typer(
     no_args_is_help=True,

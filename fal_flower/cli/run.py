@@ -20,14 +20,15 @@ from fal_flower.cli.common import (
 from fal_flower.config.identity import run_path
 from fal_flower.config.parse import to_toml, validate
 from fal_flower.config.schema import Config
-from fal_flower.errors import RunError
 from fal_flower.launch.placement import Placement
-from fal_flower.wording import duration
+from fal_flower.support.errors import RunError
+from fal_flower.support.wording import duration
 
 _FILES = {
     "gap.png": "the gap over rounds",
     "metrics.csv": "a row per evaluated round",
     "clients.csv": "each client's loss and weight",
+    "logged.csv": "what the plug-ins logged",
     "model.safetensors": "the latest global model",
     "averaged.safetensors": "its moving average",
     "best.safetensors": "the best on validation data",
@@ -52,7 +53,7 @@ def run(
         _describe(config, placement, path)
         return
     from fal_flower.launch.supervisor import launch
-    from fal_flower.progress import showing_progress
+    from fal_flower.support.progress import showing_progress
 
     try:
         with resumable(), showing_progress() as emit:

@@ -7,7 +7,7 @@ import typer
 
 from fal_flower.cli.common import Words, config_from, console, print_table, short
 from fal_flower.config.parse import absolute
-from fal_flower.files import creating_folder
+from fal_flower.support.files import creating_folder
 
 if TYPE_CHECKING:
     from fal_flower.data.images import Splits
@@ -22,9 +22,9 @@ def partition(
     ] = None,
 ) -> None:
     """Show how the data is split among clients, and export a file for each site."""
+    from fal_flower.data.heat_map import draw_split
     from fal_flower.data.npz import write_npz
     from fal_flower.data.shards import make_shards
-    from fal_flower.plots import draw_split
 
     config = config_from(words, writes_run=False)
     shards = make_shards(config)

@@ -14,11 +14,12 @@ from fal_flower.cli.common import (
     print_table,
     resumable,
     short,
+    warn,
 )
 from fal_flower.config.parse import absolute, split_words
-from fal_flower.errors import InputError, RunError
 from fal_flower.launch.placement import Placement
-from fal_flower.wording import duration
+from fal_flower.support.errors import InputError, RunError
+from fal_flower.support.wording import duration
 
 
 def sweep(
@@ -43,8 +44,9 @@ def sweep(
         raise InputError(f"cannot read {stray!r}: give one study file, and then key=value")
     placement, folder = Placement(engine, workers, gpu_share, ray_address), Path(absolute(out))
     study = plan_study(Path(absolute(study_file)), overrides, folder)
-    from fal_flower.progress import showing_progress
+    warn(study.warnings)
     from fal_flower.studies.sweep import check_study, run_study
+    from fal_flower.support.progress import showing_progress
 
     with console.status("Checking every run"):
         seconds = check_study(study, placement)

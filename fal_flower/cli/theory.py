@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from fal_flower import files
 from fal_flower.cli.common import Words, config_from, console, print_table, short
 from fal_flower.config.parse import absolute
+from fal_flower.support import files
 
 
 def stability(
@@ -20,7 +20,7 @@ def stability(
 ) -> None:
     """Measure on-average stability with twin runs, and plot it beside the gap."""
     config, target = config_from(words, writes_run=False), Path(absolute(out))
-    from fal_flower.progress import showing_progress
+    from fal_flower.support.progress import showing_progress
     from fal_flower.theory.stability import draw_stability, measure
 
     with files.creating_folder(target) as folder, showing_progress() as emit:

@@ -17,11 +17,17 @@ def compared_keys(config: Config) -> dict[str, Any]:
     return {key: value for key, value in keys.items() if key not in FREE_KEYS}
 
 
-def digest(config: Config) -> str:
-    """Hash the compared keys that are off their defaults, so that new keys leave it unchanged."""
+def changed_keys(config: Config) -> dict[str, Any]:
+    """Return the compared keys that are off their defaults."""
     defaults = compared_keys(Config())
-    changed = {key: value for key, value in compared_keys(config).items() if value != defaults[key]}
-    return hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:8]
+    # An attack's own step size is no change.
+    defaults["attack-step-size"] = config.model_copy(update={"attack_step_size": "auto"}).step_size
+    return {key: value for key, value in compared_keys(config).items() if value != defaults[key]}
+
+
+def digest(config: Config) -> str:
+    """Hash the changed keys alone, so that new keys leave it as it was."""
+    return hashlib.sha256(json.dumps(changed_keys(config), sort_keys=True).encode()).hexdigest()[:8]
 
 
 def run_path(config: Config, base: Path) -> Path:

@@ -12,13 +12,15 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from fal_flower.config.idle import idle_warnings
 from fal_flower.config.schema import KEYS, Config
 from fal_flower.config.values import DATASETS, match, squeezed, suggestion
-from fal_flower.errors import InputError
+from fal_flower.support.errors import InputError
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.toml"))}
 
 _MAX_FILE_BYTES = 2**20
+_KEYS_OF_A_RUN = 50  # a run's own config.toml lists every key, which is never fewer than this
 _OTHER_NAMES = {
     "shared-percent": "a skew",
     "clients": "m numclients numsupernodes",
@@ -39,9 +41,19 @@ _BARE_VALUE = re.compile(r"(?m)^([ \t]*[\w-]+[ \t]*=[ \t]*)([^\s\"'{#][^#\n]*?)(
 
 def load(source: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
     """Read a preset or a file, lay `overrides` over it, and make its paths absolute."""
-    keys = {} if source is None else canonical(read_toml(_locate(source)))
-    config = validate(keys | canonical(overrides or {}))
-    return config.model_copy(update={key: absolute(path) for key, path in paths(config).items()})
+    return load_noting_idle_keys(source, overrides or {})[0]
+
+
+def load_noting_idle_keys(
+    source: str | Path | None, overrides: Mapping[str, Any]
+) -> tuple[Config, list[str]]:
+    """Also return a warning for each key that the user chose, and that has no effect."""
+    path = None if source is None else _locate(source)
+    keys, overrides = canonical(read_toml(path) if path else {}), canonical(overrides)
+    config = validate(keys | overrides)
+    config = config.model_copy(update={key: absolute(path) for key, path in paths(config).items()})
+    ours = path in PRESETS.values() or len(keys) >= _KEYS_OF_A_RUN
+    return config, idle_warnings(overrides if ours else keys | overrides, config)
 
 
 def validate(keys: Mapping[str, Any]) -> Config:

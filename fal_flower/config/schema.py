@@ -4,6 +4,7 @@ A default never changes, and a new key's default is the behaviour from before it
 run folders, and the hashes in their names, rely on that.
 """
 
+import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -71,11 +72,17 @@ class Config(BaseModel):
     norm: Annotated[str, choice("linf", "l2", "l1", inf="linf", **{"l∞": "linf"})] = _key(
         "linf", "`linf`, `l2` or `l1`"
     )
-    attack: Annotated[str, choice("pgd", "fast")] = _key(
-        "pgd", "The training attack: `pgd`, or `fast` for one step of 1.25ρ"
+    attack: Annotated[str, choice("pgd", "fast", "n-fgsm", "none", plugin=True)] = _key(
+        "pgd",
+        "The training attack: `pgd`, `fast` (one step), `n-fgsm`, `none` or a plug-in. "
+        "Evaluation is always by PGD",
     )
-    attack_steps: Integer = _key(10, "PGD steps of ρ/4, in training", ge=1, le=10_000)
-    eval_attack_steps: Integer = _key(10, "PGD steps of ρ/4, in evaluation", ge=1, le=10_000)
+    attack_steps: Integer = _key(10, "PGD steps, in training", ge=1, le=10_000)
+    attack_step_size: Auto = _key(
+        "auto", "As a share of ρ. `auto` is 1/4 for `pgd`, 1.25 for `fast` and 1 for `n-fgsm`"
+    )
+    eval_attack_steps: Integer = _key(10, "PGD steps, in evaluation", ge=1, le=10_000)
+    eval_attack_step_size: Number = _key(0.25, "Their size, as a share of ρ", gt=0)
     rho_warmup: Integer = _key(0, "Raise the training radius linearly over this many rounds", ge=0)
 
     smoothing: Annotated[str, choice("ssa", "rsa", "opsa", "awp", plugin=True)] = _key(
@@ -86,10 +93,16 @@ class Config(BaseModel):
     shared_attack: bool = _key(False, "RSA attacks once a step, not once a draw")
     awp_scale: Number = _key(0.01, "AWP's step, as a share of each weight tensor's norm", ge=0)
 
-    objective: Annotated[str, choice("ce", "trades", "mart", "calfat", plugin=True)] = _key(
-        "ce", "`ce`, `trades`, `mart`, `calfat` or a plug-in"
+    objective: Annotated[str, choice("ce", "balanced", "trades", "mart", "calfat", plugin=True)] = (
+        _key("ce", "`ce`, `balanced` (softmax), `trades`, `mart`, `calfat` or a plug-in")
     )
     beta: Auto = _key("auto", "The weight of the KL term. `auto` is 6 for TRADES and 5 for MART")
+    clean_weight: Number = _key(
+        0.0, "The share of the training loss that is taken on clean inputs", ge=0, le=1
+    )
+    correction: Annotated[str, choice("none", "scaffold", plugin=True)] = _key(
+        "none", "A method with a state at each client: `none`, `scaffold` or a plug-in"
+    )
     proximal_mu: Number = _key(0.0, "FedProx's μ; 0 is off", ge=0)
     adversarial_penalty: Number = _key(0.0, "The λ of Remark 8's penalty; 0 is off", ge=0)
     augment: Annotated[str, choice("none", "crop", "flip", "crop-flip")] = _key(
@@ -101,6 +114,18 @@ class Config(BaseModel):
     ] = _key("sfal", "`vfal`, `sfal`, `fedavg` (by size), `drift`, `inverse-drift` or a plug-in")
     alpha: Auto = _key(1 / 6, "SFAL's slack α, below 1, or `auto` for Eq. 9")
     favoured_share: Number = _key(0.2, "SFAL's m̂, as a share of the participants", gt=0, le=0.5)
+    aggregator: Annotated[str, choice("mean", "median", "trimmed-mean", "krum", plugin=True)] = (
+        _key("mean", "`mean`, `median`, `trimmed-mean`, `krum` or a plug-in")
+    )
+    trim_share: Number = _key(
+        0.2, "The share of clients that `trimmed-mean` and `krum` take to be lying", ge=0, lt=0.5
+    )
+    clip_norm: Number = _key(0.0, "Scale each update to at most this L2 norm; 0 is off", ge=0)
+    server_optimizer: Annotated[str, choice("none", "momentum", "adam")] = _key(
+        "none", "What the server does with the round's change: `none`, `momentum` or `adam`"
+    )
+    server_lr: Auto = _key("auto", "Its rate. `auto` is 1 for `momentum` and 0.01 for `adam`")
+    server_momentum: Number = _key(0.9, "Its momentum, which is β₁ for `adam`", ge=0, lt=1)
     ema_decay: Number = _key(
         0.0,
         "Keep a moving average of the global model, with this decay a round; 0 is off",
@@ -110,14 +135,22 @@ class Config(BaseModel):
 
     rounds: Integer = _key(30, "Rounds of training", ge=1, le=1_000_000)
     local_epochs: Integer = _key(3, "Local epochs a round, K", ge=1, le=100_000)
-    batch_size: Integer = _key(32, "Examples a step", ge=1, le=1_000_000)
-    lr: Number = _key(0.03, "SGD's learning rate", gt=0, le=1e30)
-    lr_schedule: Annotated[str, choice("constant", "inverse", "cosine", "step")] = _key(
-        "constant",
-        "`constant`, `inverse` (1/(t+1)), `cosine`, or `step` (÷10 at half and at three quarters)",
+    local_steps: Integer = _key(
+        0, "Steps a round, in place of `local-epochs`; 0 is off", ge=0, le=100_000_000
     )
+    batch_size: Integer = _key(32, "Examples a step", ge=1, le=1_000_000)
+    optimizer: Annotated[str, choice("sgd", "adam", plugin=True)] = _key(
+        "sgd", "The clients' optimiser, made afresh each round: `sgd`, `adam` or a plug-in"
+    )
+    lr: Number = _key(0.03, "Its learning rate", gt=0, le=1e30)
+    lr_schedule: Annotated[str, choice("constant", "inverse", "cosine", "step", "linear")] = _key(
+        "constant",
+        "`constant`, `inverse` (1/(t+1)), `cosine`, `step` (÷10 at half and at three quarters), "
+        "or `linear` (down to zero)",
+    )
+    lr_warmup: Number = _key(0.0, "The share of the run spent rising from zero to `lr`", ge=0, lt=1)
     momentum: Number = _key(0.9, "SGD's momentum", ge=0, lt=1)
-    weight_decay: Number = _key(1e-4, "SGD's weight decay", ge=0, le=1e30)
+    weight_decay: Number = _key(1e-4, "The L2 penalty of `sgd` and `adam`", ge=0, le=1e30)
 
     eval_every: Integer = _key(2, "Rounds between evaluations; the last is always evaluated", ge=1)
     seed: Integer = _key(0, "The root of every random stream", ge=0, lt=2**32)
@@ -167,6 +200,22 @@ class Config(BaseModel):
             )
         return self
 
+    @model_validator(mode="after")
+    def _parts_combine(self) -> Self:
+        if self.attack == "n-fgsm" and self.norm != "linf":
+            raise ValueError(
+                f"attack=n-fgsm is defined for norm=linf alone; for {self.norm}, use attack=fast"
+            )
+        if self.attack == "none" and self.strategy in ("drift", "inverse-drift"):
+            raise ValueError(
+                f"strategy={self.strategy} weighs clients by the effect of their attack, and "
+                f"attack=none has none; choose another strategy"
+            )
+        if self.attack_step_size == 0 or self.server_lr == 0:
+            key = "attack-step-size" if self.attack_step_size == 0 else "server-lr"
+            raise ValueError(f"{key}=0 must be above 0, or auto")
+        return self
+
     @property
     def radius(self) -> float:
         return _DIGITS_RHO if self.rho == "auto" else self.rho
@@ -183,13 +232,48 @@ class Config(BaseModel):
             return self.beta
         return 5.0 if self.objective == "mart" else 6.0
 
+    @property
+    def step_size(self) -> float:
+        if self.attack_step_size != "auto":
+            return self.attack_step_size
+        return {"fast": 1.25, "n-fgsm": 1.0}.get(self.attack, 0.25)
+
+    @property
+    def server_rate(self) -> float:
+        if self.server_lr != "auto":
+            return self.server_lr
+        return 0.01 if self.server_optimizer == "adam" else 1.0
+
+    @property
+    def weighs(self) -> bool:
+        """Whether the aggregator uses the strategy's weights."""
+        return self.aggregator not in ("median", "krum")
+
+    @property
+    def depends_on_rounds(self) -> str:
+        """The setting, if any, that makes each round's rate depend on how many there are."""
+        if self.lr_schedule in ("cosine", "step", "linear"):
+            return f"lr-schedule={self.lr_schedule}"
+        return f"lr-warmup={self.lr_warmup:g}" if self.lr_warmup else ""
+
+    @property
+    def plugin_sections(self) -> dict[str, dict[str, Any]]:
+        sections: dict[str, dict[str, Any]] = json.loads(self.plugin_options)
+        return sections
+
     def flat(self) -> dict[str, Any]:
         """Return every key, with `auto` kept as `auto`."""
         return self.model_dump(by_alias=True)
 
     def resolved(self) -> dict[str, Any]:
         """Return what `auto` becomes, for the keys where the config alone decides that."""
-        return {"model": self.network, "rho": self.radius, "beta": self.kl_weight}
+        return {
+            "model": self.network,
+            "rho": self.radius,
+            "beta": self.kl_weight,
+            "attack-step-size": self.step_size,
+            "server-lr": self.server_rate,
+        }
 
     def evaluates(self, round_number: int) -> bool:
         return round_number % self.eval_every == 0 or round_number == self.rounds

@@ -12,7 +12,16 @@ from typing import Any
 from pydantic import BeforeValidator
 
 DATASETS = ("digits", "svhn", "cifar10", "cifar100", "mnist", "fashion-mnist")
-PLUGIN_KEYS = ("model", "objective", "smoothing", "strategy")
+PLUGIN_KEYS = (
+    "model",
+    "attack",
+    "objective",
+    "smoothing",
+    "optimizer",
+    "correction",
+    "strategy",
+    "aggregator",
+)
 
 _PLUGIN = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from fal_flower.data.images import Images, Pixels, is_whole
 from fal_flower.data.limits import check_size
-from fal_flower.errors import InputError
+from fal_flower.support.errors import InputError
 
 _ROUNDING = 1e-6
 _CHUNK = 1024

@@ -9,7 +9,7 @@ import numpy as np
 from fal_flower.data.arrays import clean_labels
 from fal_flower.data.images import Images, Source, sorted_classes
 from fal_flower.data.pictures import decode_all
-from fal_flower.errors import InputError
+from fal_flower.support.errors import InputError
 
 # The last few cannot be read. They are listed so that they are named, not skipped as strays.
 _IMAGE = re.compile(r"\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|p[pgb]m|heic|avif|dcm)", re.I)

@@ -8,7 +8,7 @@ import numpy as np
 from fal_flower.data.arrays import clean_labels
 from fal_flower.data.images import Images, Source
 from fal_flower.data.pictures import decode_all
-from fal_flower.errors import InputError
+from fal_flower.support.errors import InputError
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label")
 

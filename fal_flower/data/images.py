@@ -1,7 +1,6 @@
 """The one clean form that every reader produces."""
 
 import hashlib
-import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -95,7 +94,3 @@ def sorted_classes(labels: Iterable[str]) -> list[str]:
     ['2', '10', 'cat']
     """
     return sorted(set(labels), key=lambda name: (0, int(name)) if is_whole(name) else (1, name))
-
-
-def stream(seed: int, purpose: str, client: int = 0) -> np.random.Generator:
-    return np.random.default_rng([seed, zlib.crc32(purpose.encode()), client])

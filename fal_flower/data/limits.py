@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from fal_flower.errors import InputError
+from fal_flower.support.errors import InputError
 
 MAX_BYTES = 16 * 2**30
 MAX_CLASSES = 1000

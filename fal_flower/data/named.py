@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
+from clients.seeds import stream
 from fal_flower.data.arrays import clean
-from fal_flower.data.images import Images, Source, Splits, stream
+from fal_flower.data.images import Images, Source, Splits
 from fal_flower.data.npz import read_npz, write_npz
-from fal_flower.errors import InputError
+from fal_flower.support.errors import InputError
 
 _TORCHVISION = {
     "svhn": "SVHN",

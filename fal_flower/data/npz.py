@@ -14,8 +14,8 @@ from fal_flower.config.values import squeezed
 from fal_flower.data.arrays import clean
 from fal_flower.data.images import Images, Source, Splits
 from fal_flower.data.limits import check_size
-from fal_flower.errors import InputError
-from fal_flower.files import replacing
+from fal_flower.support.errors import InputError
+from fal_flower.support.files import replacing
 
 _IMAGES, _LABELS = ("x", "images", "data"), ("y", "labels", "targets", "target")
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fal_flower.data.arrays import clean
 from fal_flower.data.images import Images, Source
 from fal_flower.data.limits import check_size
-from fal_flower.errors import InputError
+from fal_flower.support.errors import InputError
 
 _MAT = r"{split}.*\.mat"
 _IDX = r".*{split}.*{kind}.*idx\d.ubyte(\.gz)?"

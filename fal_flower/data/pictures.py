@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 from fal_flower.data.arrays import resized
 from fal_flower.data.images import Pixels
 from fal_flower.data.limits import MAX_PICTURE_PIXELS, check_size
-from fal_flower.errors import InputError
+from fal_flower.support.errors import InputError
 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 

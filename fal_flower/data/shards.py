@@ -4,11 +4,12 @@ from functools import lru_cache
 
 import numpy as np
 
+from clients.seeds import stream
 from fal_flower.config.schema import Config
 from fal_flower.data import partition, sources
-from fal_flower.data.images import Images, Source, Splits, sorted_classes, stream
+from fal_flower.data.images import Images, Source, Splits, sorted_classes
 from fal_flower.data.limits import MAX_CLASSES
-from fal_flower.errors import InputError
+from fal_flower.support.errors import InputError
 
 
 def make_shards(config: Config, source: Source | None = None) -> list[Splits]:

@@ -4,15 +4,16 @@ from pathlib import Path
 
 import numpy as np
 
+from clients.seeds import stream
 from fal_flower.config.values import DATASETS, suggestion
 from fal_flower.data.arrays import resized
 from fal_flower.data.folders import read_folders
 from fal_flower.data.hub import read_hub
-from fal_flower.data.images import Images, Source, Splits, stream
+from fal_flower.data.images import Images, Source, Splits
 from fal_flower.data.named import read_named
 from fal_flower.data.npz import read_npz
 from fal_flower.data.official import read_official
-from fal_flower.errors import InputError
+from fal_flower.support.errors import InputError
 
 TEST_SHARE = 0.2
 

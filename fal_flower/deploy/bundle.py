@@ -9,11 +9,12 @@ from pathlib import Path
 
 import tomli_w
 
-from fal_flower import __version__, plugins
+from fal_flower import __version__
+from fal_flower.assembly import plugins
 from fal_flower.config.schema import Config
 from fal_flower.deploy import credentials, scripts
-from fal_flower.errors import InputError
-from fal_flower.files import creating_folder
+from fal_flower.support.errors import InputError
+from fal_flower.support.files import creating_folder
 
 _PUBLIC, _PRIVATE, _SCRIPT = 0o644, 0o600, 0o755
 _HOST_NAME = re.compile(

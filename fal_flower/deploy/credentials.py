@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives.serialization import (
 )
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from fal_flower.errors import InputError
+from fal_flower.support.errors import InputError
 
 VALID_DAYS = 825
 

@@ -8,32 +8,33 @@ from typing import TypeAlias
 from flwr.app import Context, Error, Message, MessageType, UserConfig
 from flwr.clientapp import ClientApp
 
+from fal_flower.assembly import plugins
 from fal_flower.config.parse import validate
 from fal_flower.config.schema import Config
+from fal_flower.data.facts import SiteFacts
 from fal_flower.data.images import Splits
 from fal_flower.data.shards import cached_shards, site_shard, take_validation
-from fal_flower.errors import InputError, RunError
-from fal_flower.federation.description import BAD_INPUT, CLIENT_FAILED, Description
-from fal_flower.launch import internals
+from fal_flower.federation.messages import Code, describing
+from fal_flower.support import internals
+from fal_flower.support.errors import InputError, RunError
 
 LoadShard: TypeAlias = Callable[[Config, UserConfig], Splits]
 
 
 def make_client_app(load_shard: LoadShard) -> ClientApp:
     def handle(message: Message, context: Context) -> Message:
-        node = context.node_config
+        node, config = context.node_config, Config()
         try:
             config, client = validate(context.run_config), _client_number(node)
             shard = load_shard(config, node)
             if message.metadata.message_type == MessageType.QUERY:
                 take_validation(shard, config, client)  # a shard too small fails before round 1
-                description = Description.of(shard, client, simulated=_is_simulated(node))
-                return Message(description.content(), reply_to=message)
+                return Message(describing(SiteFacts.of(shard, client)), reply_to=message)
             from fal_flower.federation.work import work
 
             return work(message, config, shard, client)
-        except Exception as error:  # Flower's own error reply would lose the type and the site
-            return Message(_report(error, node), reply_to=message)
+        except (Exception, SystemExit) as error:  # Flower's own reply would lose the type and site
+            return Message(_report(error, config, node), reply_to=message)
 
     app = ClientApp()
     for register in (app.query, app.train, app.evaluate):
@@ -42,7 +43,7 @@ def make_client_app(load_shard: LoadShard) -> ClientApp:
 
 
 def _load_shard(config: Config, node: UserConfig) -> Splits:
-    if not _is_simulated(node):
+    if not _holds_a_partition(node):
         if not node.get("data-path"):
             raise InputError("""its node config has no data-path; add data-path="/path/to/data" """)
         return site_shard(str(node["data-path"]), config)
@@ -54,7 +55,8 @@ def _load_shard(config: Config, node: UserConfig) -> Splits:
     return cached_shards(config)[_client_number(node)]
 
 
-def _is_simulated(node: UserConfig) -> bool:
+def _holds_a_partition(node: UserConfig) -> bool:
+    """Whether the node's data is its part of `dataset`, and so no secret from the server."""
     return "num-partitions" in node and "data-path" not in node
 
 
@@ -64,15 +66,15 @@ def _client_number(node: UserConfig) -> int:
     return int(number)
 
 
-def _report(error: Exception, node: UserConfig) -> Error:
+def _report(error: BaseException, config: Config, node: UserConfig) -> Error:
     ours = isinstance(error, InputError | RunError)
-    reason = str(error).strip() if ours else f"{type(error).__name__}: {error}"
-    if not _is_simulated(node):
+    reason = str(error).strip() if ours else plugins.blamed(config, error)
+    if not _holds_a_partition(node):
         logging.getLogger("flwr").error(reason, exc_info=None if ours else error)
         reason = f"site {node.get('partition-id', '?')}: {reason}"
     elif not isinstance(error, InputError):
         reason += "\n" + "".join(traceback.format_exception(error))
-    return Error(BAD_INPUT if isinstance(error, InputError) else CLIENT_FAILED, reason)
+    return Error(Code.BAD_INPUT if isinstance(error, InputError) else Code.FAILED, reason)
 
 
 # Flower's simulation imports this module just before it starts Ray: our one chance to act.

@@ -1,55 +1,48 @@
-"""The nodes of a federation, addressed by client number."""
+"""The nodes of a federation, as a grid in which each client's number is its address."""
 
 import time
-from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Iterator
 
-from flwr.app import ConfigRecord, Message, MessageType, RecordDict
+from flwr.app import Error, Message, MessageType, Metadata, RecordDict
 from flwr.serverapp import Grid
 from pydantic import ValidationError
 
 from fal_flower.config.schema import Config
-from fal_flower.errors import InputError, RunError
-from fal_flower.events import Emit, Event
-from fal_flower.federation.description import BAD_INPUT, CLIENT_FAILED, Description
-from fal_flower.launch.internals import EXPIRED
-from fal_flower.wording import listed
+from fal_flower.data.facts import SiteFacts
+from fal_flower.federation.messages import Code, read_description, site_record
+from fal_flower.support.errors import InputError, RunError
+from fal_flower.support.events import Emit, Event
+from fal_flower.support.internals import EXPIRED
+from fal_flower.support.wording import listed
+from strategies.replies import metrics_of
 from strategies.sampling import quorum_count
 
 _NO_LIMIT = 1e9  # seconds; without a time to live, Flower drops a message after 12 hours
 _REMIND_EVERY = 30
 
 
-class Failure(NamedTuple):
-    status: Literal["absent", "timeout", "failed", "rejected"]
-    reason: str
-    code: int | None = None
-
-
-class Answers(NamedTuple):
-    replies: dict[int, RecordDict]
-    failures: dict[int, Failure]
-
-
 class Roster:
-    """`fingerprints` are those of a run that is being resumed."""
+    """`fingerprints` are those of a run that is being resumed.
+
+    A simulation has no time limits, and every client must answer.
+    """
 
     def __init__(
-        self, grid: Grid, config: Config, emit: Emit, fingerprints: list[str] | None
+        self,
+        grid: Grid,
+        config: Config,
+        emit: Emit,
+        fingerprints: list[str] | None,
+        *,
+        simulated: bool,
     ) -> None:
-        self._grid, self._config, self._emit = grid, config, emit
+        self._grid, self._config, self._emit, self.simulated = grid, config, emit, simulated
+        self.quorum = 1.0 if simulated else config.quorum
         self._resumed = fingerprints is not None
         self._fingerprints = dict(enumerate(fingerprints or ()))
         self._nodes: dict[int, int] = {}
         self._met: set[int] = set()
-        self.sites: dict[int, Description] = {}
-
-    @property
-    def simulated(self) -> bool:
-        return any(site.simulated for site in self.sites.values())
-
-    def needed(self, asked: int) -> int:
-        return asked if self.simulated else quorum_count(asked, self._config.quorum)
+        self.sites: dict[int, SiteFacts] = {}
 
     def gather(self) -> None:
         """Wait for every client. A resumed deployment settles for a quorum when time is up."""
@@ -70,46 +63,64 @@ class Roster:
         late = (
             f"{listed('site', missing)} did not connect in wait-timeout={config.wait_timeout:g} s"
         )
-        if not self._resumed or len(self.sites) < self.needed(config.clients):
+        if not self._resumed or len(self.sites) < quorum_count(config.clients, self.quorum):
             raise RunError(late)
         self._emit(Event("warning", f"{late}; going on with the others"))
 
-    def ask(self, clients: Iterable[int], kind: str, content: RecordDict) -> Answers:
-        """Send each client the message. Every one ends up among the replies or the failures."""
+    def get_node_ids(self) -> list[int]:
+        """Return every client, connected or not, so that who is drawn depends on the seed alone.
+
+        The largest go first, so that no worker is left with one at the end of a round.
+        """
+        sizes = {client: sum(site.train_counts.values()) for client, site in self.sites.items()}
+        return sorted(range(self._config.clients), key=lambda client: -sizes.get(client, 0))
+
+    def send_and_receive(self, messages: Iterable[Message]) -> Iterator[Message]:
+        """Yield one reply for each message: the client's, or an error that says why it has none."""
         limit = None if self.simulated else self._config.round_timeout
         if limit is not None:
             for problem in self._admit(limit):
                 self._emit(Event("warning", f"A node was turned away: {problem}"))
-        online, answers = set(self._grid.get_node_ids()), Answers({}, {})
-        nodes = {client: self._nodes.get(client) for client in clients}
-        reachable = [node for node in nodes.values() if node is not None and node in online]
-        results = self._exchange(reachable, kind, content, limit)
-        for client, node in nodes.items():
-            result = results.get(node or 0, Failure("absent", "it is not connected"))
-            if isinstance(result, Failure):
-                answers.failures[client] = result
+        online = set(self._grid.get_node_ids())
+        clients = {node: client for client, node in self._nodes.items()}
+        # A reply takes its sender from the message that it answers. These hold no arrays.
+        asked: dict[int, Message] = {}
+
+        def readdressed() -> Iterator[Message]:
+            for message in messages:
+                client, kind = message.metadata.dst_node_id, message.metadata.message_type
+                asked[client] = Message(RecordDict(), client, kind, ttl=_NO_LIMIT)
+                if (node := self._nodes.get(client)) in online:
+                    yield Message(message.content, node, kind, ttl=limit or _NO_LIMIT)
+
+        for node, result in self._exchange(readdressed(), limit):
+            question = asked.pop(client := clients[node])
+            if isinstance(result, Error):
+                yield Message(result, reply_to=question)
             elif site_record(result).get("fingerprint") != self._fingerprints[client]:
-                answers.failures[client] = Failure("rejected", "its data has changed")
+                yield Message(Error(Code.REJECTED, "its data has changed"), reply_to=question)
             else:
-                answers.replies[client] = result
-        return answers
+                metrics_of(result).pop("client", None)  # no site may speak for another
+                yield Message(result, reply_to=question)
+        for question in asked.values():
+            yield Message(Error(Code.ABSENT, "it is not connected"), reply_to=question)
 
     def _admit(self, limit: float) -> list[str]:
         """Ask new nodes who they are, and return what is wrong with any of them."""
         online = set(self._grid.get_node_ids())
         self._met &= online | set(self._nodes.values())  # a refused node may come back mended
         problems = []
-        results = self._exchange(sorted(online - self._met), MessageType.QUERY, RecordDict(), limit)
-        for node, result in results.items():
+        queries = [
+            Message(RecordDict(), n, MessageType.QUERY, ttl=limit) for n in online - self._met
+        ]
+        for node, result in sorted(dict(self._exchange(queries, limit)).items()):
             try:
-                if not isinstance(result, Failure):
-                    self._enrol(node, Description.read(result), online)
-                elif result.status == "timeout":
+                if not isinstance(result, Error):
+                    self._enrol(node, read_description(result), online)
+                elif result.code == Code.TIMEOUT:
                     continue
-                elif result.code in (BAD_INPUT, CLIENT_FAILED):
-                    problems.append(result.reason)
                 else:
-                    problems.append(f"node {node}: {result.reason}")
+                    problems.append(result.reason or "")
             except InputError as error:
                 problems.append(str(error))
             except ValidationError:
@@ -117,7 +128,7 @@ class Roster:
             self._met.add(node)
         return problems
 
-    def _enrol(self, node: int, site: Description, online: set[int]) -> None:
+    def _enrol(self, node: int, site: SiteFacts, online: set[int]) -> None:
         client, clients = site.client, self._config.clients
         if not 0 <= client < clients:
             raise InputError(
@@ -129,7 +140,7 @@ class Roster:
                 f"partition-id={client}; give each its own"
             )
         if self._fingerprints.setdefault(client, site.fingerprint) != site.fingerprint:
-            who = "the data" if site.simulated else f"site {client}: its data"
+            who = "the data" if self.simulated else f"site {client}: its data"
             raise InputError(
                 f"{who} differs from the data that this run began with; restore it, or choose "
                 f"another out"
@@ -138,27 +149,32 @@ class Roster:
         self._nodes[client], self.sites[client] = node, site
 
     def _exchange(
-        self, nodes: list[int], kind: str, content: RecordDict, limit: float | None
-    ) -> dict[int, RecordDict | Failure]:
-        if not nodes:
-            return {}
-        messages = [Message(content, node, kind, ttl=limit or _NO_LIMIT) for node in nodes]
-        # The reply for a dead node does not name it, so match replies to messages instead.
-        replies = {
-            reply.metadata.reply_to_message_id: reply
-            for reply in self._grid.send_and_receive(messages, timeout=limit)
-        }
-        results: dict[int, RecordDict | Failure] = {}
-        for node, message in zip(nodes, messages, strict=True):
-            reply = replies.get(message.metadata.message_id)
-            if reply is None or (reply.has_error() and reply.error.code in EXPIRED):
-                results[node] = Failure("timeout", "it did not reply in time")
-            elif reply.has_error():
-                results[node] = Failure("failed", reply.error.reason or "", reply.error.code)
-            else:
-                results[node] = reply.content
-        return results
+        self, messages: Iterable[Message], limit: float | None
+    ) -> Iterator[tuple[int, RecordDict | Error]]:
+        """Yield each node with its answer."""
+        waiting: list[Metadata] = []
+
+        def noted() -> Iterator[Message]:
+            for message in messages:
+                waiting.append(message.metadata)
+                yield message
+
+        # A SuperLink's grid reads the messages twice. A simulation's takes them as it needs them.
+        outgoing = noted() if self.simulated else list(noted())
+        replies = self._grid.send_and_receive(outgoing, timeout=limit) if outgoing else ()
+        for reply in replies:
+            # The reply for a dead node does not name it, so match replies to messages instead.
+            ids = [metadata.message_id for metadata in waiting]
+            node = waiting.pop(ids.index(reply.metadata.reply_to_message_id)).dst_node_id
+            yield node, _as_ours(reply.error, node) if reply.has_error() else reply.content
+        for metadata in waiting:
+            yield metadata.dst_node_id, _LATE
 
 
-def site_record(content: RecordDict) -> ConfigRecord:
-    return content.config_records.get("site", ConfigRecord())
+_LATE = Error(Code.TIMEOUT, "it did not reply in time")
+
+
+def _as_ours(error: Error, node: int) -> Error:
+    if error.code in (Code.BAD_INPUT, Code.FAILED):
+        return error
+    return _LATE if error.code in EXPIRED else Error(Code.FAILED, f"node {node}: {error.reason}")

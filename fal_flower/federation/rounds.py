@@ -1,31 +1,37 @@
-"""The server's loop: train, aggregate, evaluate, commit."""
+"""The server's loop: drive the strategy through a round, and commit what comes of it."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any, TypeVar, cast
 
 import numpy as np
-from flwr.app import ConfigRecord, MessageType, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 
 from fal_flower.config.schema import Config
-from fal_flower.errors import InputError, RunError
-from fal_flower.events import Emit, Event
-from fal_flower.federation.description import BAD_INPUT
-from fal_flower.federation.roster import Answers, Failure, Roster, site_record
+from fal_flower.federation import failures, records
+from fal_flower.federation.messages import site_record
+from fal_flower.federation.roster import Roster
+from fal_flower.federation.spool import spooling
+from fal_flower.federation.watch import Watch
 from fal_flower.runs.checkpoint import Checkpoint
 from fal_flower.runs.folder import RunFolder
-from fal_flower.runs.tables import Row
-from strategies.fedavg import Aggregate, WeightedFedAvg, instruction, mean_scores
-from strategies.mean import State, weighted_mean
-from strategies.replies import BadReplyError, NonFiniteError, to_record
-from strategies.sampling import participants
+from fal_flower.runs.tables import CLIENTS, LOGGED, METRICS, Row
+from fal_flower.support.errors import RunError
+from fal_flower.support.events import Emit, Event
+from fal_flower.support.logged import collecting
+from strategies.arrays import weighted_mean
+from strategies.fedavg import ClientStates, WeightedFedAvg
+from strategies.replies import to_record
+from strategies.step import ServerState, StepError
+from strategies.tally import Failure, QuorumError
 from strategies.weighting import Slack
 
-_COLLAPSED = 0.99
+_Result = TypeVar("_Result")
 
 
 class Rounds:
-    """`parameters` names the model's trainable tensors, whose norm is recorded beside gamma."""
+    """`parameters` names the model's trainable tensors, whose norm is recorded."""
 
     def __init__(
         self,
@@ -38,136 +44,119 @@ class Rounds:
     ) -> None:
         self._config, self._roster, self._strategy = config, roster, strategy
         self._folder, self._parameters, self._emit = folder, parameters, emit
-        self._origin = time.monotonic() - folder.checkpoint.elapsed_seconds
-        self._warned = False
+        self._watch, saved = Watch(config, emit), folder.checkpoint
+        self._origin = time.monotonic() - saved.elapsed_seconds
+        if config.correction != "none":
+            strategy.client_states = ClientStates(strategy.state.mean_state, folder.states)
+        strategy.state = ServerState(saved.model, saved.optimizer, saved.mean_state)
 
     def run(self) -> None:
         config, folder = self._config, self._folder
         while folder.checkpoint.round < config.rounds:
-            state, client_rows = self._train(folder.checkpoint)
-            self._commit(state, client_rows)
+            self._commit(*self._train(folder.checkpoint))
         if folder.last_evaluated != config.rounds:  # `rounds` was cut back to where the run stood
-            self._commit(folder.checkpoint, [])
+            self._commit(folder.checkpoint, {})
 
-    def _commit(self, state: Checkpoint, client_rows: list[Row]) -> None:
+    def _commit(self, state: Checkpoint, rows: dict[str, list[Row]]) -> None:
         config, text = self._config, ""
-        rows: list[Row] = []
         if config.evaluates(state.round):
             state, scores = self._evaluate(state)
-            rows.append({"round": state.round, **scores, "elapsed_seconds": self._elapsed()})
+            rows[METRICS] = [{"round": state.round, **scores, "elapsed_seconds": self._elapsed()}]
             text = "robust test {test_robust_accuracy:.1%}, gap {robust_gap:.1%}".format(**scores)
-        self._folder.commit(replace(state, elapsed_seconds=self._elapsed()), client_rows, rows)
+        self._folder.commit(replace(state, elapsed_seconds=self._elapsed()), rows)
         self._emit(Event("round", text, state.round, config.rounds))
 
-    def _train(self, before: Checkpoint) -> tuple[Checkpoint, list[Row]]:
-        config, number = self._config, before.round + 1
-        asked = participants(config.clients, config.fraction, seed=config.seed, server_round=number)
-        answers = self._ask(asked, MessageType.TRAIN, before.model, number)
-        result = self._strategy.combine(before.model, answers.replies)
-        failures = self._judge(number, "training", answers, result.rejected)
-        averaged = result.model if config.ema_decay else {}
+    def _train(self, before: Checkpoint) -> tuple[Checkpoint, dict[str, list[Row]]]:
+        config, strategy, number = self._config, self._strategy, before.round + 1
+        with spooling() as strategy.hold, collecting() as logged:
+            _, notes = self._exchange(
+                "training", number, before, strategy.configure_train, strategy.aggregate_train
+            )
+        state, result, rule = strategy.state, strategy.trained, strategy.weighting
+        self._warn_of(result.rejected, number, "training")
+        if broken := [name for name, array in state.model.items() if not np.isfinite(array).all()]:
+            raise RunError(
+                f"the server's step left NaN or infinity in {broken[0]} in round {number}"
+            )
+        averaged = state.model if config.ema_decay else {}
         if before.averaged:
             shares = config.ema_decay, 1 - config.ema_decay
-            averaged = weighted_mean([before.averaged, result.model], shares)
-        rule = self._strategy.weighting
-        devices = {str(site_record(reply).get("device")) for reply in answers.replies.values()}
-        squares = (np.square(result.model[name], dtype=float).sum() for name in self._parameters)
+            averaged = weighted_mean([before.averaged, state.model], shares)
+        devices = {str(site_record(content).get("device")) for content in notes.values()}
+        squares = (np.square(state.model[name], dtype=float).sum() for name in self._parameters)
         after = replace(
             before,
             round=number,
-            model=result.model,
+            model=state.model,
+            optimizer=state.optimizer,
+            mean_state=state.mean_state,
             averaged=averaged,
             alpha=rule.alpha_for(result.reports) if isinstance(rule, Slack) else None,
             device=", ".join(sorted(devices)),
             weight_norm=float(np.sqrt(sum(squares))),
         )
-        return after, _client_rows(number, config.clients, result, failures)
+        sound = {report.client: notes[report.client] for report in result.reports}
+        return after, {
+            CLIENTS: records.client_rows(number, config.clients, result),
+            LOGGED: records.logged_rows(number, sound, logged.means()),
+        }
 
     def _evaluate(self, state: Checkpoint) -> tuple[Checkpoint, dict[str, float]]:
-        config = self._config
-        everyone = list(range(config.clients))
-        answers = self._ask(everyone, MessageType.EVALUATE, state.model, state.round)
-        splits = ("train", "test", "validation") if config.validation_share else ("train", "test")
-        means, rejected = mean_scores(answers.replies, splits)
-        self._judge(state.round, "evaluation", answers, rejected)
-        scores = {name.replace("-", "_"): value for name, value in means.items()}
+        config, strategy, number = self._config, self._strategy, state.round
+        means, notes = self._exchange(
+            "evaluation", number, state, strategy.configure_evaluate, strategy.aggregate_evaluate
+        )
+        assert means is not None
+        self._warn_of(strategy.evaluated.failures, number, "evaluation")
+        scores = {name.replace("-", "_"): cast("float", value) for name, value in means.items()}
         # An off-schedule last evaluation must not choose, or extending a run would change it.
-        if config.validation_share and state.round % config.eval_every == 0:
+        if config.validation_share and number % config.eval_every == 0:
             score = scores["validation_robust_accuracy"]
             if state.best_score is None or score > state.best_score:
-                state = replace(state, best=state.model, best_round=state.round, best_score=score)
-        collapsed = _collapsed([r for c, r in answers.replies.items() if c not in rejected])
-        if collapsed and (not self._warned or state.round == config.rounds):
-            self._warned = True
-            self._emit(
-                Event(
-                    "warning",
-                    f"After round {state.round} the model predicts one class for nearly every "
-                    f"image, so its small gap means nothing. If that lasts, lower rho or lr, or "
-                    f"set rho-warmup",
-                )
-            )
-        return replace(state, collapsed=collapsed), scores
+                state = replace(state, best=state.model, best_round=number, best_score=score)
+        sound = [notes[client] for client in strategy.evaluated.sound]
+        return replace(state, collapsed=self._watch.collapse(number, sound)), scores
 
-    def _ask(self, clients: list[int], kind: str, model: State, number: int) -> Answers:
+    def _exchange(
+        self,
+        phase: str,
+        number: int,
+        state: Checkpoint,
+        configure: Callable[[int, ArrayRecord, ConfigRecord, Any], Iterable[Message]],
+        aggregate: Callable[[int, Iterable[Message]], _Result],
+    ) -> tuple[_Result, dict[int, RecordDict]]:
+        """Return what the strategy makes of the replies, and each of them without its arrays."""
+        notes: dict[int, RecordDict] = {}
+
+        def noted(replies: Iterable[Message]) -> Iterator[Message]:
+            for reply in replies:
+                if reply.has_content():
+                    content = reply.content
+                    notes[reply.metadata.src_node_id] = RecordDict(
+                        {**content.config_records, **content.metric_records}
+                    )
+                yield reply
+            times = (site_record(content).get("seconds") for content in notes.values())
+            worked = sum(seconds for seconds in times if isinstance(seconds, float))
+            self._folder.log(
+                f"Round {number}, {phase}: the clients worked for {worked:.3f} s in all"
+            )
+
         classes = ConfigRecord({"classes": self._folder.manifest.labels})
-        answers = self._roster.ask(clients, kind, instruction(to_record(model), number, classes))
-        times = (site_record(reply).get("seconds") for reply in answers.replies.values())
-        worked = sum(seconds for seconds in times if isinstance(seconds, float))
-        self._folder.log(f"Round {number}, {kind}: the clients worked for {worked:.3f} s in all")
-        return answers
+        messages = configure(number, to_record(state.model), classes, self._roster)
+        try:
+            return aggregate(number, noted(self._roster.send_and_receive(messages))), notes
+        except QuorumError as error:
+            self._warn_of(error.failures, number, phase)
+            simulated = self._roster.simulated
+            raise failures.explained(error, number, phase, simulated=simulated) from None
+        except StepError as error:
+            raise RunError(f"round {number}: {error}") from None
 
-    def _judge(
-        self, number: int, phase: str, answers: Answers, rejected: Mapping[int, BadReplyError]
-    ) -> dict[int, Failure]:
-        """Return the failures, or stop the run if too few sound replies are left."""
-        failures = answers.failures | {c: Failure("rejected", str(e)) for c, e in rejected.items()}
-        asked = len(answers.replies) + len(answers.failures)
-        lines = [
-            f"{'client' if self._roster.simulated else 'site'} {client} ({failure.status}): "
-            + failure.reason.removeprefix(f"site {client}: ")
-            for client, failure in sorted(failures.items())
-        ]
+    def _warn_of(self, failed: Mapping[int, Failure], number: int, phase: str) -> None:
         if not self._roster.simulated:
-            for line in lines:
+            for line in failures.lines(failed, simulated=False):
                 self._emit(Event("warning", f"Round {number}, {phase}: {line}"))
-        sound, needed = asked - len(failures), self._roster.needed(asked)
-        if sound >= needed:
-            return failures
-        if any(isinstance(error, NonFiniteError) for error in rejected.values()) and (
-            self._roster.simulated or not answers.failures
-        ):
-            raise RunError(f"training diverged in round {number}; lower lr. {lines[0]}")
-        if not self._roster.simulated:
-            raise RunError(
-                f"round {number} has sound replies from {sound} of {asked} sites, and the quorum "
-                f"is {needed}: {'; '.join(lines)}"
-            )
-        if (first := failures[min(failures)]).code == BAD_INPUT:
-            raise InputError(first.reason)
-        raise RunError(f"round {number}, {phase}: {lines[0]}")
 
     def _elapsed(self) -> float:
         return round(time.monotonic() - self._origin, 3)
-
-
-def _client_rows(
-    number: int, clients: int, result: Aggregate, failures: Mapping[int, Failure]
-) -> list[Row]:
-    rows: list[Row] = [
-        {"round": number, "client": client, "status": "idle", "weight": 0.0}
-        for client in range(clients)
-    ]
-    for client, failure in failures.items():
-        rows[client]["status"] = failure.status
-    for (client, examples, loss, _), weight in zip(result.reports, result.weights, strict=True):
-        rows[client].update(status="ok", examples=examples, adversarial_loss=loss, weight=weight)
-    return rows
-
-
-def _collapsed(replies: list[RecordDict]) -> bool:
-    metrics = [reply.metric_records["metrics"] for reply in replies]
-    shares = [record.get("top-class-share") for record in metrics]
-    return len({str(record.get("top-class")) for record in metrics}) == 1 and (
-        sum(share for share in shares if isinstance(share, float)) >= _COLLAPSED * len(shares)
-    )

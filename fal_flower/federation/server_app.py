@@ -2,30 +2,36 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-import torch
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fal_flower.compute import reproducibly
-from fal_flower.config.identity import run_path
+from clients.borrow import named_trainable
+from fal_flower.assembly import plugins
+from fal_flower.assembly.model import build_checked_model
+from fal_flower.assembly.strategy import build_strategy, check_method
+from fal_flower.config.identity import changed_keys, run_path
+from fal_flower.config.idle import idle_warnings
 from fal_flower.config.parse import paths, validate
 from fal_flower.config.schema import Config
-from fal_flower.errors import InputError
-from fal_flower.events import Emit, Event
-from fal_flower.federation import description
+from fal_flower.data import facts
+from fal_flower.federation.figures import drawing
+from fal_flower.federation.records import findings
 from fal_flower.federation.roster import Roster
 from fal_flower.federation.rounds import Rounds
-from fal_flower.launch.internals import flower_home
-from fal_flower.models.build import build_checked_model
-from fal_flower.recipes import build_recipe, build_strategy
 from fal_flower.runs.folder import open_folder
 from fal_flower.runs.resuming import check_resumable
-from fal_flower.wording import listed
+from fal_flower.support import internals
+from fal_flower.support.compute import reproducibly
+from fal_flower.support.errors import InputError
+from fal_flower.support.events import Emit, Event
+from fal_flower.support.wording import listed
 
 
-def make_server_app(emit: Emit) -> ServerApp:
+def make_server_app(emit: Emit, *, simulated: bool | None = None) -> ServerApp:
+    """Our launcher says that its runs are `simulated`. Flower's says so by the grid it gives."""
     app = ServerApp()
 
     @app.main()
@@ -37,12 +43,18 @@ def make_server_app(emit: Emit) -> ServerApp:
                     f"{key}={path} is a relative path, but Flower runs this app in a folder of "
                     f"its own; give an absolute one, such as $PWD/{path}"
                 )
-        _serve(grid, config, run_path(config, flower_home()), emit)
+        folder = run_path(config, internals.flower_home())
+        if simulated is None and not folder.exists():
+            # Flower passes every key, so the user's own are those that differ from the defaults.
+            for warning in idle_warnings(changed_keys(config), config):
+                emit(Event("warning", warning))
+        in_simulation = internals.is_simulation(grid) if simulated is None else simulated
+        _serve(grid, config, folder, emit, simulated=in_simulation)
 
     return app
 
 
-def _serve(grid: Grid, config: Config, path: Path, show: Emit) -> None:
+def _serve(grid: Grid, config: Config, path: Path, show: Emit, *, simulated: bool) -> None:
     listeners: list[Callable[[Event], None]] = [show]
 
     def emit(event: Event) -> None:
@@ -50,26 +62,29 @@ def _serve(grid: Grid, config: Config, path: Path, show: Emit) -> None:
             listener(event)
 
     known = check_resumable(path, config)
-    roster = Roster(grid, config, emit, known.fingerprints if known else None)
+    roster = Roster(grid, config, emit, known.fingerprints if known else None, simulated=simulated)
     roster.gather()
     sites = [site for _, site in sorted(roster.sites.items())]
-    data = known or description.combine(sites)
+    data = known or facts.combine(sites)
     if config.rho == "auto" and data.image_shape != (1, *[config.image_size or 8] * 2):
         raise InputError("rho is not set, and the sites' images are not the digits; give rho")
-    if not known and (unseen := description.untrained_classes(sites)):
+    if not known and (unseen := facts.untrained_classes(sites)):
         emit(Event("warning", f"No client trains on {listed('test label', unseen)}"))
 
     with reproducibly(config.threads):
         model = build_checked_model(config, data.image_shape, len(data.classes))
-    build_recipe(config, 1, torch.ones(len(data.classes)))  # a broken plug-in fails here, early
-    strategy = build_strategy(config)
-    initial = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
-    parameters = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    for warning in check_method(config, model, len(data.classes)):
+        emit(Event("warning", warning))
+    strategy = build_strategy(config, model, quorum=roster.quorum)
 
-    with open_folder(path, config, data, initial) as folder:
-        listeners.append(folder.log)
+    with (
+        open_folder(path, config, data, strategy.state, partial(findings, config)) as folder,
+        drawing(folder, config) as redraw,
+        plugins.blaming(config),
+    ):
+        listeners += [folder.log, redraw]
         emit(Event("opened", str(path), folder.checkpoint.round, config.rounds))
-        Rounds(config, roster, strategy, folder, parameters, emit).run()
+        Rounds(config, roster, strategy, folder, list(named_trainable(model)), emit).run()
 
 
 def _log(event: Event) -> None:

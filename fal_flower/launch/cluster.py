@@ -6,11 +6,11 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from fal_flower import plugins, siblings
+from fal_flower.assembly import plugins
 from fal_flower.config.schema import Config
-from fal_flower.errors import InputError
-from fal_flower.launch import internals
-from fal_flower.launch.placement import WORKER_ENVIRONMENT, Placement, Plan
+from fal_flower.launch.placement import WORKER_ENVIRONMENT, Allocation, Placement
+from fal_flower.support import internals, siblings
+from fal_flower.support.errors import InputError
 
 _PATIENCE = 20  # seconds; a cluster takes a moment to free what a killed run held
 
@@ -45,19 +45,19 @@ def join(address: str, configs: Sequence[Config], scratch: Path) -> None:
         raise InputError(f"cannot join the Ray cluster at {address}: {error}") from None
 
 
-def plan_on_cluster(config: Config, placement: Placement) -> Plan:
+def allocate_on_cluster(config: Config, placement: Placement) -> Allocation:
     import ray
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     slots = sum(int(node.get("CPU", 0)) // config.threads for node in nodes)
     gpus = sum(int(node.get("GPU", 0)) for node in nodes)
-    plan = placement.plan(config, slots * config.threads, gpus)
-    if plan.workers > slots:
-        raise _no_room(slots, plan, config)
-    return plan
+    allocation = placement.allocate(config, slots * config.threads, gpus)
+    if allocation.workers > slots:
+        raise _no_room(slots, allocation, config)
+    return allocation
 
 
-def wait_for_room(plan: Plan, config: Config) -> None:
+def wait_for_room(allocation: Allocation, config: Config) -> None:
     """Ray would keep actors that do not fit waiting for ever."""
     import ray
 
@@ -65,12 +65,12 @@ def wait_for_room(plan: Plan, config: Config) -> None:
     while True:
         free = ray.available_resources()
         room = free.get("CPU", 0) // config.threads
-        if plan.gpu_share:
-            room = min(room, (free.get("GPU", 0) + 1e-6) // plan.gpu_share)
-        if room >= plan.workers:
+        if allocation.gpu_share:
+            room = min(room, (free.get("GPU", 0) + 1e-6) // allocation.gpu_share)
+        if room >= allocation.workers:
             return
         if time.monotonic() > deadline:
-            raise _no_room(room, plan, config)
+            raise _no_room(room, allocation, config)
         time.sleep(0.5)
 
 
@@ -87,8 +87,8 @@ def check_reachable(address: str) -> None:
         raise InputError(f"no Ray cluster answers at {address}: {error}") from None
 
 
-def _no_room(room: float, plan: Plan, config: Config) -> InputError:
+def _no_room(room: float, allocation: Allocation, config: Config) -> InputError:
     return InputError(
         f"the cluster has room for {room:.0f} workers of threads={config.threads}, not "
-        f"{plan.workers}; lower --workers"
+        f"{allocation.workers}; lower --workers"
     )

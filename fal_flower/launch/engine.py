@@ -15,14 +15,15 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import TextIO
 
-from fal_flower import plugins, siblings
+from fal_flower.assembly import plugins
 from fal_flower.config.parse import validate
-from fal_flower.errors import InputError, RunError
-from fal_flower.events import Event
 from fal_flower.launch.grid import simulate
 from fal_flower.launch.placement import Placement
 from fal_flower.launch.ray_pool import RayPool
 from fal_flower.runs.folder import LOG
+from fal_flower.support import siblings
+from fal_flower.support.errors import InputError, RunError
+from fal_flower.support.events import Event
 
 
 def main() -> None:

@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from fal_flower.compute import reproducibly
+from fal_flower.assembly import plugins
+from fal_flower.assembly.client import build_client
+from fal_flower.assembly.model import build_checked_model
+from fal_flower.assembly.strategy import build_strategy, check_method
 from fal_flower.config.schema import Config
 from fal_flower.data.images import Splits
 from fal_flower.data.shards import classes_of
-from fal_flower.federation.work import build_client
 from fal_flower.launch.placement import Placement
-from fal_flower.models.build import build_checked_model
+from fal_flower.support.compute import reproducibly
 from strategies.sampling import participants
 
 START_SECONDS = {"ray": 14.0, "inline": 5.0}  # mostly imports; measured on two 2.5 GHz cores
@@ -32,10 +34,12 @@ def estimate_seconds(config: Config, shards: list[Splits], placement: Placement)
         placement = Placement(workers=placement.workers)
     classes = classes_of(shards)
     largest = max(shards, key=lambda shard: len(shard.train))
-    build_checked_model(config, largest.train.shape, len(classes))
+    model = build_checked_model(config, largest.train.shape, len(classes))
+    check_method(config, model, len(classes))
+    initial = build_strategy(config, model, quorum=1).state.mean_state
     batch = max(2, min(config.batch_size, len(largest.train)))
     scored = min(2 * batch, len(largest.train))
-    keys = {"validation_share": 0, "local_epochs": 1, "batch_size": batch}
+    keys = {"validation_share": 0, "local_epochs": 1, "local_steps": 0, "batch_size": batch}
 
     def seconds(work: str, examples: int) -> float:
         rows = np.arange(examples) % len(largest.train)
@@ -43,11 +47,12 @@ def estimate_seconds(config: Config, shards: list[Splits], placement: Placement)
 
         def call() -> Any:
             client = build_client(config.model_copy(update=keys), sample, classes, 0, 1)
+            client.take_states(initial, initial)
             return getattr(client, work)(client.get_parameters({}), {"server-round": 1})
 
         return _mean_seconds(call)
 
-    with reproducibly(config.threads):
+    with reproducibly(config.threads), plugins.blaming(config):
         seconds("fit", 2)  # the first call loads kernels
         tiny, one, three = (seconds("fit", count) for count in (2, batch, 3 * batch))
         scoring = seconds("evaluate", scored)
@@ -58,13 +63,14 @@ def estimate_seconds(config: Config, shards: list[Splits], placement: Placement)
         """A small batch costs far more than its share, so count the steps."""
         full, rest = divmod(round(examples * (1 - config.validation_share)), batch)
         last = float(np.interp(rest, [2, batch], step_seconds)) if rest else 0
-        return message + config.local_epochs * (full * step_seconds[1] + last)
+        epochs = config.local_steps / (full + bool(rest) or 1) or config.local_epochs
+        return message + epochs * (full * step_seconds[1] + last)
 
     per_scored = (scoring - message) / (2 * scored)
     train = [training(len(shard.train)) for shard in shards]
     score = [message + per_scored * (len(shard.train) + len(shard.test)) for shard in shards]
 
-    workers = placement.plan_here(config).workers
+    workers = placement.allocate_here(config).workers
     draws = (
         participants(config.clients, config.fraction, seed=config.seed, server_round=number + 1)
         for number in range(_SAMPLED_ROUNDS)

@@ -1,8 +1,8 @@
 """A Flower `Grid` whose nodes are virtual clients, served in this process or by a Ray pool."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from itertools import count
+from itertools import count, groupby
 from typing import NamedTuple, TypeAlias
 
 from flwr.app import Context, Message, MessageType, RecordDict
@@ -11,9 +11,9 @@ from flwr.serverapp import Grid
 from fal_flower.config.schema import Config
 from fal_flower.data.images import Splits
 from fal_flower.data.shards import make_shards
-from fal_flower.events import Emit
-from fal_flower.launch import internals
 from fal_flower.launch.worker import answer
+from fal_flower.support import internals
+from fal_flower.support.events import Emit
 
 
 class Job(NamedTuple):
@@ -23,11 +23,11 @@ class Job(NamedTuple):
     shard: Splits
 
 
-Pool: TypeAlias = Callable[[list[Job]], list[Message]]
+Pool: TypeAlias = Callable[[Iterable[Job]], Iterable[Message]]
 
 
-def in_this_process(jobs: list[Job]) -> list[Message]:
-    return [answer(job.message, job.context, job.shard) for job in jobs]
+def in_this_process(jobs: Iterable[Job]) -> Iterator[Message]:
+    return (answer(job.message, job.context, job.shard) for job in jobs)
 
 
 class VirtualGrid(Grid):
@@ -65,19 +65,20 @@ class VirtualGrid(Grid):
         return range(internals.FIRST_NODE_ID, internals.FIRST_NODE_ID + len(self._shards))
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        jobs = [self._job(message) for message in messages]
-        queries = all(job.message.metadata.message_type == MessageType.QUERY for job in jobs)
-        for reply in (in_this_process if queries else self._pool)(jobs):
-            self._replies[reply.metadata.reply_to_message_id] = reply
-        return [job.message.metadata.message_id for job in jobs]
+        replies = {r.metadata.reply_to_message_id: r for r in self.send_and_receive(messages)}
+        self._replies |= replies
+        return list(replies)
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         return [self._replies.pop(key) for key in message_ids if key in self._replies]
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> Iterable[Message]:
-        return self.pull_messages(self.push_messages(messages))
+    ) -> Iterator[Message]:
+        """Take each message when a worker is free, and yield each reply as it comes."""
+        for kind, group in groupby(messages, lambda message: message.metadata.message_type):
+            pool = in_this_process if kind == MessageType.QUERY else self._pool
+            yield from pool(map(self._job, group))
 
     def context(self, node_id: int = 0, **node_config: int) -> Context:
         return Context(internals.RUN_ID, node_id, {**node_config}, RecordDict(), self._keys)
@@ -96,4 +97,4 @@ def simulate(config: Config, pool: Pool, emit: Emit, shards: list[Splits] | None
 
     grid = VirtualGrid(config, pool, shards)
     with internals.as_server():
-        make_server_app(emit)(grid, grid.context())
+        make_server_app(emit, simulated=True)(grid, grid.context())

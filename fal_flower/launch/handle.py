@@ -12,11 +12,11 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from fal_flower import errors, siblings
 from fal_flower.config.schema import Config
-from fal_flower.events import Emit, Event
 from fal_flower.launch.placement import Placement
 from fal_flower.launch.processes import end_session
+from fal_flower.support import errors, siblings
+from fal_flower.support.events import Emit, Event
 
 _LONGEST_TEMP = 24  # characters; Ray's socket paths beneath it must fit in about 100
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fal_flower.config.schema import Config
-from fal_flower.errors import InputError
+from fal_flower.support.errors import InputError
 
 # glibc would hand each step's tensors back to the kernel, and then fault them in again.
 WORKER_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(2**27), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
@@ -14,7 +14,7 @@ WORKER_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(2**27), "MALLOC_TRIM_THRESHO
 _WORKERS_PER_GPU = 4
 
 
-class Plan(NamedTuple):
+class Allocation(NamedTuple):
     workers: int
     gpu_share: float
 
@@ -43,7 +43,7 @@ class Placement:
                 "--engine inline is one process; drop --workers, --gpu-share and --ray-address"
             )
 
-    def plan(self, config: Config, cpus: int, gpus: int) -> Plan:
+    def allocate(self, config: Config, cpus: int, gpus: int) -> Allocation:
         """Decide how many workers to start on these processors, and each one's share of a GPU."""
         if self.gpu_share and config.device == "cpu":
             raise InputError("--gpu-share cannot be used with device=cpu")
@@ -51,11 +51,11 @@ class Placement:
             asked = "--gpu-share was given" if self.gpu_share else "device=cuda was asked for"
             raise InputError(f"{asked}, but there is no GPU; drop it to run on the CPU")
         if self.engine == "inline":
-            return Plan(1, 0)
+            return Allocation(1, 0)
         fits = min(max(1, cpus // config.threads), config.clients)
         wanted = self.workers and min(self.workers, config.clients)
         if not gpus or config.device == "cpu":
-            return Plan(wanted or fits, 0)
+            return Allocation(wanted or fits, 0)
         room = gpus * (
             math.floor(1 / self.gpu_share + 1e-9) if self.gpu_share else _WORKERS_PER_GPU
         )
@@ -65,11 +65,11 @@ class Placement:
                 f"{gpus} GPU(s) hold {room} workers at this --gpu-share, not {workers}"
             )
         # Ray counts resources in ten-thousandths.
-        return Plan(workers, self.gpu_share or 10_000 // math.ceil(workers / gpus) / 10_000)
+        return Allocation(workers, self.gpu_share or 10_000 // math.ceil(workers / gpus) / 10_000)
 
-    def plan_here(self, config: Config) -> Plan:
+    def allocate_here(self, config: Config) -> Allocation:
         import torch
 
         affinity = getattr(os, "sched_getaffinity", None)
         cpus = len(affinity(0)) if affinity else os.cpu_count() or 1
-        return self.plan(config, cpus, torch.cuda.device_count())
+        return self.allocate(config, cpus, torch.cuda.device_count())

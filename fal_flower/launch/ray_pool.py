@@ -4,19 +4,19 @@ Flower's own actor pool never replaces a dead actor, claims a whole cluster, and
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from flwr.app import Message
 
 from fal_flower.config.schema import Config
-from fal_flower.errors import EngineError
-from fal_flower.events import Emit, Event
 from fal_flower.launch import cluster
 from fal_flower.launch.grid import Job
-from fal_flower.launch.placement import Placement, Plan
+from fal_flower.launch.placement import Allocation, Placement
 from fal_flower.launch.worker import Worker
+from fal_flower.support.errors import EngineError
+from fal_flower.support.events import Emit, Event
 
 
 class RayPool:
@@ -34,7 +34,7 @@ class RayPool:
         self._plugin_folders, self._scratch = plugin_folders, scratch
         self._started = False
         self._actors: list[Any] = []
-        self._hired_for: tuple[Plan, int] | None = None
+        self._hired_for: tuple[Allocation, int] | None = None
         self._shards: dict[int, Any] = {}
 
     def prepare_for(self, config: Config) -> None:
@@ -43,32 +43,34 @@ class RayPool:
         if self._placement.ray_address:
             cluster.check_reachable(self._placement.ray_address)
         else:
-            self._placement.plan_here(config)
+            self._placement.allocate_here(config)
 
-    def __call__(self, jobs: list[Job]) -> list[Message]:
+    def __call__(self, jobs: Iterable[Job]) -> Iterator[Message]:
         if not self._shards:
             self._hire()
         import ray
 
-        # The largest shards go first, so that no worker is left with one at the end.
-        waiting = sorted(jobs, key=lambda job: (len(job.shard.train), -job.client))
-        idle, replies = list(self._actors), []
+        waiting = iter(jobs)
         busy: dict[Any, Any] = {}
+
+        def give_work(actor: Any) -> None:
+            if job := next(waiting, None):
+                if job.client not in self._shards:
+                    self._shards[job.client] = ray.put(job.shard)
+                busy[actor.answer.remote(job.message, job.context, self._shards[job.client])] = (
+                    actor
+                )
+
         try:
-            while waiting or busy:
-                while waiting and idle:
-                    job, actor = waiting.pop(), idle.pop()
-                    if job.client not in self._shards:
-                        self._shards[job.client] = ray.put(job.shard)
-                    shard = self._shards[job.client]
-                    busy[actor.answer.remote(job.message, job.context, shard)] = actor
+            for actor in self._actors:
+                give_work(actor)
+            while busy:
                 (done,), _ = ray.wait(list(busy))
-                idle.append(busy.pop(done))
-                replies.append(ray.get(done))
+                give_work(busy.pop(done))
+                yield ray.get(done)
         except ray.exceptions.RayError as error:
             logging.getLogger(__name__).exception("A Ray worker failed")
             raise EngineError(f"a Ray worker died ({type(error).__name__})") from error
-        return replies
 
     def _hire(self) -> None:
         config, address = self._config, self._placement.ray_address
@@ -76,13 +78,13 @@ class RayPool:
             if address:
                 cluster.join(address, self._configs, self._scratch)
             else:
-                cluster.start_here(self._placement.plan_here(config).workers, self._scratch)
+                cluster.start_here(self._placement.allocate_here(config).workers, self._scratch)
             self._started = True
         if address:
-            plan = cluster.plan_on_cluster(config, self._placement)
+            allocation = cluster.allocate_on_cluster(config, self._placement)
         else:
-            plan = self._placement.plan_here(config)
-        if self._hired_for == (plan, config.threads):
+            allocation = self._placement.allocate_here(config)
+        if self._hired_for == (allocation, config.threads):
             return
         import ray
 
@@ -90,13 +92,15 @@ class RayPool:
             ray.kill(self._actors.pop())
         self._hired_for = None
         if address:
-            cluster.wait_for_room(plan, config)
+            cluster.wait_for_room(allocation, config)
         actor: Any = ray.remote(Worker)
-        # On this machine the plan has already shared out the cores.
+        # On this machine the allocation has already shared out the cores.
         cpus = config.threads if address else 0
-        actor = actor.options(num_cpus=cpus, num_gpus=plan.gpu_share, scheduling_strategy="SPREAD")
+        actor = actor.options(
+            num_cpus=cpus, num_gpus=allocation.gpu_share, scheduling_strategy="SPREAD"
+        )
         folders = [] if address else self._plugin_folders
-        self._actors = [actor.remote(folders) for _ in range(plan.workers)]
-        self._hired_for = plan, config.threads
-        where = f"{plan.gpu_share:g} of a GPU each" if plan.gpu_share else "CPU"
-        self._emit(Event("note", f"Ray workers: {plan.workers} ({where})"))
+        self._actors = [actor.remote(folders) for _ in range(allocation.workers)]
+        self._hired_for = allocation, config.threads
+        where = f"{allocation.gpu_share:g} of a GPU each" if allocation.gpu_share else "CPU"
+        self._emit(Event("note", f"Ray workers: {allocation.workers} ({where})"))

@@ -6,12 +6,12 @@ from typing import Self
 
 from fal_flower.config.identity import run_path
 from fal_flower.config.schema import Config
-from fal_flower.errors import EngineError, RunError
-from fal_flower.events import Emit, Event
 from fal_flower.launch.handle import EngineHandle
 from fal_flower.launch.placement import Placement
 from fal_flower.runs.folder import mark_ended
 from fal_flower.runs.resuming import check_resumable
+from fal_flower.support.errors import EngineError, RunError
+from fal_flower.support.events import Emit, Event
 
 MAX_RESTARTS = 3
 
@@ -41,7 +41,7 @@ class Supervisor:
         if self._placement.engine == "inline":
             from fal_flower.launch.grid import in_this_process, simulate
 
-            self._placement.plan_here(config)
+            self._placement.allocate_here(config)
             simulate(config, in_this_process, emit)
             return path
         restarts = 0

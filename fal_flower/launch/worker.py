@@ -2,8 +2,9 @@
 
 from flwr.app import Context, Message
 
-from fal_flower import plugins, siblings
+from fal_flower.assembly import plugins
 from fal_flower.data.images import Splits
+from fal_flower.support import siblings
 
 
 def answer(message: Message, context: Context, shard: Splits) -> Message:

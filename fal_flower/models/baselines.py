@@ -5,15 +5,15 @@ from torch import Tensor, nn
 from fal_flower.models.layers import Blueprint
 
 
-def nin(plan: Blueprint) -> nn.Module:
+def nin(blueprint: Blueprint) -> nn.Module:
     """Network in Network (Lin et al. 2014), with no ReLU on the logits to hide gradients behind."""
-    plan.require_side(8)
-    channels = plan.shape[0]
+    blueprint.require_side(8)
+    channels = blueprint.shape[0]
 
     def stack(kernel: int, *widths: int) -> list[nn.Module]:
         nonlocal channels
         layers: list[nn.Module] = []
-        for outputs in map(plan.scaled, widths):
+        for outputs in map(blueprint.scaled, widths):
             conv = nn.Conv2d(channels, outputs, kernel, padding=kernel // 2)
             nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
             layers += [conv, nn.ReLU()]
@@ -28,38 +28,43 @@ def nin(plan: Blueprint) -> nn.Module:
         nn.AvgPool2d(3, stride=2, ceil_mode=True),
         nn.Dropout(),
         *stack(3, 192, 192),
-        nn.Conv2d(channels, plan.classes, 1),
+        nn.Conv2d(channels, blueprint.classes, 1),
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
     )
 
 
-def resnet18(plan: Blueprint) -> nn.Module:
+def resnet18(blueprint: Blueprint) -> nn.Module:
     """ResNet-18 (He et al. 2016) for small images: a 3 x 3 stem and no first max-pool."""
-    channels = plan.scaled(64)
-    layers = [_conv(plan, plan.shape[0], channels, 3, 1), nn.ReLU()]
+    channels = blueprint.scaled(64)
+    layers = [_conv(blueprint, blueprint.shape[0], channels, 3, 1), nn.ReLU()]
     for standard, stride in ((64, 1), (128, 2), (256, 2), (512, 2)):
-        outputs = plan.scaled(standard)
-        layers += [_Residual(plan, channels, outputs, stride), _Residual(plan, outputs, outputs, 1)]
+        outputs = blueprint.scaled(standard)
+        layers += [
+            _Residual(blueprint, channels, outputs, stride),
+            _Residual(blueprint, outputs, outputs, 1),
+        ]
         channels = outputs
-    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, plan.classes)]
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, blueprint.classes)]
     return nn.Sequential(*layers, *head)
 
 
 class _Residual(nn.Module):
-    def __init__(self, plan: Blueprint, inputs: int, outputs: int, stride: int) -> None:
+    def __init__(self, blueprint: Blueprint, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.branch = nn.Sequential(
-            _conv(plan, inputs, outputs, 3, stride), nn.ReLU(), _conv(plan, outputs, outputs, 3, 1)
+            _conv(blueprint, inputs, outputs, 3, stride),
+            nn.ReLU(),
+            _conv(blueprint, outputs, outputs, 3, 1),
         )
         same = stride == 1 and inputs == outputs
-        self.shortcut = nn.Identity() if same else _conv(plan, inputs, outputs, 1, stride)
+        self.shortcut = nn.Identity() if same else _conv(blueprint, inputs, outputs, 1, stride)
 
     def forward(self, x: Tensor) -> Tensor:
         total: Tensor = self.branch(x) + self.shortcut(x)
         return total.relu()
 
 
-def _conv(plan: Blueprint, inputs: int, outputs: int, kernel: int, stride: int) -> nn.Module:
+def _conv(blueprint: Blueprint, inputs: int, outputs: int, kernel: int, stride: int) -> nn.Module:
     conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
-    return nn.Sequential(conv, plan.norm(outputs))
+    return nn.Sequential(conv, blueprint.norm(outputs))

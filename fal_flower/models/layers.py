@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from fal_flower.data.images import Shape
-from fal_flower.errors import InputError
+from fal_flower.support.errors import InputError
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    shape: Shape
+    shape: tuple[int, ...]
     classes: int
     width: float = 1.0
     normalization: str = "batch"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from fal_flower.errors import InputError
+from fal_flower.support.errors import InputError
 
 
 class Board:

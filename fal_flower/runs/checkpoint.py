@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from fal_flower.errors import InputError
-from fal_flower.files import replace
+from fal_flower.support.errors import InputError
+from fal_flower.support.files import replace
+from strategies.arrays import Arrays
 
 CHECKPOINT = "checkpoint.safetensors"
 WEIGHT_FILES = {
@@ -21,18 +21,21 @@ WEIGHT_FILES = {
     "best": "best.safetensors",
 }
 
-State = dict[str, NDArray[Any]]
-_GROUPS = ("model", "averaged", "best")
+_GROUPS = ("model", "averaged", "best", "optimizer", "mean_state")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`run` identifies the keys and the data. A model that is not kept is empty."""
+    """`run` identifies the keys and the data. Whatever is not kept is empty."""
 
     run: str
-    model: State
-    averaged: State = field(default_factory=dict)
-    best: State = field(default_factory=dict)
+    model: Arrays
+    averaged: Arrays = field(default_factory=dict)
+    best: Arrays = field(default_factory=dict)
+    optimizer: Arrays = field(default_factory=dict)
+    mean_state: Arrays = field(default_factory=dict)
+    client_states: dict[str, str] = field(default_factory=dict)
+    """The hash of each client's file in `state/`."""
     round: int = 0
     elapsed_seconds: float = 0.0
     best_round: int | None = None
@@ -50,13 +53,13 @@ class Checkpoint:
             for name, array in facts.pop(group).items()
         }
         facts["checksum"] = _checksum(facts, tensors)
-        replace(folder / CHECKPOINT, _encode(tensors, {"checkpoint": json.dumps(facts)}))
+        replace(folder / CHECKPOINT, encode(tensors, {"checkpoint": json.dumps(facts)}))
 
     def write_models(self, folder: Path) -> None:
         models = (self.model, self.averaged, self.best)
         for name, model in zip(WEIGHT_FILES.values(), models, strict=True):
             if model:
-                replace(folder / name, _encode(model))
+                replace(folder / name, encode(model))
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
@@ -79,12 +82,12 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     return Checkpoint(**groups, **facts)
 
 
-def _encode(tensors: State, metadata: dict[str, str] | None = None) -> bytes:
+def encode(tensors: Arrays, metadata: dict[str, str] | None = None) -> bytes:
     # safetensors writes an array's memory as it lies, whatever its strides.
     return save({name: np.asarray(array, order="C") for name, array in tensors.items()}, metadata)
 
 
-def _checksum(facts: dict[str, Any], tensors: State) -> str:
+def _checksum(facts: dict[str, Any], tensors: Arrays) -> str:
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
     for name, array in sorted(tensors.items()):
         digest.update(f"{name} {array.dtype} {array.shape}".encode())

@@ -1,91 +1,96 @@
 """The writer of a run folder.
 
-A round has one commit point. Its rows are appended and synced, and then the checkpoint is
-replaced. Everything else is derived from those, and rebuilt when the folder is opened.
+A round has one commit point. Its rows and its clients' states are synced, and then the checkpoint
+is replaced. Everything else is derived from those, and rebuilt when the folder is opened.
 """
 
 import hashlib
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, TypeAlias
 
 from filelock import FileLock, Timeout
 
-from fal_flower import files
 from fal_flower.config.identity import digest
 from fal_flower.config.parse import to_toml
 from fal_flower.config.schema import Config
-from fal_flower.errors import InputError, RunError, cause
-from fal_flower.events import Event
+from fal_flower.data.facts import DataFacts
 from fal_flower.runs import tables
 from fal_flower.runs.board import Board
-from fal_flower.runs.checkpoint import CHECKPOINT, Checkpoint, State, read_checkpoint
-from fal_flower.runs.manifest import DataFacts, Manifest, library_versions, read_manifest
+from fal_flower.runs.checkpoint import CHECKPOINT, Checkpoint, read_checkpoint
+from fal_flower.runs.manifest import Manifest, library_versions, read_manifest
 from fal_flower.runs.resuming import LOCK, check_resumable
-from fal_flower.runs.tables import Row
+from fal_flower.runs.states import StateFiles
+from fal_flower.runs.tables import CLIENTS, LOGGED, METRICS, Row
+from fal_flower.support import files
+from fal_flower.support.errors import InputError, RunError, cause
+from fal_flower.support.events import Event
+from strategies.arrays import Arrays
+from strategies.step import ServerState
 
 LOG = "run.log"
 
 _LOCK_PATIENCE = 2  # seconds; a run that was just killed takes a moment to let go
-_DRAW_EVERY = 60  # seconds
+
+
+Findings: TypeAlias = Callable[[Checkpoint], dict[str, Any]]
 
 
 class RunFolder:
-    """Made by `open_folder`, which holds the lock."""
+    """Made by `open_folder`, which holds the lock. `findings` gives more of `run.json`."""
 
-    def __init__(self, path: Path, config: Config, data: DataFacts, initial: State) -> None:
-        self.path, self._config = path, config
-        self._metrics, self._clients = (
-            tables.metrics_table(path, config),
-            tables.clients_table(path),
-        )
+    def __init__(
+        self, path: Path, config: Config, data: DataFacts, initial: ServerState, findings: Findings
+    ) -> None:
+        self.path, self._config, self._findings = path, config, findings
+        self._tables = {
+            METRICS: tables.metrics_table(path, config),
+            CLIENTS: tables.clients_table(path),
+            LOGGED: tables.logged_table(path),
+        }
         self._board = Board(path) if config.tensorboard else None
-        self._drawn = time.monotonic()
         self.manifest = Manifest(
             **data.model_dump(include=set(DataFacts.model_fields)),
             versions=library_versions(),
             keys=config.flat() | {"out": ""},
         )
         self.checkpoint = self._recover(initial)
-        done = range(1, self.checkpoint.round + 1)
-        evaluated = dict.fromkeys(filter(config.evaluates, done), 1)
-        last = config.rounds if config.rounds % config.eval_every else None
-        metric_lines = self._metrics.committed(evaluated, optional=last)
-        client_lines = self._clients.committed(dict.fromkeys(done, config.clients))
-        self.last_evaluated = int(metric_lines[-1].split(",")[0]) if metric_lines[1:] else 0
+        self.states = StateFiles(path, self.checkpoint.client_states)
+        self.states.verify()
+        rows = self._committed_rows()
+        self.last_evaluated = int(rows[METRICS][-1]["round"]) if rows[METRICS] else 0
 
         # Nothing was written above this line. `run.json` goes first, to mark the folder as ours.
         self.set_status("running")
         files.replace(path / "config.toml", to_toml(config).encode())
         self.checkpoint.write(path)
-        self._metrics.rewrite(metric_lines)
-        self._clients.rewrite(client_lines)
+        for name, kept in rows.items():
+            self._tables[name].rewrite(kept)
         self.checkpoint.write_models(path)
+        self.states.prune()
         if self._board:
             self._board.restart(tables.read_metrics(path))
 
-    def commit(
-        self, checkpoint: Checkpoint, client_rows: list[Row], metric_rows: list[Row]
-    ) -> None:
-        self._clients.append(client_rows)
-        self._metrics.append(metric_rows)
+    def commit(self, checkpoint: Checkpoint, rows: Mapping[str, list[Row]]) -> None:
+        """Commit a round, with its rows by file and the clients' states as they stand."""
+        for name, added in rows.items():
+            self._tables[name].append(added)
+        checkpoint = replace(checkpoint, client_states=dict(self.states.hashes))
         checkpoint.write(self.path)
         self.checkpoint = checkpoint
         checkpoint.write_models(self.path)
+        self.states.prune()
         self.set_status("running")
-        if metric_rows:
+        if METRICS in rows:
             self.last_evaluated = checkpoint.round
             if self._board:
-                self._board.add(metric_rows)
-            if time.monotonic() - self._drawn > _DRAW_EVERY:
-                self.draw()
+                self._board.add(rows[METRICS])
 
     def set_status(self, status: str, error: str | None = None) -> None:
-        state, config = self.checkpoint, self._config
-        noisy = config.smoothing == "rsa" and state.weight_norm
+        state = self.checkpoint
         update = {
             "status": status,
             "error": error,
@@ -93,35 +98,39 @@ class RunFolder:
             "best_round": state.best_round,
             "collapsed": state.collapsed,
             "weight_norm": state.weight_norm,
-            "gamma_over_weight_norm": config.gamma / (state.weight_norm or 1) if noisy else None,
-            "resolved": config.resolved() | {"alpha": state.alpha, "device": state.device},
         }
-        self.manifest.model_copy(update=update).write(self.path)
-
-    def draw(self) -> None:
-        from fal_flower.plots import draw_gap
-
-        rows = tables.read_metrics(self.path) if self.last_evaluated else []
-        if rows:
-            draw_gap(self.path / "gap.png", rows, self._config)
-        self._drawn = time.monotonic()
+        self.manifest.model_copy(update=update | self._findings(state)).write(self.path)
 
     def log(self, entry: Event | str) -> None:
         with suppress(OSError), (self.path / LOG).open("a", encoding="utf-8") as file:
             print(f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S}", entry, file=file)
 
-    def _recover(self, initial: State) -> Checkpoint:
+    def _committed_rows(self) -> dict[str, list[Row]]:
+        config, done = self._config, range(1, self.checkpoint.round + 1)
+        evaluated = dict.fromkeys(filter(config.evaluates, done), 1)
+        last = config.rounds if config.rounds % config.eval_every else None
+        rows = {
+            METRICS: self._tables[METRICS].committed(evaluated, optional=last),
+            CLIENTS: self._tables[CLIENTS].committed(dict.fromkeys(done, config.clients)),
+        }
+        if (self.path / LOGGED).exists():
+            rows[LOGGED] = self._tables[LOGGED].rows_of(done)
+        return rows
+
+    def _recover(self, initial: ServerState) -> Checkpoint:
         identity = " ".join([digest(self._config), *self.manifest.fingerprints])
         run = hashlib.sha256(identity.encode()).hexdigest()[:32]
         if not (self.path / CHECKPOINT).exists():
-            if self._clients.path.exists():
+            if (self.path / CLIENTS).exists():
                 raise InputError(f"{self.path} has lost its {CHECKPOINT}; restore it to resume")
-            return Checkpoint(run, initial)
+            return Checkpoint(run, initial.model, mean_state=initial.mean_state)
         checkpoint = read_checkpoint(self.path)
         if checkpoint.run != run:
             raise InputError(f"{self.path / CHECKPOINT} belongs to other keys or other data")
-        if _layout(checkpoint.model) != _layout(initial):
+        if _layout(checkpoint.model) != _layout(initial.model):
             raise InputError(f"the model's layers have changed since {self.path} was begun")
+        if _layout(checkpoint.mean_state) != _layout(initial.mean_state):
+            raise InputError(f"the correction's state has changed since {self.path} was begun")
         if checkpoint.round > self._config.rounds:
             raise InputError(
                 f"{self.path} already has {checkpoint.round} rounds, more than "
@@ -131,15 +140,16 @@ class RunFolder:
 
 
 @contextmanager
-def open_folder(path: Path, config: Config, data: DataFacts, initial: State) -> Iterator[RunFolder]:
+def open_folder(
+    path: Path, config: Config, data: DataFacts, initial: ServerState, findings: Findings
+) -> Iterator[RunFolder]:
     """Begin or resume a run, and record in `run.json` how it ends."""
     with _locked(path), _explaining_disk_errors(path):
         check_resumable(path, config)  # another run may have come and gone since the first check
-        folder = RunFolder(path, config, data, initial)
+        folder = RunFolder(path, config, data, initial, findings)
         try:
             with _explaining_disk_errors(path):
                 yield folder
-                folder.draw()
         except BaseException as error:
             folder.log(f"{type(error).__name__}: {error}")
             with suppress(OSError, ValueError):
@@ -147,7 +157,6 @@ def open_folder(path: Path, config: Config, data: DataFacts, initial: State) -> 
                     folder.set_status("failed", cause(error))
                 else:
                     folder.set_status("interrupted")
-                folder.draw()
             raise
         folder.set_status("finished")
 
@@ -180,5 +189,5 @@ def _explaining_disk_errors(path: Path) -> Iterator[None]:
         raise RunError(f"cannot write to {path}: {error.strerror or error}") from error
 
 
-def _layout(model: State) -> dict[str, tuple[int, ...]]:
+def _layout(model: Arrays) -> dict[str, tuple[int, ...]]:
     return {name: array.shape for name, array in model.items()}

@@ -6,11 +6,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
 
-from fal_flower import plugins
-from fal_flower.errors import InputError
-from fal_flower.models.build import build_checked_model
+from fal_flower.assembly import plugins
+from fal_flower.assembly.model import build_checked_model
 from fal_flower.runs.checkpoint import WEIGHT_FILES
 from fal_flower.runs.manifest import read_manifest
+from fal_flower.support.errors import InputError
 
 _WHEN_KEPT = {
     "latest": "",

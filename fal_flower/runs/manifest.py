@@ -6,27 +6,17 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, PositiveInt
+from pydantic import Field
 
 from fal_flower import __version__
 from fal_flower.config.parse import validate
 from fal_flower.config.schema import Config
-from fal_flower.errors import InputError
-from fal_flower.files import replace_json
+from fal_flower.data.facts import DataFacts
+from fal_flower.support.errors import InputError
+from fal_flower.support.files import replace_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST, AUDIT = "run.json", "audit.json"
-
-
-class DataFacts(BaseModel):
-    image_shape: tuple[PositiveInt, PositiveInt, PositiveInt]
-    classes: list[int | str]
-    fingerprints: list[str]
-    heterogeneity: float
-
-    @property
-    def labels(self) -> list[str]:
-        return [str(label) for label in self.classes]
 
 
 class Manifest(DataFacts):
@@ -38,7 +28,7 @@ class Manifest(DataFacts):
     collapsed: bool = False
     weight_norm: float | None = None
     gamma_over_weight_norm: float | None = None
-    resolved: dict[str, Any] = {}
+    resolved: dict[str, Any] = Field(default_factory=dict)
     versions: dict[str, str]
     # Resuming compares against these, since `config.toml` is there for people to edit and rerun.
     keys: dict[str, Any]

@@ -4,10 +4,9 @@ from pathlib import Path
 
 from fal_flower.config.identity import compared_keys
 from fal_flower.config.schema import Config
-from fal_flower.errors import InputError
-from fal_flower.files import PARTIAL
 from fal_flower.runs.manifest import MANIFEST, Manifest, read_manifest
-from fal_flower.schedules import DEPEND_ON_TOTAL
+from fal_flower.support.errors import InputError
+from fal_flower.support.files import PARTIAL
 
 LOCK = ".lock"
 
@@ -31,9 +30,9 @@ def check_resumable(folder: Path, config: Config) -> Manifest | None:
     then, now = compared_keys(old), compared_keys(config)
     if changed := [f"{key}={then[key]} (now {now[key]})" for key in now if then[key] != now[key]]:
         raise InputError(f"{folder} holds a run with {', '.join(changed)}; choose another out")
-    if old.rounds != config.rounds and config.lr_schedule in DEPEND_ON_TOTAL:
+    if old.rounds != config.rounds and (key := config.depends_on_rounds):
         raise InputError(
-            f"{folder} holds a run with rounds={old.rounds}, and lr-schedule={config.lr_schedule} "
+            f"{folder} holds a run with rounds={old.rounds}, and {key} "
             f"depends on that total, so it cannot change; choose another out"
         )
     return manifest

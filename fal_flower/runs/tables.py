@@ -1,19 +1,20 @@
-"""`metrics.csv` and `clients.csv`."""
+"""The run folder's CSV files."""
 
 import csv
+import io
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
-from fal_flower import files
 from fal_flower.config.schema import Config
-from fal_flower.errors import InputError
+from fal_flower.support import files
+from fal_flower.support.errors import InputError
 
 Row: TypeAlias = dict[str, float | str]
 
-METRICS, CLIENTS = "metrics.csv", "clients.csv"
+METRICS, CLIENTS, LOGGED = "metrics.csv", "clients.csv", "logged.csv"
 
 _METRIC_COLUMNS = (
     "round",
@@ -34,42 +35,59 @@ _VALIDATION_COLUMNS = (
     "validation_robust_loss",
 )
 _CLIENT_COLUMNS = ("round", "client", "status", "examples", "adversarial_loss", "weight")
+_LOGGED_COLUMNS = ("round", "client", "name", "value")
 
 
 @dataclass(frozen=True)
 class Table:
-    """A CSV file of numbers and plain words, whose first column is the round."""
+    """A CSV file that grows a round at a time. Its first column is the round."""
 
     path: Path
     columns: Sequence[str]
 
-    def append(self, rows: Iterable[Row]) -> None:
-        lines = [",".join(str(row.get(name, "")) for name in self.columns) + "\n" for row in rows]
-        if lines:
-            files.append(self.path, "".join(lines).encode())
+    def append(self, rows: Sequence[Row]) -> None:
+        if not self.path.exists() and rows:
+            self.rewrite(rows)
+        elif rows:
+            files.append(self.path, self._encode(rows, header=False))
 
-    def committed(self, wanted: Mapping[int, int], optional: int | None = None) -> list[str]:
-        """Return the header and the whole rows of the `wanted` rounds, each with that many rows.
+    def rewrite(self, rows: Iterable[Row]) -> None:
+        files.replace(self.path, self._encode(rows, header=True))
+
+    def rows_of(self, rounds: Iterable[int]) -> list[Row]:
+        """Return the whole rows of these rounds, as text."""
+        text = self.path.read_text("utf-8-sig", "replace") if self.path.exists() else ""
+        whole = text[: text.rfind("\n") + 1]  # what follows the last newline is torn
+        reader, wanted = csv.DictReader(io.StringIO(whole)), set(map(str, rounds))
+        try:
+            rows: list[Row] = [row for row in reader if row.get("round") in wanted]
+        except csv.Error as error:
+            raise InputError(f"{self.path} is damaged: {error}") from None
+        if any(list(row) != list(self.columns) or None in row.values() for row in rows):
+            raise InputError(f"{self.path} is damaged: its columns have changed")
+        return rows
+
+    def committed(self, wanted: Mapping[int, int], optional: int | None = None) -> list[Row]:
+        """Return the rows of the `wanted` rounds, each of which must have that many.
 
         Only the `optional` round may be absent.
         """
-        header = ",".join(self.columns)
-        text = self.path.read_text("utf-8-sig", "replace") if self.path.exists() else ""
-        lines = text.split("\n")[:-1]  # what follows the last newline is torn
-        rounds = {str(number): count for number, count in wanted.items()}
-        rows = [line for line in lines[1:] if line.partition(",")[0] in rounds]
-        found = Counter(row.partition(",")[0] for row in rows)
-        for number, count in rounds.items():
-            if found[number] != count and (found[number] or number != str(optional)):
+        rows = self.rows_of(wanted)
+        counts = Counter(int(row["round"]) for row in rows)
+        for number, count in wanted.items():
+            if (found := counts[number]) != count and (found or number != optional):
                 raise InputError(
-                    f"{self.path} is damaged: round {number} has {found[number]} rows, not {count}"
+                    f"{self.path} is damaged: round {number} has {found} rows, not {count}"
                 )
-        if rows and lines[0] != header:
-            raise InputError(f"{self.path} is damaged: its columns have changed")
-        return [header, *rows]
+        return rows
 
-    def rewrite(self, lines: list[str]) -> None:
-        files.replace(self.path, "".join(f"{line}\n" for line in lines).encode())
+    def _encode(self, rows: Iterable[Row], *, header: bool) -> bytes:
+        text = io.StringIO()
+        writer = csv.DictWriter(text, self.columns, lineterminator="\n")
+        if header:
+            writer.writeheader()
+        writer.writerows(rows)
+        return text.getvalue().encode()
 
 
 def metrics_table(folder: Path, config: Config) -> Table:
@@ -79,6 +97,10 @@ def metrics_table(folder: Path, config: Config) -> Table:
 
 def clients_table(folder: Path) -> Table:
     return Table(folder / CLIENTS, _CLIENT_COLUMNS)
+
+
+def logged_table(folder: Path) -> Table:
+    return Table(folder / LOGGED, _LOGGED_COLUMNS)
 
 
 def read_metrics(folder: Path) -> list[dict[str, float]]:

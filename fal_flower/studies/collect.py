@@ -10,11 +10,11 @@ from pathlib import Path
 import pandas as pd
 
 from fal_flower.config.identity import compared_keys
-from fal_flower.errors import InputError
 from fal_flower.runs.checkpoint import WEIGHT_FILES
 from fal_flower.runs.manifest import AUDIT, MANIFEST, read_manifest
 from fal_flower.runs.tables import METRICS, metrics_table, read_metrics
 from fal_flower.studies.index import SUFFIX, Arm, Index, read_index
+from fal_flower.support.errors import InputError
 
 
 @dataclass(frozen=True)

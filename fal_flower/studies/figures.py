@@ -7,10 +7,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fal_flower.plots import line_style, tidy, whole_ticks
 from fal_flower.studies.collect import Results
 from fal_flower.studies.compare import GAP, TEST, TRAIN
 from fal_flower.studies.index import Arm
+from fal_flower.support.plots import line_style, tidy, whole_ticks
 
 _GAP_LABEL = "Robust gap (points)"
 _MOST_MARKERS = 12

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
-from fal_flower.errors import InputError
-from fal_flower.files import replace_json
+from fal_flower.support.errors import InputError
+from fal_flower.support.files import replace_json
 
 SUFFIX = ".study.json"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 from fal_flower.studies.compare import GAP, TEST, TRAIN
-from fal_flower.wording import duration
+from fal_flower.support.wording import duration
 
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>fal-flower report</title>

@@ -11,10 +11,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fal_flower.config import parse
 from fal_flower.config.identity import run_path
+from fal_flower.config.idle import idle_warnings
 from fal_flower.config.schema import Config
 from fal_flower.config.values import match, suggestion
-from fal_flower.errors import InputError
 from fal_flower.studies.index import Arm, Claim, Index
+from fal_flower.support.errors import InputError
 
 MAX_RUNS = 10_000
 
@@ -42,6 +43,7 @@ class Study:
     configs: dict[str, Config]
     """By run folder, so a config that two arms share is there once. Seed by seed."""
     audit: bool
+    warnings: list[str]
 
 
 def plan_study(path: Path, overrides: Mapping[str, Any], out: Path) -> Study:
@@ -72,7 +74,8 @@ def plan_study(path: Path, overrides: Mapping[str, Any], out: Path) -> Study:
         if name not in names:
             raise InputError(f"a claim names {name!r}, which is no arm{suggestion(name, names, 0)}")
     index = Index(title=study.title or path.stem, arms=[a for a, _ in arms], claims=study.claims)
-    return Study(path.stem, index, configs, study.audit)
+    given = dict.fromkeys([*common, *(key for _, keys in arms for key in keys)])
+    return Study(path.stem, index, configs, study.audit, idle_warnings(given, *configs.values()))
 
 
 def _read(path: Path) -> _StudyFile:

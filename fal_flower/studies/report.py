@@ -8,13 +8,13 @@ from typing import NamedTuple
 import matplotlib
 import pandas as pd
 
-from fal_flower import files
-from fal_flower.errors import InputError
-from fal_flower.plots import save
 from fal_flower.studies import page
 from fal_flower.studies.collect import Results, collect
 from fal_flower.studies.compare import summarise, weigh_claims
 from fal_flower.studies.figures import study_figures
+from fal_flower.support import files
+from fal_flower.support.errors import InputError
+from fal_flower.support.plots import save
 
 PAGE = "report.html"
 

@@ -9,8 +9,6 @@ from fal_flower.config.schema import Config
 from fal_flower.data import sources
 from fal_flower.data.images import Source
 from fal_flower.data.shards import make_shards
-from fal_flower.errors import InputError, RunError, cause
-from fal_flower.events import Emit, Event
 from fal_flower.launch.estimate import START_SECONDS, estimate_seconds
 from fal_flower.launch.placement import Placement
 from fal_flower.launch.supervisor import Supervisor
@@ -18,6 +16,8 @@ from fal_flower.runs.resuming import check_resumable
 from fal_flower.studies.collect import read_audit
 from fal_flower.studies.index import SUFFIX
 from fal_flower.studies.plan import Study
+from fal_flower.support.errors import InputError, RunError, cause
+from fal_flower.support.events import Emit, Event
 
 
 def check_study(study: Study, placement: Placement) -> float:

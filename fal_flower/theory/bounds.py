@@ -10,14 +10,14 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from fal_flower.config.schema import Config
+from fal_flower.data.facts import DataFacts, SiteFacts, combine
 from fal_flower.data.shards import make_shards, take_validation
-from fal_flower.errors import InputError
-from fal_flower.federation.description import Description, combine
 from fal_flower.models.paper import TWO_LAYER_UNITS
-from fal_flower.plots import line_style, save, tidy
-from fal_flower.runs.manifest import DataFacts, read_manifest
+from fal_flower.runs.manifest import read_manifest
 from fal_flower.runs.tables import CLIENTS
-from strategies.sampling import participants
+from fal_flower.support.errors import InputError
+from fal_flower.support.plots import line_style, save, tidy
+from strategies.sampling import participant_count
 from strategies.weighting import auto_alpha, favoured_count
 
 SMOOTHINGS = ("ssa", "rsa", "opsa")
@@ -53,7 +53,7 @@ def slack_ratio(alpha: float, favoured: int, clients: int) -> float:
 
 def setting_of_config(config: Config) -> Setting:
     shards = make_shards(config)
-    sites = [Description.of(shard, client, simulated=True) for client, shard in enumerate(shards)]
+    sites = [SiteFacts.of(shard, client) for client, shard in enumerate(shards)]
     smallest = min(len(take_validation(shard, config, 0)[0]) for shard in shards)
     return _setting(config, combine(sites), smallest, None)
 
@@ -69,7 +69,7 @@ def setting_of_run(folder: Path) -> Setting:
 
 def _setting(config: Config, data: DataFacts, smallest_shard: int, alpha: float | None) -> Setting:
     """`alpha` is what a run found. Before any run, Eq. 9 is taken at equal losses."""
-    count = len(participants(config.clients, config.fraction, seed=0, server_round=1))
+    count = participant_count(config.clients, config.fraction)
     favoured = favoured_count(count, config.favoured_share)
     if config.alpha != "auto":
         alpha = config.alpha

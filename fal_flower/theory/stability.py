@@ -11,19 +11,20 @@ from matplotlib.figure import Figure
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 
-from clients.attacks import PGD
 from clients.scoring import score
+from clients.seeds import stream
 from clients.streams import Streams
+from fal_flower.assembly.client import to_examples
+from fal_flower.assembly.recipe import build_eval_attack
 from fal_flower.config.schema import Config
-from fal_flower.data.images import Images, Splits, stream
+from fal_flower.data.images import Images, Splits
 from fal_flower.data.shards import classes_of, make_shards
-from fal_flower.errors import InputError
-from fal_flower.events import Emit, Event
-from fal_flower.federation.work import to_examples
 from fal_flower.launch.grid import in_this_process, simulate
-from fal_flower.plots import BLUE, GREY, ORANGE, save, tidy, whole_ticks
 from fal_flower.runs.loading import load_model
 from fal_flower.runs.tables import read_metrics
+from fal_flower.support.errors import InputError
+from fal_flower.support.events import Emit, Event
+from fal_flower.support.plots import BLUE, GREY, ORANGE, save, tidy, whole_ticks
 
 _BESIDE = ("loss_gap", "robust_gap", "test_robust_accuracy")
 
@@ -70,7 +71,7 @@ def measure(config: Config, twins: int, control: bool, emit: Emit) -> pd.DataFra
     """Return a row for each twin and evaluated round. A `control` twin has nothing replaced."""
     shards, others = neighbours(config, twins)
     classes = classes_of(shards)
-    attack = PGD(config.radius, config.norm, config.eval_attack_steps)
+    attack = build_eval_attack(config)
 
     def loss(model: nn.Module, images: Images) -> float:
         rng = Streams(config.seed).generator("stability")

@@ -8,10 +8,12 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from clients.attacks import PGD
+from clients.attacks import PGD, NoisyFGSM
+from clients.examples import Examples
 from clients.fast.freezer import Freezer
 from clients.norms import BALLS
 from clients.objectives import CrossEntropy
+from clients.scoring import score
 from fal_flower import load_model
 from fal_flower.models.layers import Blueprint
 from fal_flower.models.paper import small_cnn
@@ -60,6 +62,25 @@ def test_is_as_strong_as_foolbox(trained, digits, norm, rho, peer):
     )
     assert 0.1 < left < clean - 0.1
     assert left <= left_by_peer + 0.01
+
+
+def test_scoring_agrees_with_foolbox(trained, digits):
+    model, (x, y) = load_model(trained), digits[:500]
+    peer = foolbox.attacks.LinfPGD(rel_stepsize=0.25, steps=10, random_start=False)
+    _, x_adv, _ = peer(foolbox.PyTorchModel(model, (0, 1), "cpu"), x, y, epsilons=0.1)
+    right, still_right = (model(images).argmax(1) == y for images in (x, x_adv))
+    ours = score(model, Examples(x, y), PGD(0.1, start="clean"), rng(), 64)
+    assert ours.clean_accuracy == int(right.sum()) / 500
+    assert ours.robust_accuracy == int((right & still_right).sum()) / 500 < ours.clean_accuracy
+    assert ours.robust_loss == pytest.approx(cross_entropy(model(x_adv), y).item(), rel=1e-3)
+
+
+def test_n_fgsm_steps_from_noise_of_twice_the_radius_and_never_projects():
+    x = torch.tensor([[0.5, 0.5, 0.95]]).expand(500, 3)
+    noisy = (x + 0.2 * (2 * torch.rand(500, 3, generator=rng()) - 1)).clamp(0, 1)
+    x_adv = NoisyFGSM(0.1)(lambda v: (v - x).square().sum(), x, rng())
+    torch.testing.assert_close(x_adv, (noisy + 0.1 * (noisy - x).sign()).clamp(0, 1))
+    assert (x_adv - x).abs().max() > 0.29
 
 
 @given(

@@ -12,6 +12,8 @@ import fal_flower as ff
 from clients.examples import Batch
 from clients.streams import Streams
 from clients.training import Trainer
+from fal_flower.assembly.recipe import build_recipe
+from fal_flower.config.parse import load
 from fal_flower.models.layers import Blueprint
 from fal_flower.models.paper import small_cnn
 
@@ -125,6 +127,30 @@ def test_a_batch_of_one_trains_even_with_batchnorm_on_features(digits, examples,
     parameters = fit(client)[0]
     assert sum(seen) == 30 * examples
     assert client.evaluate(parameters, ROUND)[2]["train-clean-accuracy"] == 1
+
+
+def test_adam_with_a_clean_share_and_a_rate_for_each_step_matches_a_plain_loop(data):
+    keys = {"optimizer": "adam", "clean-weight": 0.25, "local-steps": 3, "rounds": 1, "lr": 0.01}
+    config = load(None, keys | {"lr-schedule": "linear", "smoothing": "ssa"})
+    recipe = replace(build_recipe(config, 1, torch.ones(10)), attack=lambda loss, x, rng: 1 - x)
+    model, (x, y) = nn.Sequential(nn.Flatten(), nn.Linear(64, 10)).double(), data[:]
+    twin, data = copy.deepcopy(model), ff.Examples(x := x.double(), y)
+    fit(ff.AdversarialClient(model, recipe, data, data))
+    adam = torch.optim.Adam(twin.parameters(), weight_decay=1e-4)
+    for share in (5 / 6, 3 / 6, 1 / 6):
+        adam.zero_grad()
+        adam.param_groups[0]["lr"] = 0.01 * share
+        (0.75 * cross_entropy(twin(1 - x), y) + 0.25 * cross_entropy(twin(x), y)).backward()
+        adam.step()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+def test_local_steps_run_on_through_fresh_epochs(model, data):
+    sizes = []
+    sgd = ff.LocalSGD(batch_size=8, steps=5)
+    recipe = ff.Recipe(lambda loss, x, rng: sizes.append(len(x)) or x, sgd=sgd)
+    fit(ff.AdversarialClient(model, recipe, data, data))
+    assert sizes == [8, 8, 4, 8, 8]
 
 
 def test_evaluation_never_augments_and_uses_ten_steps(model, data):

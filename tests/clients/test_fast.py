@@ -8,7 +8,7 @@ from torch.nn import functional
 from clients.attacks import input_gradient
 from clients.fast import winograd
 from clients.fast.freezer import Freezer
-from fal_flower.models.build import NETWORKS
+from fal_flower.assembly.model import NETWORKS
 from fal_flower.models.layers import Blueprint
 
 

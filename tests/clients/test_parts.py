@@ -10,7 +10,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from clients.augment import Augment
 from clients.examples import Batch
-from clients.objectives import CalFat, Mart, Trades
+from clients.objectives import BalancedSoftmax, CalFat, Mart, Trades
 from clients.regularisers import AdversarialPenalty, Proximal
 from clients.sgd import LocalSGD, Optimiser
 from clients.smoothing import (
@@ -36,6 +36,13 @@ def test_mart():
     expected = -log(0.1) - log(1 - 0.6) + 5 * (1 - 0.5) * KL
     torch.testing.assert_close(Mart().outer(nn.Identity(), Z, Z_ADV, Y), expected)
     assert Mart().outer(nn.Identity(), Z, 1000 * Z_ADV, Y).isfinite()
+
+
+def test_balanced_softmax_shifts_both_halves():
+    objective = BalancedSoftmax(torch.tensor([4, 2, 0]))
+    expected = -log(0.4 / (0.4 + 1.2 + 0.3))
+    torch.testing.assert_close(objective.inner(nn.Identity(), Z, Y)(Z_ADV), expected)
+    torch.testing.assert_close(objective.outer(nn.Identity(), Z, Z_ADV, Y), expected)
 
 
 def test_calfat_counts_an_absent_class_once():

@@ -5,9 +5,14 @@ import re
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+from flwr.app import ArrayRecord, Error, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
 
 import fal_flower
+from fal_flower.config.parse import load
 from fal_flower.launch.grid import VirtualGrid
 from tests.helpers import ROOT, cli, flower_environment, outcome, rows
 
@@ -45,15 +50,81 @@ def test_a_strangers_plugin_is_imported_only_with_trust(train):
     assert cli("audit", folder, "--trust").returncode == 0
 
 
-def test_an_objective(train):
-    assert outcome(train(objective="my_parts:HalfClean"))[0] != outcome(train())[0]
+def weights(folder):
+    return fal_flower.load_model(folder).state_dict()
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"objective": "my_parts:HalfClean"}, {"clean_weight": 0.5}),
+        ({"attack": "my_parts:fgsm", "rho": 0}, {"attack": "none", "rho": 0}),
+        (
+            {"optimizer": "my_parts:adamw", "plugin_options": {"optimizer": {"decay": 0}}},
+            {"optimizer": "adam", "weight_decay": 0},
+        ),
+    ],
+)
+def test_a_part_gives_what_its_built_in_twin_does(train, theirs, ours):
+    found, expected = (weights(train(**keys, model="two-layer")) for keys in (theirs, ours))
+    torch.testing.assert_close(found, expected)
+    assert not torch.allclose(
+        *(w["hidden.weight"] for w in (found, weights(train(model="two-layer"))))
+    )
+
+
+def test_feddyn(train):
+    keys = {"model": "two-layer", "strategy": "vfal", "rounds": 1}
+    plain, start = (
+        weights(train(**keys, **more)) for more in ({"proximal_mu": 0.01}, {"lr": 1e-30})
+    )
+    keys |= {"correction": "feddyn:FedDyn"}
+    # In round 1 it is FedProx, and then the server takes the round's step again.
+    torch.testing.assert_close(weights(train(**keys)), {n: 2 * plain[n] - start[n] for n in plain})
+    keys |= {"fraction": 0.67}
+    folder = train(**keys | {"rounds": 3, "out": train(**keys)})
+    assert outcome(folder) == outcome(train(**keys | {"rounds": 3}))
+    logged = rows(folder, "logged.csv")
+    assert [(row["round"], row["name"]) for row in logged] == [(n, "distance") for n in "112233"]
+
+
+def test_the_geometric_median(train):
+    from geometric import geometric_median
+
+    models = [{"w": np.float32(point)} for point in ([0, 1], [0, -1], [1, 0], [-1, 0], [500, 0])]
+    assert abs(geometric_median(30)(None, models, np.full(5, 0.2))[0]["w"][0]) < 1
+    folder = train(aggregator="geometric:geometric_median", strategy="vfal", rounds=1)
+    assert len({row["weight"] for row in rows(folder, "clients.csv")}) == 3
+    assert [(row["client"], row["name"]) for row in rows(folder, "logged.csv")] == [
+        ("", "farthest")
+    ]
+
+
+@pytest.mark.usefixtures("messages")
+def test_a_client_of_your_own_that_only_trains(tiny):
+    client = ClientApp()
+
+    @client.train()
+    def add_one(message, context):
+        arrays = ArrayRecord([message.content["arrays"].to_numpy_ndarrays()[0] + 1])
+        metrics = MetricRecord({"num-examples": 9, "adversarial-loss": 1.0})
+        return Message(RecordDict({"arrays": arrays, "metrics": metrics}), reply_to=message)
+
+    def pool(jobs):
+        for job in jobs:
+            try:
+                yield client(job.message, job.context)
+            except ValueError as error:  # as Flower's runtime does
+                yield Message(Error(2, str(error)), reply_to=job.message)
+
+    grid = VirtualGrid(load(None, tiny), pool)
+    result = fal_flower.SlackFedAvg().start(grid, ArrayRecord([np.zeros(1)]), num_rounds=2)
+    assert result.arrays.to_numpy_ndarrays() == [2]
 
 
 @pytest.mark.usefixtures("messages")
 def test_the_strategy_and_a_client_in_another_flower_app(tiny, capsys):
     import my_app
-
-    from fal_flower.config.parse import load
 
     def pool(jobs):
         return [my_app.client_app(job.message, job.context) for job in jobs]

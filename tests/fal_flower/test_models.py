@@ -2,10 +2,10 @@ import pytest
 import torch
 from torch import nn
 
+from fal_flower.assembly.model import build_checked_model
 from fal_flower.config.parse import validate
 from fal_flower.config.schema import MODELS
-from fal_flower.errors import InputError
-from fal_flower.models.build import build_checked_model
+from fal_flower.support.errors import InputError
 
 
 def build(shape=(3, 32, 32), classes=10, **keys):

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from flwr.app import ConfigRecord, Error, Message, MetricRecord, RecordDict
 
-from strategies.fedavg import SlackFedAvg, VanillaFedAvg, WeightedFedAvg, mean_scores
+from clients.seeds import seed_sequence
+from strategies.fedavg import SlackFedAvg, VanillaFedAvg, WeightedFedAvg
 from strategies.replies import to_record
 from strategies.sampling import participants
 
@@ -23,6 +24,12 @@ def one_round(strategy, *contents):
     sent = strategy.configure_train(1, to_record(MODEL), ConfigRecord(), GRID)
     replies = [Message(content, reply_to=m) for content, m in zip(contents, sent, strict=True)]
     return strategy.aggregate_train(1, replies)
+
+
+def evaluation(strategy, *contents):
+    sent = strategy.configure_evaluate(1, to_record(MODEL), ConfigRecord(), GRID)
+    replies = [Message(content, reply_to=m) for content, m in zip(contents, sent, strict=True)]
+    return strategy.aggregate_evaluate(1, replies)
 
 
 @pytest.mark.usefixtures("messages")
@@ -78,6 +85,7 @@ def test_a_rule_whose_weights_are_wrong_is_refused(weights):
         WeightedFedAvg(lambda _: weights).combine(MODEL, {0: update(0, 1), 1: update(1, 2)})
 
 
+@pytest.mark.usefixtures("messages")
 def test_scores_are_unweighted_means_with_their_gaps():
     def scores(examples, train, test):
         figures = {"num-examples": examples}
@@ -86,10 +94,25 @@ def test_scores_are_unweighted_means_with_their_gaps():
             figures[f"{split}-robust-loss"] = 2 - accuracy
         return RecordDict({"metrics": MetricRecord(figures)})
 
-    replies = {0: scores(1, 1.0, 0.5), 1: scores(99, 0.5, 0.5), 2: scores(1, 1.5, 0.5)}
-    means, rejected = mean_scores(replies, ["train", "test"])
+    means = evaluation(VanillaFedAvg(), scores(1, 1.0, 0.5), scores(99, 0.5, 0.5))
     assert (means["robust-gap"], means["loss-gap"], means["clients-evaluated"]) == (0.25, 0.25, 2)
-    assert list(rejected) == [2]
+    with pytest.raises(RuntimeError, match=r"1\.5, which is impossible"):
+        evaluation(VanillaFedAvg(), scores(1, 1.0, 0.5), scores(1, 1.5, 0.5))
+
+
+@pytest.mark.usefixtures("messages")
+def test_an_ordinary_flower_client_serves_where_no_loss_is_needed():
+    def plain(value):
+        arrays = to_record(MODEL | {"w": np.float32([value, 1])})
+        return RecordDict({"model": arrays, "figures": MetricRecord({"num-examples": 9})})
+
+    def scores(accuracy):
+        return RecordDict({"figures": MetricRecord({"num-examples": 9, "accuracy": accuracy})})
+
+    assert one_round(VanillaFedAvg(), plain(1), plain(2))[0]["w"].numpy().tolist() == [1.5, 1]
+    assert evaluation(VanillaFedAvg(), scores(0.5), scores(1.0))["accuracy"] == 0.75
+    with pytest.raises(RuntimeError, match="adversarial-loss"):
+        one_round(SlackFedAvg(), plain(1), plain(2))
 
 
 def test_participants_depend_on_the_seed_and_round():
@@ -100,3 +123,5 @@ def test_participants_depend_on_the_seed_and_round():
     assert draws[0] not in draws[2:]
     assert {len(draw) for draw in draws} == {3}
     assert len(participants(10, 0.01, seed=0, server_round=1)) == 1
+    stream = np.random.default_rng(seed_sequence(0, "participants", 1))
+    assert draws[0] == sorted(stream.permutation(10)[:3])

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 from flwr.app import Array, ArrayRecord, RecordDict
 
-from strategies.replies import BadReplyError, check_update, to_record, to_state
+from strategies.replies import BadReplyError, read_arrays, to_arrays, to_record
 
 MATRIX = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
 @pytest.mark.parametrize("array", [MATRIX, MATRIX.T, np.array(7), np.zeros((0, 2)), MATRIX > 2])
 def test_an_array_comes_back_as_it_was(array):
-    np.testing.assert_array_equal(to_state(to_record({"w": array}))["w"], array, strict=True)
+    np.testing.assert_array_equal(to_arrays(to_record({"w": array}))["w"], array, strict=True)
 
 
 def pickled():
@@ -26,4 +26,4 @@ def pickled():
 def test_torn_or_pickled_bytes_are_refused(data):
     record = ArrayRecord({"w": Array("float32", (2, 3), "numpy.ndarray", data)})
     with pytest.raises(BadReplyError, match="cannot be read"):
-        check_update(RecordDict({"arrays": record}), {"w": MATRIX})
+        read_arrays(RecordDict({"arrays": record}), "arrays", {"w": MATRIX})

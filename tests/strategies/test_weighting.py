@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from strategies import weighting
-from strategies.mean import weighted_mean
+from strategies.arrays import weighted_mean
 from strategies.weighting import Report, Slack
 
 RULES = [

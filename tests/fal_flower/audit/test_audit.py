@@ -17,7 +17,7 @@ from fal_flower.audit.masking import Probes
 from fal_flower.audit.report import Options, audit_run
 from fal_flower.audit.search import Search, predict
 from fal_flower.audit.verdict import judge, share
-from fal_flower.errors import InputError
+from fal_flower.support.errors import InputError
 from tests.helpers import cli
 
 QUICK = {"restarts": 1, "device": "cpu"}

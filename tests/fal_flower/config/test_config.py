@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from fal_flower.config.identity import digest, run_path
 from fal_flower.config.parse import PRESETS, load, split_words, to_toml, validate
 from fal_flower.config.schema import KEYS, Config
-from fal_flower.errors import InputError
+from fal_flower.support.errors import InputError
 from tests.generated import expected_texts
 
 

@@ -16,7 +16,7 @@ from scipy.io import savemat
 from torchvision import datasets
 
 from fal_flower.data.named import read_named
-from fal_flower.errors import InputError
+from fal_flower.support.errors import InputError
 from tests.fal_flower.data.test_readers import idx
 
 X = np.random.default_rng(0).integers(256, size=(4, 3, 32, 32), dtype=np.uint8)

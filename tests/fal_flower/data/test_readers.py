@@ -13,7 +13,7 @@ from PIL import Image
 from scipy.io import savemat
 
 from fal_flower.data import sources
-from fal_flower.errors import InputError
+from fal_flower.support.errors import InputError
 
 X = np.random.default_rng(0).integers(256, size=(6, 9, 12, 3), dtype=np.uint8)
 Y = np.array([0, 0, 1, 1, 2, 2])

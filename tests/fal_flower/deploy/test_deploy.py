@@ -12,9 +12,9 @@ from cryptography.x509.verification import PolicyBuilder, Store
 from fal_flower.config.parse import load, validate
 from fal_flower.deploy.bundle import write_federation
 from fal_flower.deploy.credentials import make_node_key
-from fal_flower.errors import InputError
+from fal_flower.support.errors import InputError
 from tests.fal_flower.deploy.federation import deployed
-from tests.helpers import free_port, outcome
+from tests.helpers import STATEFUL, free_port, outcome
 
 PLUGIN = """
 def by_number():
@@ -28,8 +28,9 @@ def write(host="fl.example.org", public_keys=None, **keys):
     return target
 
 
+@pytest.mark.slow
 def test_three_real_supernodes_give_the_bytes_of_the_simulation(train, tiny):
-    keys = {"rounds": 1, "strategy": "sfal", "train-size": 100, "image-size": 9}
+    keys = {"rounds": 2, "train-size": 100, "image-size": 9} | STATEFUL
     with deployed(tiny | keys, "127.0.0.1", free_port()) as federation:
         shutil.copytree("federation/site-0", "federation/stranger")
         Path("federation/stranger/key").write_bytes(make_node_key().private)
@@ -41,7 +42,7 @@ def test_three_real_supernodes_give_the_bytes_of_the_simulation(train, tiny):
         for site in range(3):
             federation.start_site(site, PORT=str(free_port()))
         federation.start("run", "operator/run.sh").wait(400)
-        assert "Round 1/1" in federation.said("run")
+        assert "Round 2/2" in federation.said("run")
         assert stranger.wait(60) != 0
         assert "Failed to activate SuperNode" in federation.said("stranger")
     assert outcome(federation.out) == outcome(train(**keys))

@@ -10,15 +10,16 @@ from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 
 import fal_flower
+from clients.attacks import NoisyFGSM
 from clients.streams import Streams
+from fal_flower.assembly.model import build_model
+from fal_flower.assembly.recipe import build_recipe
+from fal_flower.assembly.schedules import lr_share
 from fal_flower.config.parse import load
 from fal_flower.data.shards import make_shards
-from fal_flower.errors import InputError, RunError
 from fal_flower.launch.grid import VirtualGrid, in_this_process, simulate
-from fal_flower.models.build import build_model
-from fal_flower.recipes import build_recipe
-from fal_flower.schedules import lr_factor
-from tests.helpers import outcome, rows
+from fal_flower.support.errors import InputError, RunError
+from tests.helpers import STATEFUL, outcome, rows
 
 
 def facts(folder):
@@ -84,27 +85,35 @@ def test_no_slack_is_vfal_and_no_noise_is_ssa(train):
 
 
 def test_shuffled_replies_change_nothing(train, monkeypatch):
-    expected, pull = outcome(train()), VirtualGrid.pull_messages
+    expected, exchange = outcome(train(**STATEFUL)), VirtualGrid.send_and_receive
     rng = random.Random(1)
-    monkeypatch.setattr(VirtualGrid, "pull_messages", lambda *a: rng.sample(pull(*a), 3))
-    assert outcome(train()) == expected
+
+    def shuffled(*arguments, **options):
+        return sorted(exchange(*arguments, **options), key=lambda _: rng.random())
+
+    monkeypatch.setattr(VirtualGrid, "send_and_receive", shuffled)
+    assert outcome(train(**STATEFUL)) == expected
 
 
-def test_every_key_has_an_effect(train):
-    changes = """
-        seed=1 train-size=90 image-size=9 validation-share=0.2 fraction=0.67 partition=iid
-        shared-percent=1 model=shallow-cnn model=two-layer model=nin model=resnet18
-        normalization=group norm=l2 norm=l1 attack=fast attack-steps=1 rho-warmup=2 smoothing=awp
-        gamma=1 noise-samples=2 shared-attack=true objective=trades objective=mart objective=calfat
-        proximal-mu=1 adversarial-penalty=1 augment=crop augment=flip augment=crop-flip alpha=auto
-        strategy=drift strategy=inverse-drift lr-schedule=inverse lr-schedule=step momentum=0
-        weight-decay=0 precision=bf16 batch-size=16
-    """
-    seen = {outcome(train())[0]["model.safetensors"]: "the defaults"}
-    for change in changes.split():
-        key, value = change.split("=")
-        model = outcome(train(**{key: value}))[0]["model.safetensors"]
-        assert seen.setdefault(model, change) == change
+def test_the_app_runs_through_the_strategy_that_is_exported(train, monkeypatch):
+    calls = []
+    steps = ["configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate"]
+    for name in steps:
+
+        def spy(*arguments, name=name):
+            calls.append(name)
+            return getattr(fal_flower.WeightedFedAvg, name)(*arguments)
+
+        monkeypatch.setattr(fal_flower.SlackFedAvg, name, spy)
+    train(rounds=1)
+    assert calls == steps
+
+
+def test_updates_that_lie_on_a_disk_give_the_same_bytes(train, monkeypatch):
+    keys = STATEFUL | {"aggregator": "median", "clip_norm": 0.1}
+    expected = outcome(train(**keys))
+    monkeypatch.setattr("fal_flower.federation.spool._IN_MEMORY", 1)
+    assert outcome(train(**keys)) == expected
 
 
 def test_the_attacks_and_schedules_that_keys_name():
@@ -114,8 +123,16 @@ def test_the_attacks_and_schedules_that_keys_name():
     assert attack(rho_warmup=4) == fal_flower.PGD(0.025)
     assert attack(attack="fast", objective="trades") == fal_flower.PGD(0.1, steps=1, step_size=1.25)
     assert {attack(objective=name).start for name in ("trades", "mart", "calfat")} == {"near"}
-    assert [lr_factor("step", t, 4) for t in (1, 2, 3, 4)] == [1, 1, 0.1, 0.01]
-    assert [lr_factor("cosine", t, 3) for t in (1, 2, 3)] == pytest.approx([1, 0.75, 0.25])
+    assert attack(attack="n-fgsm", attack_step_size=0.5) == NoisyFGSM(0.1, 0.5)
+    assert attack(attack="none").rho == 0
+
+    def shares(schedule, rounds, warmup=0):
+        return [lr_share(schedule, warmup, rounds, t + 1, 0.5) for t in range(rounds)]
+
+    assert shares("step", 4) == [1, 1, 0.1, 0.01]
+    assert shares("cosine", 3) == pytest.approx([1, 0.75, 0.25])
+    assert shares("linear", 4) == [7 / 8, 5 / 8, 3 / 8, 1 / 8]
+    assert shares("inverse", 4, warmup=0.5) == [0.25, 0.75, 1, 0.5]
 
 
 def test_the_moving_average_follows_its_formula(train):

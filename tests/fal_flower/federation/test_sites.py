@@ -8,11 +8,11 @@ import pytest
 from flwr.app import Context, Error, Message, RecordDict
 
 from fal_flower.config.parse import load
-from fal_flower.errors import InputError, RunError
 from fal_flower.federation import client_app
 from fal_flower.federation.server_app import make_server_app
-from fal_flower.launch.internals import set_message_id
-from tests.helpers import rows
+from fal_flower.support.errors import InputError, RunError
+from fal_flower.support.internals import set_message_id
+from tests.helpers import STATEFUL, outcome, rows
 
 pytestmark = pytest.mark.usefixtures("messages")
 
@@ -89,13 +89,13 @@ def test_only_the_documented_figures_leave_a_site(sites):
 
     def record(reply, message):
         for key, entries in reply.content.items():
-            names.update([key] if key == "arrays" else entries)
+            names.update([key] if key in ("arrays", "state") else entries)
         if "description" in reply.content["site"]:
             names.update(json.loads(reply.content["site"]["description"]))
         return reply
 
     sites.faults = {(0, 0): record, (0, 1): record}
-    sites.run(rounds=1, strategy="drift")
+    sites.run(rounds=1, strategy="drift", correction="scaffold")
     page = (Path(__file__).parents[3] / "docs/deployment.md").read_text()
     short = {name.removeprefix("train-").removeprefix("test-") for name in names - {"description"}}
     assert len(short) > 15
@@ -148,6 +148,30 @@ def test_a_site_that_returns_rejoins_unless_its_data_has_changed(sites):
     sites.offline, sites.faults = {2: {2}}, {(0, 4): change_data}
     statuses = [row["status"] for row in sites.run(rounds=4) if row["client"] == "2"]
     assert statuses == ["ok", "absent", "ok", "rejected"]
+
+
+def test_a_site_that_restarts_as_a_new_node_keeps_its_state(sites):
+    sites.run(rounds=3, **STATEFUL)
+    expected, sites.out, listen = outcome(sites.out), Path.cwd() / "again", sites.listen
+
+    def restart_after_round_one(event):
+        listen(event)
+        if (event.kind, event.done) == ("round", 1):
+            sites.nodes[90] = sites.nodes.pop(72)
+
+    sites.listen = restart_after_round_one
+    sites.run(rounds=3, **STATEFUL)
+    assert 90 in sites.nodes
+    assert outcome(sites.out) == expected
+
+
+def test_a_node_cannot_make_a_deployment_a_simulation(sites):
+    """In a simulation, one failure would stop the run, and no message would expire."""
+    for number, node in enumerate(sites.nodes):
+        sites.nodes[node] = {"partition-id": number, "num-partitions": 3}
+    sites.faults = {(1, 1): crash}
+    assert [row["status"] for row in sites.run(rounds=1)] == ["ok", "failed", "ok"]
+    assert set(sites.sent) == {(3600, 3600)}
 
 
 def test_below_the_quorum_the_run_stops_and_can_resume_without_a_site(sites):

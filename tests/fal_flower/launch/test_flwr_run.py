@@ -30,6 +30,7 @@ def flwr_run(tmp_path):
     kill_flower(home)
 
 
+@pytest.mark.slow
 def test_it_resumes_to_the_same_bytes_and_refuses_a_wrong_node_count(flwr_run, train, tiny):
     folder = train(rounds=1)
     keys = tiny | {"out": str(folder), "rho": "1/20"}

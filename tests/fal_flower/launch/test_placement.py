@@ -5,8 +5,8 @@ import torch
 
 import fal_flower
 from fal_flower.config.parse import load
-from fal_flower.errors import InputError
 from fal_flower.launch.placement import Placement
+from fal_flower.support.errors import InputError
 from tests.helpers import outcome, rows
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -25,7 +25,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
     ],
 )
 def test_workers_and_their_gpu_shares(options, keys, cpus, gpus, expected):
-    assert Placement(**options).plan(load(None, keys), cpus, gpus) == expected
+    assert Placement(**options).allocate(load(None, keys), cpus, gpus) == expected
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_workers_and_their_gpu_shares(options, keys, cpus, gpus, expected):
 )
 def test_impossible_placements(options, keys, gpus, message):
     with pytest.raises(InputError, match=message):
-        Placement(**options).plan(load(None, keys), 8, gpus)
+        Placement(**options).allocate(load(None, keys), 8, gpus)
 
 
 def test_a_dead_cluster_address_is_refused_at_once():

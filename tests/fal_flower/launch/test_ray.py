@@ -15,6 +15,7 @@ import pytest
 
 from tests.helpers import (
     COMMAND,
+    STATEFUL,
     cli,
     living,
     log_has,
@@ -25,7 +26,7 @@ from tests.helpers import (
     words,
 )
 
-LONG = {"rounds": 24, "ema-decay": 0.5, "validation-share": 0.2, "fraction": 0.67}
+LONG = {"rounds": 24, "ema-decay": 0.5, "validation-share": 0.2, "fraction": 0.67} | STATEFUL
 
 PLUGINS = """
 import os
@@ -37,6 +38,10 @@ def raises():
 
 def dies():
     return lambda *_: os.kill(os.getpid(), 9)
+
+def exits():
+    import sys
+    return lambda *_: sys.exit(0)
 """
 
 
@@ -45,11 +50,12 @@ def status(folder):
 
 
 def test_the_same_bytes_on_any_number_of_workers_beside_a_users_clients_py(train, tiny):
-    expected = outcome(train())
+    keys = STATEFUL | {"fraction": 0.67, "rounds": 3}
+    expected = outcome(train(**keys))
     for name in ("clients.py", "strategies.py"):
         Path(name).write_text("raise SystemExit('the wrong module')")
     for workers in (1, 2):
-        arguments = [*words(tiny), f"out=ray-{workers}", "--workers", workers]
+        arguments = [*words(tiny | keys), f"out=ray-{workers}", "--workers", workers]
         result = cli("run", *arguments, env=os.environ | {"PYTHONPATH": "."})
         assert result.returncode == 0, result.stderr
         assert outcome(Path(f"ray-{workers}")) == expected
@@ -57,6 +63,7 @@ def test_the_same_bytes_on_any_number_of_workers_beside_a_users_clients_py(train
         assert "INFO" not in result.stdout + result.stderr
 
 
+@pytest.mark.slow
 def test_a_run_survives_ctrl_c_kill_9_and_a_killed_worker(train, tiny):
     out = Path("out")
     arguments = ["run", *words(tiny | LONG), "out=out", "--workers", 2]
@@ -116,6 +123,28 @@ def test_an_exception_in_a_client_ends_the_run_with_its_cause(tiny):
     assert status(Path("out")) == "failed"
 
 
+@pytest.mark.parametrize(
+    ("key", "engine"), [("smoothing", "ray"), ("smoothing", "inline"), ("aggregator", "inline")]
+)
+def test_a_plugin_that_exits_fails_the_run(tiny, key, engine):
+    Path("mine.py").write_text(PLUGINS)
+    arguments = [*words(tiny), f"{key}=mine:exits", "out=out", "--workers", 1, "--engine", engine]
+    result = cli("run", *arguments)
+    assert (result.returncode, status(Path("out"))) == (1, "failed")
+    assert f"it called sys.exit(0) (in {key}=mine:exits)" in result.stderr
+    assert "Restarting" not in result.stderr
+
+
+@pytest.mark.parametrize("engine", ["inline", pytest.param("ray", marks=pytest.mark.slow)])
+def test_a_closed_terminal_marks_the_run_interrupted(tiny, engine):
+    process = start("run", *words(tiny), "rounds=9999", "out=out", "--engine", engine)
+    wait_for(lambda: log_has(Path("out"), "Round 1/"))
+    process.send_signal(signal.SIGHUP)
+    process.communicate()
+    assert (process.returncode, status(Path("out"))) == (130, "interrupted")
+
+
+@pytest.mark.slow
 def test_restarts_are_bounded(tiny, monkeypatch):
     import fal_flower
 
@@ -138,6 +167,7 @@ def test_a_local_run_connects_to_loopback_alone(tiny):
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
+@pytest.mark.slow
 def test_a_disk_that_really_fills(train, tiny):
     keys = {"rounds": 20, "clients": 12, "model": "two-layer", "width": 0.001}
     run = " ".join([*COMMAND, "run", *words(tiny | keys), "--engine inline out=disk/run"])

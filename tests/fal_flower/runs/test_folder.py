@@ -10,14 +10,15 @@ import pytest
 from filelock import FileLock
 
 import fal_flower
-from fal_flower.errors import InputError, RunError
-from tests.helpers import outcome, rows
+from fal_flower.support.errors import InputError, RunError
+from tests.helpers import STATEFUL, outcome, rows
 
 RICH = {"ema_decay": 0.5, "validation_share": 0.2, "fraction": 0.67, "lr_schedule": "inverse"}
 
 
 def snapshot(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".lock"}
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path.name: path.read_bytes() for path in files}
 
 
 @pytest.fixture
@@ -44,16 +45,27 @@ def test_the_folder_and_its_config_can_be_run_again(train):
     assert 'model = "auto"' in (folder / "config.toml").read_text()
 
 
-def test_extending_equals_having_asked_at_the_start(train):
-    folder = train(**RICH, rounds=3)
+@pytest.mark.parametrize("keys", [RICH, RICH | STATEFUL])
+def test_extending_equals_having_asked_at_the_start(train, keys):
+    folder = train(**keys, rounds=3)
     assert [row["round"] for row in rows(folder, "metrics.csv")] == ["2", "3"]
-    assert outcome(train(**RICH, rounds=5, out=folder)) == outcome(train(**RICH, rounds=5))
+    assert outcome(train(**keys, rounds=5, out=folder)) == outcome(train(**keys, rounds=5))
+
+
+def test_a_clients_state_is_never_lost_in_silence(train, refuses):
+    folder = train(**STATEFUL)
+    first, *others = sorted((folder / "state").iterdir())
+    assert len(others) == 2
+    first.write_bytes(others[0].read_bytes())
+    refuses(folder, "the state of client 0, is missing or damaged", **STATEFUL, rounds=3)
+    first.unlink()
+    refuses(folder, "the state of client 0, is missing or damaged", **STATEFUL, rounds=3)
 
 
 def test_a_fault_at_any_write_costs_at_most_the_round_in_flight(train, monkeypatch, tmp_path):
     """Fail each sync in turn, as a full disk does, with half of the file written."""
-    monkeypatch.setattr("fal_flower.plots.draw_gap", lambda *_: None)
-    keys = RICH | {"eval_every": 1, "model": "two-layer"}
+    monkeypatch.setattr("fal_flower.federation.figures.draw_gap", lambda *_: None)
+    keys = RICH | {"eval_every": 1, "model": "two-layer", "correction": "scaffold"}
     expected, fsync = outcome(train(**keys)), os.fsync
     for failing in itertools.count():
         calls, folder = itertools.count(), tmp_path / f"fault-{failing}"
@@ -77,13 +89,13 @@ def test_a_fault_at_any_write_costs_at_most_the_round_in_flight(train, monkeypat
 
 
 def test_a_run_cut_back_to_where_it_stands_is_evaluated(train, monkeypatch, tmp_path):
-    def interrupt(schedule, number, rounds):
+    def interrupt(warmup, number):
         if number == 2:
             raise KeyboardInterrupt
         return 1.0
 
     with monkeypatch.context() as patch:
-        patch.setattr("fal_flower.schedules.lr_factor", interrupt)
+        patch.setattr("fal_flower.assembly.schedules.rho_share", interrupt)
         with pytest.raises(KeyboardInterrupt):
             train(out="out")
     assert json.loads(Path("out/run.json").read_text())["status"] == "interrupted"
@@ -147,9 +159,9 @@ def test_damage_is_reported_and_not_loaded(train, refuses):
 
 def test_a_newer_format_is_refused(train, refuses):
     folder = train()
-    (folder / "run.json").write_text('{"format_version": 2}')
-    refuses(folder, "format version 2.*upgrade")
-    with pytest.raises(InputError, match="format version 2"):
+    (folder / "run.json").write_text('{"format_version": 99}')
+    refuses(folder, "format version 99.*upgrade")
+    with pytest.raises(InputError, match="format version 99"):
         fal_flower.load_model(folder)
 
 

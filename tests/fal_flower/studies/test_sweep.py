@@ -34,6 +34,7 @@ def sweep(write_study, tmp_path):
     return swept
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes_on_one_ray_head_and_carries_on_past_a_failure(
     write_study, train, tmp_path
 ):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from fal_flower.errors import InputError
+from fal_flower.support.errors import InputError
 
 PARTIAL = ".partial"
 

@@ -7,12 +7,12 @@ from torch import nn
 
 from clients.borrow import eval_mode, trainable
 from clients.streams import Streams
-from fal_flower import plugins
+from fal_flower.assembly import plugins
 from fal_flower.config.schema import Config
 from fal_flower.data.images import Shape
-from fal_flower.errors import InputError
 from fal_flower.models import baselines, paper
 from fal_flower.models.layers import Blueprint
+from fal_flower.support.errors import InputError
 
 MAX_PARAMETERS = 10**9
 
@@ -29,11 +29,9 @@ def build_model(config: Config, shape: Shape, classes: int) -> nn.Module:
     """Return the run's initial model, the same on every machine."""
     with Streams(config.seed).as_global("initial weights"):
         if config.network in NETWORKS:
-            plan = Blueprint(shape, classes, config.width, config.normalization)
-            return NETWORKS[config.network](plan)
-        model = plugins.make(config, "model", shape, classes)
-    if not isinstance(model, nn.Module):
-        raise InputError(f"model={config.model} returned {type(model).__name__}, not an nn.Module")
+            blueprint = Blueprint(shape, classes, config.width, config.normalization)
+            return NETWORKS[config.network](blueprint)
+        model: nn.Module = plugins.make(config, "model", shape, classes, kind=nn.Module)
     return model
 
 
@@ -51,7 +49,7 @@ def build_checked_model(config: Config, shape: Shape, classes: int) -> nn.Module
     try:
         with eval_mode(model), torch.no_grad(), Streams(config.seed).as_global("check"):
             found = tuple(model(torch.zeros(2, *shape)).shape)
-    except Exception as error:  # a user's model can fail in any way
+    except (Exception, SystemExit) as error:  # a user's model can fail in any way
         raise InputError(f"{config.network} cannot take images of shape {shape}: {error}") from None
     if found != (2, classes):
         raise InputError(f"{config.network} gives logits of shape {found}, not {(2, classes)}")

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
-from fal_flower.events import Emit, Event
-from fal_flower.wording import duration
+from fal_flower.support.events import Emit, Event
+from fal_flower.support.wording import duration
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from flwr.app import Message
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
+from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 from flwr.supercore.utils import get_flwr_home
@@ -36,6 +37,13 @@ def as_server() -> Iterator[None]:
 
 def set_message_id(message: Message, message_id: str) -> None:
     message.metadata.__dict__["_message_id"] = message_id
+
+
+def is_simulation(grid: Grid) -> bool:
+    """Flower's simulation gives the ServerApp this grid, and a SuperLink another."""
+    from flwr.superlink.grid import InMemoryGrid
+
+    return isinstance(grid, InMemoryGrid)
 
 
 def in_flower_simulation() -> bool:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from fal_flower.errors import InputError, RunError
+from fal_flower.support.errors import InputError, RunError
 
 
 def pick_device(name: str) -> torch.device:

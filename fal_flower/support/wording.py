@@ -15,6 +15,15 @@ def listed(noun: str, items: Sequence[object]) -> str:
     return f"{noun}{'s' * (len(items) > 1)} {', '.join(map(str, items[:_MOST]))}{more}"
 
 
+def counted(count: int, noun: str) -> str:
+    """Give a number with its noun.
+
+    >>> counted(1, "client"), counted(1200, "row")
+    ('1 client', '1,200 rows')
+    """
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def duration(seconds: float) -> str:
     """Round to a unit that suits.
 

@@ -3,48 +3,46 @@
 from collections import Counter
 from typing import Self
 
-from flwr.app import ConfigRecord, RecordDict
 from pydantic import BaseModel, Field, PositiveInt
 
 from fal_flower.data.images import Splits, is_whole, sorted_classes
 from fal_flower.data.partition import heterogeneity
 from fal_flower.data.shards import check_class_count
-from fal_flower.errors import InputError
-from fal_flower.runs.manifest import DataFacts
-
-# Codes of error replies, clear of Flower's own.
-BAD_INPUT, CLIENT_FAILED = 100, 101
+from fal_flower.support.errors import InputError
 
 
-class Description(BaseModel):
+class SiteFacts(BaseModel):
     client: int
-    simulated: bool
     shape: tuple[PositiveInt, PositiveInt, PositiveInt]
     train_counts: dict[str, PositiveInt] = Field(min_length=1)
     test_labels: list[str]
     fingerprint: str
 
     @classmethod
-    def of(cls, shard: Splits, client: int, *, simulated: bool) -> Self:
+    def of(cls, shard: Splits, client: int) -> Self:
         return cls(
             client=client,
-            simulated=simulated,
             shape=shard.train.shape,
             train_counts=shard.train.counts(),
             test_labels=list(shard.test.counts()),
             fingerprint=shard.fingerprint,
         )
 
-    @classmethod
-    def read(cls, content: RecordDict) -> Self:
-        record = content.config_records.get("site", ConfigRecord())
-        return cls.model_validate_json(str(record.get("description")))
 
-    def content(self) -> RecordDict:
-        return RecordDict({"site": ConfigRecord({"description": self.model_dump_json()})})
+class DataFacts(BaseModel):
+    """What all the sites' data is, taken together."""
+
+    image_shape: tuple[PositiveInt, PositiveInt, PositiveInt]
+    classes: list[int | str]
+    fingerprints: list[str]
+    heterogeneity: float
+
+    @property
+    def labels(self) -> list[str]:
+        return [str(label) for label in self.classes]
 
 
-def combine(sites: list[Description]) -> DataFacts:
+def combine(sites: list[SiteFacts]) -> DataFacts:
     """Fix the image shape, and the classes as the sorted union of the sites' labels."""
     ((shape, _),) = Counter(site.shape for site in sites).most_common(1)
     usual = next(site.client for site in sites if site.shape == shape)
@@ -66,6 +64,6 @@ def combine(sites: list[Description]) -> DataFacts:
     )
 
 
-def untrained_classes(sites: list[Description]) -> list[str]:
+def untrained_classes(sites: list[SiteFacts]) -> list[str]:
     trained = {label for site in sites for label in site.train_counts}
     return sorted_classes({label for site in sites for label in site.test_labels} - trained)

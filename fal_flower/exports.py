@@ -1,0 +1,32 @@
+"""The public names. The package reads this file, and imports each name on its first use."""
+
+from clients.attacks import PGD as PGD
+from clients.augment import Augment as Augment
+from clients.client import AdversarialClient as AdversarialClient
+from clients.client import OPSAClient as OPSAClient
+from clients.client import RSAClient as RSAClient
+from clients.client import SSAClient as SSAClient
+from clients.corrections import Correction as Correction
+from clients.examples import Examples as Examples
+from clients.objectives import CalFat as CalFat
+from clients.objectives import CrossEntropy as CrossEntropy
+from clients.objectives import Mart as Mart
+from clients.objectives import Trades as Trades
+from clients.regularisers import AdversarialPenalty as AdversarialPenalty
+from clients.regularisers import Proximal as Proximal
+from clients.sgd import LocalSGD as LocalSGD
+from clients.smoothing import AdversarialWeightPerturbation as AdversarialWeightPerturbation
+from clients.smoothing import RandomizedSmoothing as RandomizedSmoothing
+from clients.smoothing import SurrogateSmoothing as SurrogateSmoothing
+from clients.training import Recipe as Recipe
+from fal_flower.api import RunResult as RunResult
+from fal_flower.api import run as run
+from fal_flower.runs.loading import load_model as load_model
+from fal_flower.support.errors import InputError as InputError
+from fal_flower.support.errors import RunError as RunError
+from fal_flower.support.logged import log_metric as log_metric
+from strategies.fedavg import SlackFedAvg as SlackFedAvg
+from strategies.fedavg import VanillaFedAvg as VanillaFedAvg
+from strategies.fedavg import WeightedFedAvg as WeightedFedAvg
+from strategies.weighting import Report as Report
+from strategies.weighting import slack_weights as slack_weights

@@ -1,0 +1,1 @@
+"""What every layer needs: errors, events, files, plots, and the private APIs of Flower and Ray."""

@@ -1,0 +1,58 @@
+"""What all figures share: colour-blind safe colours, and no global matplotlib state."""
+
+from pathlib import Path
+from typing import Any
+
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from fal_flower.support.errors import InputError
+from fal_flower.support.files import replacing
+
+BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#444444"
+
+_PALETTE = (BLUE, ORANGE, "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito
+_NORMS = {"linf": "L∞", "l2": "L2", "l1": "L1"}
+
+
+def radius_text(rho: float, norm: str) -> str:
+    """Spell a radius as papers do.
+
+    >>> radius_text(8 / 255, "linf"), radius_text(0.5, "l2")
+    ('L∞ ρ = 8/255', 'L2 ρ = 0.5')
+    """
+    steps = rho * 255
+    whole = norm == "linf" and 0 < steps < 50 and abs(steps - round(steps)) < 1e-6
+    return f"{_NORMS[norm]} ρ = " + (f"{steps:.0f}/255" if whole else f"{rho:.3g}")
+
+
+def tidy(axes: Axes) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", color="#e6e6e6")
+    axes.set_axisbelow(True)
+
+
+def whole_ticks(axes: Axes) -> None:
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+
+
+def line_style(number: int) -> dict[str, Any]:
+    """Tell lines apart by marker and dashes too, for print in grey."""
+    turn, place = divmod(number, len(_PALETTE))
+    return {
+        "color": _PALETTE[place],
+        "marker": "os^vDPX"[(place + turn) % 7],
+        "linestyle": ("-", "--", ":", "-.")[turn % 4],
+        "markersize": 4,
+    }
+
+
+def save(figure: Figure, path: Path) -> None:
+    if path.suffix not in (".png", ".pdf"):
+        raise InputError(f"{path} must end in .png or .pdf")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Journals refuse Type 3 fonts. Without a date, the same figure has the same bytes.
+    with replacing(path) as file, rc_context({"pdf.fonttype": 42}):
+        figure.savefig(file, format=path.suffix[1:], dpi=150, metadata={"CreationDate": None})

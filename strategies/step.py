@@ -1,0 +1,109 @@
+"""The server's step, as a pure function: clip, weigh, aggregate, optimise."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from strategies.aggregators import Aggregator, mean
+from strategies.arrays import Arrays, cast_like, difference
+from strategies.clipping import clipped
+from strategies.optimizers import ServerOptimizer
+from strategies.weighting import Report, Weighting, Weights
+
+
+class StepError(ValueError):
+    """A part of the step returned something that cannot be used."""
+
+
+@dataclass(frozen=True)
+class ServerState:
+    """All that the server carries from one round to the next."""
+
+    model: Arrays
+    optimizer: Arrays = field(default_factory=dict)
+    mean_state: Arrays = field(default_factory=dict)
+    """The mean of all the clients' states, for a method that has them."""
+
+
+class Update(NamedTuple):
+    """What one client brings to the step."""
+
+    report: Report
+    model: Arrays
+    state_change: Arrays
+
+
+@dataclass(frozen=True)
+class ServerStep:
+    """`parameters` names the trainable arrays, and `population` counts all clients, idle or not.
+
+    `correct` is the server's half of a method with state. From the aggregate and the clients'
+    mean state, it returns the arrays that it would change.
+    """
+
+    weighting: Weighting
+    aggregator: Aggregator = mean
+    optimizer: ServerOptimizer | None = None
+    clip_norm: float = 0.0
+    correct: Callable[[Arrays, Arrays], Arrays] | None = None
+    parameters: Collection[str] = ()
+    population: int = 1
+
+    def __call__(
+        self, state: ServerState, updates: Sequence[Update]
+    ) -> tuple[ServerState, Weights]:
+        """Return the new state, and the weight that each update had."""
+        start, memory = state.model, state.optimizer
+        models = [update.model for update in updates]
+        if self.clip_norm:
+            models = [clipped(model, start, self.parameters, self.clip_norm) for model in models]
+        weights = self.weighting([update.report for update in updates])
+        weights = _checked_weights(weights, len(updates), "a weighting rule")
+        model, weights = _checked_pair(self.aggregator(start, models, weights))
+        model = _checked_model(model, start, "an aggregator")
+        changes = (update.state_change for update in updates)
+        mean_state = _moved_mean(state.mean_state, changes, self.population)
+        if self.correct:
+            corrected = {**model, **self.correct(model, mean_state)}
+            model = _checked_model(corrected, start, "a correction")
+        if self.optimizer:
+            change = {name: difference(model[name], start[name]) for name in self.parameters}
+            step, memory = self.optimizer(change, memory)
+            moved = {name: cast_like(start[name] + step[name], start[name]) for name in step}
+            model = {**model, **moved}
+        weights = _checked_weights(weights, len(updates), "an aggregator")
+        return ServerState(model, memory, mean_state), weights
+
+
+def _moved_mean(before: Arrays, changes: Iterable[Arrays], population: int) -> Arrays:
+    totals = {name: np.zeros(array.shape) for name, array in before.items()}
+    for change in changes:
+        for name in totals:
+            totals[name] += change[name]
+    return {name: cast_like(a + totals[name] / population, a) for name, a in before.items()}
+
+
+def _checked_pair(result: tuple[Arrays, ArrayLike]) -> tuple[Arrays, ArrayLike]:
+    if not (isinstance(result, tuple) and len(result) == 2):
+        raise StepError("an aggregator must return a pair: the new model, and the clients' weights")
+    return result
+
+
+def _checked_weights(given: ArrayLike, count: int, who: str) -> Weights:
+    weights = np.asarray(given, dtype=np.float64)
+    if weights.shape != (count,) or (weights < 0).any() or not abs(weights.sum() - 1) < 1e-6:
+        raise StepError(
+            f"{who} must give its {count} clients weights of at least 0 that sum to 1, but gave "
+            f"{weights.tolist()}"
+        )
+    return weights
+
+
+def _checked_model(model: Arrays, start: Arrays, who: str) -> Arrays:
+    for name in (*start, *model):
+        if name not in start or name not in model or np.shape(model[name]) != start[name].shape:
+            raise StepError(f"{who} must keep the model's names and shapes, but {name} differs")
+    return {name: cast_like(model[name], array) for name, array in start.items()}

@@ -1,0 +1,106 @@
+"""Every key changes the run, or is named here with the reason; a key that cannot is warned of."""
+
+from pathlib import Path
+
+import pytest
+
+import fal_flower
+from fal_flower.config.idle import idle_keys
+from fal_flower.config.parse import load, load_noting_idle_keys, split_words, to_toml
+from fal_flower.config.schema import KEYS, Config
+from tests.helpers import outcome
+
+# Each group of changes is made, one at a time, on top of its heading.
+CHANGES = {
+    "": """
+        seed=1 train-size=80 test-size=30 image-size=9 validation-share=0.2 clients=4
+        fraction=0.67 partition=iid shared-percent=1 rho=0.1 norm=l2 norm=l1 ema-decay=0.5
+        model=shallow-cnn model=two-layer model=nin model=resnet18 width=0.1 normalization=group
+        attack=fast attack=n-fgsm attack=none attack-steps=1 attack-step-size=0.5 rho-warmup=2
+        eval-attack-steps=1 eval-attack-step-size=0.5 eval-every=1 rounds=1 gamma=1
+        noise-samples=2 shared-attack=true objective=balanced objective=mart objective=calfat
+        clean-weight=0.5 correction=scaffold proximal-mu=1 adversarial-penalty=1 augment=crop
+        augment=flip augment=crop-flip alpha=auto strategy=drift strategy=inverse-drift
+        aggregator=median aggregator=krum clip-norm=0.01 server-optimizer=adam local-epochs=2
+        local-steps=3 batch-size=16 optimizer=adam lr=0.1 lr-schedule=inverse lr-schedule=step
+        lr-schedule=linear lr-warmup=0.5 momentum=0 weight-decay=0 precision=bf16
+    """,
+    "partition=dirichlet concentration=5": "concentration=9",
+    "smoothing=awp": "awp-scale=0.1",
+    "objective=trades": "beta=1",
+    "clients=5": "favoured-share=0.4",
+    "aggregator=trimmed-mean clients=6": "trim-share=0.4",
+    "server-optimizer=momentum": "server-lr=0.5 server-momentum=0.5",
+}
+EXEMPT = {
+    "dataset": "every test of a reader sets it",
+    "threads": "it changes the rounding on some processors only",
+    "device": "it needs a GPU",
+    "plugin-options": "the examples of extending.md use it",
+    "round-timeout": "deployments only: test_sites",
+    "wait-timeout": "deployments only: test_sites",
+    "quorum": "deployments only: test_sites",
+    "tensorboard": "it changes no result: test_folder",
+    "out": "it changes no result: test_folder",
+}
+
+
+def keys_of(line):
+    return split_words(line.split())[1]
+
+
+def test_every_key_is_covered():
+    covered = {key for pair in CHANGES.items() for line in pair for key in keys_of(line)}
+    assert sorted([*covered, *EXEMPT]) == sorted(KEYS)
+
+
+@pytest.mark.parametrize("base", CHANGES)
+def test_every_key_has_an_effect(train, base, monkeypatch):
+    monkeypatch.setattr("fal_flower.federation.figures.draw_gap", lambda *_: None)
+    seen = {}
+    for change in ["", *CHANGES[base].split()]:
+        keys = keys_of(f"{base} {change}")
+        assert not keys_of(change).keys() & idle_keys(load(None, keys | {"rho": 0.1})).keys()
+        assert seen.setdefault(repr(outcome(train(**keys))), change) == change
+
+
+@pytest.mark.parametrize(
+    ("base", "change"),
+    [
+        ("", "concentration=9 awp-scale=0.1 beta=1 trim-share=0.4 server-lr=2 server-momentum=0"),
+        ("smoothing=ssa partition=iid", "gamma=3 noise-samples=2 shared-percent=1"),
+        ("attack=none local-steps=2", "attack-steps=1 rho-warmup=2 local-epochs=3"),
+        ("optimizer=adam model=nin", "momentum=0 normalization=group"),
+        ("aggregator=median", "alpha=0.9 strategy=fedavg"),
+    ],
+)
+def test_a_key_that_is_warned_of_really_has_no_effect(train, capsys, base, change):
+    expected = outcome(train(**keys_of(base)))
+    capsys.readouterr()
+    assert outcome(train(**keys_of(f"{base} {change}"))) == expected
+    said = capsys.readouterr().err
+    assert [key for key in keys_of(change) if f"{key} has no effect" not in said] == []
+
+
+def test_only_what_the_user_set_is_warned_of():
+    def warnings(source, **keys):
+        return load_noting_idle_keys(source, keys)[1]
+
+    Path("mine.toml").write_text("concentration = 0.1")
+    Path("resolved.toml").write_text(to_toml(Config(concentration=0.1)))
+    assert warnings("mine.toml") == ["concentration has no effect: it needs partition=dirichlet"]
+    assert warnings("resolved.toml") == warnings("cifar10-small", smoothing="ssa") == []
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("attack=n-fgsm norm=l2", "for norm=linf alone"),
+        ("attack=none strategy=drift", "attack=none has none"),
+        ("aggregator=krum clients=2", "krum needs 3 clients a round"),
+    ],
+)
+def test_parts_that_do_not_combine_are_refused_before_round_one(train, line, reason):
+    with pytest.raises(fal_flower.InputError, match=reason):
+        train(**keys_of(line), out="out")
+    assert not Path("out").exists()
