@@ -2,14 +2,10 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
-from io import BytesIO
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
-from numpy.lib import format as npy
-from numpy.typing import NDArray
 
 from strategies.arrays import Arrays
 from strategies.weighting import Report
@@ -29,23 +25,7 @@ class NonFiniteError(BadReplyError):
 
 
 def to_arrays(record: ArrayRecord) -> Arrays:
-    """Return read-only views of the record's arrays."""
-    return {name: _view(array) for name, array in record.items()}
-
-
-def _view(array: Array) -> NDArray[Any]:
-    """`Array.numpy` parses every .npy header afresh: for a small model, most of a server's work."""
-    data = array.data
-    if not data.startswith(npy.magic(1, 0)):
-        return array.numpy()
-    start = 10 + int.from_bytes(data[8:10], "little")
-    shape, fortran, dtype = _header(data[8:start])
-    return np.frombuffer(data, dtype, offset=start).reshape(shape, order="F" if fortran else "C")
-
-
-@lru_cache(maxsize=1024)
-def _header(text: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    return npy.read_array_header_1_0(BytesIO(text))
+    return {name: array.numpy() for name, array in record.items()}
 
 
 def to_record(arrays: Arrays) -> ArrayRecord:
@@ -80,7 +60,7 @@ def read_arrays(content: RecordDict, key: str, expected: Arrays) -> Arrays:
     """Require finite arrays with exactly the names, shapes and dtypes of the `expected` ones."""
     try:
         arrays = to_arrays(_record(content.array_records, key))
-    except (KeyError, TypeError, ValueError, EOFError) as error:
+    except (KeyError, TypeError, ValueError, EOFError, MemoryError) as error:
         raise BadReplyError(f"its {key} cannot be read: {error!r}") from error
     if odd := sorted(arrays.keys() ^ expected.keys()):
         whose = "the model's" if key == "arrays" else "those of the method's state"

@@ -19,13 +19,7 @@ class Rewritten:
     """The eval-mode forward pass of a model that `torch.fx` can trace."""
 
     def __init__(self, model: nn.Module) -> None:
-        # Tracing stores constants on the module it is given, so it gets a shallow copy.
-        self._model = copy(model)
-        tracer = fx.Tracer()
-        tracer.proxy_buffer_attributes = True
-        self._graph = tracer.trace(self._model)
-        if vars(self._model).keys() != vars(model).keys():
-            raise ValueError("the trace holds a computed tensor, which training may outdate")
+        self._model, self._graph = model, _trace(model)
         self._convs: dict[fx.Node, tuple[nn.Conv2d, nn.BatchNorm2d | None]] = {}
         for node in list(self._graph.nodes):
             if node.op == "call_method" and node.target == "view":
@@ -87,6 +81,21 @@ class Rewritten:
         if node.op == "get_attr":
             return partial(attrgetter(name), self._model)
         return self._layer(node).forward if node.op == "call_module" else node.target
+
+
+def _trace(model: nn.Module) -> fx.Graph:
+    # Tracing stores constants on the module it is given, so it gets a shallow copy.
+    root, tracer = copy(model), fx.Tracer()
+    tracer.proxy_buffer_attributes = True
+    try:
+        graph = tracer.trace(root)
+        if vars(root).keys() != vars(model).keys():
+            raise ValueError("the trace holds a computed tensor, which training may outdate")
+        return graph
+    finally:
+        # A tracer is full of reference cycles, which would keep every client's weights in memory.
+        vars(root).clear()
+        vars(tracer).clear()
 
 
 def _sole_reader(node: fx.Node) -> fx.Node | None:

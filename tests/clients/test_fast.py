@@ -1,5 +1,8 @@
 """The frozen model's logits and input gradients equal the plain model's."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -107,6 +110,18 @@ def test_a_users_model(name):
 def test_every_network_takes_the_fast_path(name, normalization):
     model = NETWORKS[name](Blueprint((3, 10, 17), 5, 0.125, normalization))
     check_after_training(model, torch.rand(6, 3, 10, 17), fast=True)
+
+
+def test_a_model_is_freed_without_the_cycle_collector():
+    model = NETWORKS["resnet18"](Blueprint((3, 8, 8), 5, 0.125))
+    weight = weakref.ref(next(model.parameters()))
+    gc.disable()
+    try:
+        assert Freezer(model, torch.rand(2, 3, 8, 8)).is_fast
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
 
 
 def test_a_wide_network_uses_winograd(monkeypatch):
