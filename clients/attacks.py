@@ -1,6 +1,6 @@
 """Attacks: gradient ascent on the input."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -69,6 +69,32 @@ class NoisyFGSM:
         x = x.add(ball.offset(rng), alpha=2 * self.rho).clamp_(0, 1)
         gradient = input_gradient(loss_of_input, x)
         return ball.ascend(x, gradient, self.step_size * self.rho).clamp_(0, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Confined:
+    """Show an attack only the `columns` of each row, so that it can change no others.
+
+    >>> Confined(PGD(0.25), torch.tensor([1]))(torch.sum, torch.zeros(1, 2), Generator()).tolist()
+    [[0.0, 0.25]]
+    """
+
+    attack: Attack
+    columns: Tensor
+
+    def __call__(self, loss_of_input: LossOfInput, x: Tensor, rng: Generator) -> Tensor:
+        def whole(part: Tensor) -> Tensor:
+            return x.detach().index_copy(1, self.columns, part)
+
+        movable = x.index_select(1, self.columns)
+        return whole(self.attack(lambda part: loss_of_input(whole(part)), movable, rng))
+
+
+def confined(attack: Attack, columns: Sequence[int] | None, device: torch.device) -> Attack:
+    """With no `columns`, the attack may change every value."""
+    if columns is None:
+        return attack
+    return Confined(attack, torch.tensor(columns, dtype=torch.long, device=device))
 
 
 def input_gradient(loss_of_input: LossOfInput, x: Tensor) -> Tensor:

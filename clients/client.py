@@ -1,5 +1,6 @@
 """The `NumPyClient` subclasses."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,7 @@ from torch import nn
 
 from clients.attacks import PGD, Attack
 from clients.examples import Examples
-from clients.scoring import score
+from clients.scoring import Score, score
 from clients.smoothing import RandomizedSmoothing, SurrogateSmoothing
 from clients.streams import Streams
 from clients.training import NO_STATES, Recipe, States, train
@@ -26,7 +27,7 @@ class AdversarialClient(NumPyClient):
 
     The data moves to the model's device. Randomness comes from `seed`, the `client` number and
     the `server-round` entry of each call's config. Scoring uses `eval_attack`: by default, ten
-    steps of PGD at the radius of the recipe's attack.
+    steps of PGD at the radius of the recipe's attack. `scores` holds the latest, by split.
     """
 
     def __init__(
@@ -34,7 +35,7 @@ class AdversarialClient(NumPyClient):
         model: nn.Module,
         recipe: Recipe,
         train: Examples,
-        test: Examples,
+        test: Examples | None,
         *,
         validation: Examples | None = None,
         client: int = 0,
@@ -47,6 +48,7 @@ class AdversarialClient(NumPyClient):
         self._eval_attack = eval_attack or (
             PGD(attack.rho, attack.norm) if isinstance(attack, PGD) else attack
         )
+        self.scores: dict[str, Score] = {}
         self._states = NO_STATES
         self._streams = Streams(seed, client=client, device=device)
         splits = {"train": train, "test": test, "validation": validation}
@@ -88,13 +90,15 @@ class AdversarialClient(NumPyClient):
             with streams.as_global(f"score {name} dropout"):
                 rng = streams.generator(f"score {name}")
                 result = score(self.model, examples, self._eval_attack, rng, batch_size)
+            self.scores[name] = result
             metrics[f"{name}-clean-accuracy"] = result.clean_accuracy
             metrics[f"{name}-robust-accuracy"] = result.robust_accuracy
             metrics[f"{name}-robust-loss"] = result.robust_loss
             if name == "train":
                 metrics["top-class"] = result.top_class
                 metrics["top-class-share"] = result.top_class_share
-        return float(metrics["test-robust-loss"]), len(self._splits["test"]), metrics
+        loss = float(metrics.get("test-robust-loss", math.nan))
+        return loss, len(self._splits.get("test", ())), metrics
 
     def reply(self, message: Message) -> Message:
         """Answer a train or evaluate message of Flower's Message API."""

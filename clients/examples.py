@@ -1,4 +1,4 @@
-"""Labelled images, held as two tensors."""
+"""Labelled inputs, held as two tensors."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Batch(NamedTuple):
-    """Images as NCHW floats in [0, 1], and their class indices."""
+    """Inputs as floats in [0, 1], and their class indices."""
 
     x: Tensor
     y: Tensor
@@ -16,7 +16,7 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Examples:
-    """NCHW images (uint8, or floats in [0, 1]) and their class indices."""
+    """NCHW images or rows of features (uint8, or floats in [0, 1]), and their class indices."""
 
     images: Tensor
     labels: Tensor

@@ -19,6 +19,8 @@ class Score(NamedTuple):
     top_class: int
     """The class that the model predicts most often on the clean examples."""
     top_class_share: float
+    by_class: list[list[int]]
+    """For each class: its examples, those that are right when clean, and the robust ones."""
 
 
 def score(
@@ -35,10 +37,15 @@ def score(
             attacked.append(frozen(attack(CrossEntropy().inner(frozen, x, y), x, rng)))
     labels, predicted, logits = examples.labels.long(), torch.cat(clean), torch.cat(attacked)
     right, votes = predicted == labels, predicted.bincount()
+    robust = right & (logits.argmax(1) == labels)
+    counts = [
+        own.bincount(minlength=logits.shape[1]) for own in (labels, labels[right], labels[robust])
+    ]
     return Score(
         clean_accuracy=int(right.sum()) / len(labels),
-        robust_accuracy=int((right & (logits.argmax(1) == labels)).sum()) / len(labels),
+        robust_accuracy=int(robust.sum()) / len(labels),
         robust_loss=float(cross_entropy(logits.double(), labels)),
         top_class=int(votes.argmax()),
         top_class_share=int(votes.max()) / len(labels),
+        by_class=torch.stack(counts, dim=1).tolist(),
     )

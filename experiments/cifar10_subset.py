@@ -6,7 +6,7 @@ Both parts come from the official training set, in its order: images 0-9,999 tra
 
 from pathlib import Path
 
-from fal_flower.data.images import Splits
+from fal_flower.data.labelled import Splits
 from fal_flower.data.named import read_named
 from fal_flower.data.npz import write_npz
 

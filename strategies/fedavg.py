@@ -134,7 +134,7 @@ class WeightedFedAvg(Strategy):
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        """Return the unweighted mean of each score that all clients gave, and the gaps."""
+        """Return the unweighted mean of each score, over the clients that gave it, and the gaps."""
         scores = tally(by_client(replies), lambda _, c: read_scores(c, self.required_scores))
         if not scores.sound and _none_evaluates(scores.failures):
             _log.warning("The ClientApp has no evaluate function, so nothing is evaluated")
@@ -198,8 +198,8 @@ class VanillaFedAvg(WeightedFedAvg):
 
 def mean_scores(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
     """Return unweighted means over clients, with their gaps (Eqs. 3 and 4)."""
-    names = [name for name in rows[0] if all(name in row for row in rows)]
-    means = {name: float(np.mean([row[name] for row in rows])) for name in names}
+    names = dict.fromkeys(name for row in rows for name in row)
+    means = {name: float(np.mean([row[name] for row in rows if name in row])) for name in names}
     for gap, larger, smaller in (
         ("robust-gap", "train-robust-accuracy", "test-robust-accuracy"),
         ("loss-gap", "test-robust-loss", "train-robust-loss"),

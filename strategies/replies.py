@@ -43,11 +43,11 @@ def read_report(client: int, content: RecordDict, *, needs_loss: bool) -> Report
 
 
 def read_scores(content: RecordDict, required: Iterable[str]) -> dict[str, float]:
-    """Return the `required` scores, or else every single number that the client gave."""
+    """Return every single number that the client gave, which must include the `required`."""
     metrics = metrics_of(content)
     given = [name for name, value in metrics.items() if not isinstance(value, list)]
     scores = {}
-    for name in list(required) or [name for name in given if name not in _BOOKKEEPING]:
+    for name in dict.fromkeys([*required, *(name for name in given if name not in _BOOKKEEPING)]):
         if name.endswith(("-clean-accuracy", "-robust-accuracy")):
             scores[name] = _figure(metrics, name, 1)
         else:

@@ -1,6 +1,7 @@
 import itertools
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import settings
@@ -49,6 +50,23 @@ def tiny(tmp_path_factory, digit_arrays):
     path = tmp_path_factory.mktemp("data") / "tiny.npz"
     np.savez(path, x_train=x[:120], y_train=y[:120], x_test=x[120:180], y_test=y[120:180])
     return TINY | {"dataset": str(path)}
+
+
+@pytest.fixture
+def payments():
+    """A table in which a large amount is a fraud."""
+    rng = np.random.default_rng(0)
+    amount = rng.uniform(1, 5000, 200).round(2)
+    return pd.DataFrame(
+        {
+            "amount": amount,
+            "age": rng.integers(18, 30, 200),
+            "hour": rng.integers(0, 96, 200) / 4,
+            "bank": rng.choice(["north", "south", "east"], 200),
+            "online": rng.random(200) < 0.5,
+            "label": np.where(amount > 2500, "fraud", "fine"),
+        }
+    )
 
 
 @pytest.fixture

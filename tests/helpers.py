@@ -48,7 +48,7 @@ def start(*arguments, **options):
 
 
 def rows(folder, name):
-    with (folder / name).open() as file:
+    with (folder / name).open(encoding="utf-8") as file:
         return list(csv.DictReader(file))
 
 
@@ -62,7 +62,7 @@ def outcome(folder):
     assert "model.safetensors" in models
     models["states"] = sorted(path.name for path in folder.glob("state/*"))  # named by their hashes
     metrics = [row | {"elapsed_seconds": None} for row in rows(folder, "metrics.csv")]
-    return models, metrics, rows(folder, "clients.csv")
+    return models, metrics, *(rows(folder, f"{name}.csv") for name in ("clients", "sites"))
 
 
 def wait_for(condition, seconds=120):

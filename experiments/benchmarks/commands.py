@@ -34,6 +34,9 @@ class Measured(NamedTuple):
             totals[int(number)] = totals.get(int(number), 0) + float(seconds)
         return totals
 
+    def peak_gigabytes(self) -> float:
+        return max(size for _, size in self.memory)
+
     def gigabytes(self, first: int, last: int) -> float:
         return statistics.median(size for done, size in self.memory if first <= done <= last)
 
@@ -45,7 +48,7 @@ def run(*words: str, watch_memory: bool = False) -> Measured:
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as job:
             while watch_memory and job.poll() is None:
                 memory.append((_rounds_done(out), _gigabytes(job.pid)))
-                time.sleep(1)
+                time.sleep(0.2)
         if job.returncode:
             raise SystemExit(f"{' '.join(command)} failed; run it to see why")
         elapsed = [row["elapsed_seconds"] for row in read_metrics(out)]

@@ -27,7 +27,7 @@ class Probes(NamedTuple):
             f"one step (FGSM, {self.fgsm:.1%} left) beats twenty (PGD, {self.pgd:.1%})": (
                 self.pgd - self.fgsm > 0.02
             ),
-            f"{self.unbounded:.1%} accuracy survives PGD at a radius that covers every image": (
+            f"{self.unbounded:.1%} accuracy survives PGD at a radius that covers every input": (
                 self.unbounded > 0.02
             ),
             f"the margin attack ({self.margin:.1%} left) is far stronger than cross-entropy "
@@ -40,7 +40,13 @@ class Probes(NamedTuple):
 
 
 def probe(
-    model: nn.Module, examples: Examples, right: Tensor, rho: float, norm: str, streams: Streams
+    model: nn.Module,
+    examples: Examples,
+    right: Tensor,
+    rho: float,
+    norm: str,
+    streams: Streams,
+    movable: list[int] | None,
 ) -> Probes:
     rng = streams.generator("masking")
     rows = torch.randperm(len(examples), generator=rng, device=streams.device)[:_SAMPLE]
@@ -49,7 +55,7 @@ def probe(
     diameter = {"linf": 1, "l2": values**0.5, "l1": values}[norm]
 
     def left(method: Method, radius: float) -> float:
-        return Search(model, sample, right[rows], norm, rng).run([method], radius).accuracy
+        return Search(model, sample, right[rows], norm, rng, movable).run([method], radius).accuracy
 
     with torch.no_grad():
         spread = float(model(sample[:BATCH_SIZE].x).std(1).median())

@@ -1,6 +1,6 @@
 """The audit's two figures."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from fal_flower.support.plots import BLUE, GREY, ORANGE, radius_text, save, tidy
+from fal_flower.support.wording import shortened
 
 
 class Pair(NamedTuple):
@@ -50,4 +51,20 @@ def draw_examples(path: Path, pairs: Sequence[Pair], rho: float, norm: str) -> N
             axes.imshow(shown, cmap="gray", vmin=0, vmax=1, interpolation="nearest")
             axes.set_title(title[:14], color=colour, size=10, parse_math=False)
             axes.set(xticks=[], yticks=[], ylabel=name if pair is pairs[0] else "")
+    save(figure, path)
+
+
+def draw_changes(path: Path, changes: Mapping[str, float], rho: float, norm: str) -> None:
+    """For a table: the columns that the attack moved most."""
+    most = sorted(changes, key=lambda name: -abs(changes[name]))[:15]
+    figure = Figure(figsize=(7, 1.6 + 0.25 * len(most)), layout="constrained")
+    axes = figure.subplots()
+    axes.barh(range(len(most)), [100 * changes[name] for name in most], color=ORANGE)
+    axes.set_yticks(range(len(most)), [shortened(name, 30) for name in most], parse_math=False)
+    axes.axvline(0, color=GREY, linewidth=0.8)
+    axes.invert_yaxis()
+    axes.set_xlabel("Mean change (% of the column's range)")
+    verdict = "How rows were broken" if most else "No correctly classified row was broken"
+    figure.suptitle(f"{verdict} at {radius_text(rho, norm)}")
+    tidy(axes, grid="x")
     save(figure, path)

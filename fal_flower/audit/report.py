@@ -14,6 +14,7 @@ from fal_flower.assembly.client import to_examples
 from fal_flower.audit import evidence, pictures
 from fal_flower.audit.search import Search
 from fal_flower.audit.verdict import by_group, judge, share, unannounced
+from fal_flower.data.inputs import Input
 from fal_flower.runs.checkpoint import WEIGHT_FILES
 from fal_flower.runs.loading import load_model
 from fal_flower.runs.manifest import AUDIT, read_manifest
@@ -54,11 +55,12 @@ def audit_run(
     with reproducibly(torch.get_num_threads()), streams.as_global("audit"):
         verdict = judge(
             model.to(device).requires_grad_(False),
-            to_examples(images, manifest.labels).to(device),
+            to_examples(images, manifest).to(device),
             rho=rho,
             norm=norm,
             classes=len(manifest.classes),
             streams=streams,
+            movable=manifest.input.movable,
             restarts=options.restarts,
             full=options.full,
             announce=announce,
@@ -66,6 +68,7 @@ def audit_run(
     robust = verdict.search.robust.cpu().numpy()
     classes = by_group(robust, images.indices(manifest.labels), "class", manifest.classes)
     sites = [] if clients is None else by_group(robust, clients, "client", range(config.clients))
+    sites = [entry | {"site": manifest.sites[entry["client"]]} for entry in sites]
     accuracy = itemgetter("robust_accuracy")
     report = {
         "clean_accuracy": verdict.curve[0],
@@ -88,9 +91,23 @@ def audit_run(
         "masking_probes": verdict.probes._asdict(),
     }
     pictures.draw_curve(out / CURVE, verdict.curve, rho, norm)
-    pictures.draw_examples(out / EXAMPLES, _pairs(verdict.search, manifest.labels), rho, norm)
+    if manifest.input.columns:
+        pictures.draw_changes(out / EXAMPLES, _changes(verdict.search, manifest.input), rho, norm)
+    else:
+        pictures.draw_examples(
+            out / EXAMPLES, _pairs(verdict.search, manifest.class_names), rho, norm
+        )
     replace_json(out / AUDIT, report)
     return report
+
+
+def _changes(search: Search, table: Input) -> dict[str, float]:
+    """Return how far the attack moved each column, on average over the broken rows kept."""
+    if not search.found:
+        return {}
+    clean = search.examples[torch.tensor(list(search.found))].x
+    moved = (torch.stack(list(search.found.values())) - clean).mean(0).tolist()
+    return {column.name: moved[place] for place, column in table.places() if table.moves(column)}
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Generator, Tensor, nn
 
-from clients.attacks import PGD
+from clients.attacks import PGD, confined
 from clients.examples import Examples
 from clients.fast.freezer import Freezer
 from clients.objectives import Classifier
@@ -27,9 +27,16 @@ class Search:
     """`robust` begins as the examples worth attacking, and loses each one that an attack breaks."""
 
     def __init__(
-        self, model: nn.Module, examples: Examples, robust: Tensor, norm: str, rng: Generator
+        self,
+        model: nn.Module,
+        examples: Examples,
+        robust: Tensor,
+        norm: str,
+        rng: Generator,
+        movable: list[int] | None = None,
     ) -> None:
         self.model, self.examples, self.robust = model, examples, robust.clone()
+        self._movable = movable
         self.found: dict[int, Tensor] = {}
         self._norm, self._rng, self._freezer = norm, rng, Freezer(model, examples[:2].x)
 
@@ -72,5 +79,5 @@ class Search:
             return method.loss(logits, y, clean).sum()
 
         attack = PGD(rho, self._norm, method.steps, method.step_size, method.start)
-        last = attack(loss, x, self._rng)
-        return torch.where(erred.view(-1, 1, 1, 1), errors, last)
+        last = confined(attack, self._movable, x.device)(loss, x, self._rng)
+        return torch.where(erred.view(-1, *[1] * (x.dim() - 1)), errors, last)

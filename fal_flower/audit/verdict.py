@@ -41,6 +41,7 @@ def judge(
     norm: str,
     classes: int,
     streams: Streams,
+    movable: list[int] | None = None,
     restarts: int = 3,
     full: bool = False,
     announce: Callable[[str], object] = unannounced,
@@ -50,7 +51,7 @@ def judge(
     right = predict(model, examples) == examples.labels
 
     def search_among(rows: Tensor, purpose: str) -> Search:
-        return Search(model, examples, rows, norm, streams.generator(purpose))
+        return Search(model, examples, rows, norm, streams.generator(purpose), movable)
 
     search, attacks = search_among(right, "headline"), {}
     curve = {0.0: search.accuracy}
@@ -76,7 +77,7 @@ def judge(
         curve[factor * rho] = above.run(light, factor * rho).accuracy
     announce("masking checks")
     return Verdict(
-        search, curve, attacks, masking.probe(model, examples, right, rho, norm, streams)
+        search, curve, attacks, masking.probe(model, examples, right, rho, norm, streams, movable)
     )
 
 

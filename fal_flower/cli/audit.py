@@ -65,8 +65,8 @@ def _summarise(report: dict[str, Any]) -> None:
     for name, accuracy in {"clean": report["clean_accuracy"], **report["attacks"]}.items():
         console.print(f"  {name:22}{accuracy:7.1%}")
     console.print(f"\nRobust accuracy: {figure(report)}", style="bold")
-    for group in ("client", "class"):
-        if worst := report[f"worst_{group}"]:
+    for group, worst in (("site", report["worst_client"]), ("class", report["worst_class"])):
+        if worst:
             console.print(f"Worst {group}: {worst[group]}, with {figure(worst)}")
     for warning in report["warnings"]:
         console.print(warning, style="yellow")

@@ -31,7 +31,15 @@ def deploy(
     if sites is not None and keys.setdefault("clients", str(sites)) != str(sites):
         raise InputError(f"--sites {sites} disagrees with clients={keys['clients']}; give one")
     config, warnings = parse.load_noting_idle_keys(source, keys)
-    warn(warnings)
+    warn(warning for warning in warnings if not warning.startswith("clients "))
+    if config.partition == "natural" and "clients" not in config.model_fields_set:
+        from fal_flower.data.shards import make_shards, with_clients
+
+        try:
+            config = with_clients(config, make_shards(config))
+        except InputError as error:
+            error.add_note("The data is read only to count its sites. To skip that, give --sites.")
+            raise
     target = Path(parse.absolute(out))
     write_federation(config, target, host, port, _public_keys(public_key or []))
 

@@ -1,6 +1,7 @@
 """The command's entry point and exit codes."""
 
 import io
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -44,6 +45,10 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None and sys.getfilesystemencoding() == "ascii":  # it could name few files
+        os.execv(
+            sys.executable, [sys.executable, "-X", "utf8", "-P", "-m", "fal_flower", *sys.argv[1:]]
+        )
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every locale can print ρ
     siblings.pin()

@@ -22,11 +22,12 @@ from fal_flower.config.parse import to_toml, validate
 from fal_flower.config.schema import Config
 from fal_flower.launch.placement import Placement
 from fal_flower.support.errors import RunError
-from fal_flower.support.wording import duration
+from fal_flower.support.wording import counted, duration
 
 _FILES = {
     "gap.png": "the gap over rounds",
     "metrics.csv": "a row per evaluated round",
+    "breakdown.png": "accuracy by site and by class, from sites.csv and classes.csv",
     "clients.csv": "each client's loss and weight",
     "logged.csv": "what the plug-ins logged",
     "model.safetensors": "the latest global model",
@@ -66,23 +67,25 @@ def run(
 
 
 def _describe(config: Config, placement: Placement, path: Path) -> None:
-    from fal_flower.cli.sites import show_split
-    from fal_flower.data.shards import make_shards
+    from fal_flower.cli.sites import show_data
+    from fal_flower.data.shards import make_shards, with_clients
     from fal_flower.launch.estimate import START_SECONDS, estimate_seconds
     from fal_flower.runs.resuming import check_resumable
 
     known = check_resumable(path, config)
     shards = make_shards(config)
     seconds = START_SECONDS[placement.engine] + estimate_seconds(config, shards, placement)
-    console.print(to_toml(validate(config.flat() | config.resolved())))
-    show_split(shards)
+    shape = shards[0].train.shape
+    keys = with_clients(config, shards).flat() | config.resolved()
+    console.print(to_toml(validate(keys | {"model": config.network_for(shape)})))
+    show_data(shards, config)
     done = f" ({known.rounds_completed} rounds are done)" if known else ""
     console.print(f"Run folder: {short(path)}{done}")
     console.print(f"Estimated time: {duration(seconds)} in all")
 
 
 def _summarise(path: Path) -> None:
-    from fal_flower.runs.tables import read_metrics
+    from fal_flower.runs.tables import read_metrics, sites_table
 
     last = read_metrics(path)[-1]
     console.print(f"\nFinished round {last['round']:.0f} in {duration(last['elapsed_seconds'])}.")
@@ -90,6 +93,20 @@ def _summarise(path: Path) -> None:
     for kind in ("robust", "clean"):
         train, test = last[f"train_{kind}_accuracy"], last[f"test_{kind}_accuracy"]
         console.print(f"  {kind + ' accuracy':16}{train:8.1%}{test:8.1%}{train - test:8.1%}")
+    sites = [
+        row for row in sites_table(path).rows_of([int(last["round"])]) if row["split"] == "test"
+    ]
+    if sites:
+        worst = min(sites, key=lambda row: float(row["robust_accuracy"]))
+        console.print(
+            "\nBalanced test accuracy: {test_balanced_robust_accuracy:.1%} robust, "
+            "{test_balanced_clean_accuracy:.1%} clean".format_map(last)
+        )
+        robust, clean = (float(worst[f"{kind}_accuracy"]) for kind in ("robust", "clean"))
+        console.print(
+            f"Worst site: {worst['site']}, with {robust:.1%} robust and {clean:.1%} clean on "
+            f"{counted(int(worst['examples']), 'example')}"
+        )
     console.print(f"\nIn {short(path)}:")
     for name, meaning in _FILES.items():
         if (path / name).exists():

@@ -5,12 +5,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fal_flower.cli.common import Words, config_from, console, print_table, short
+from fal_flower.cli.common import Words, config_from, console, print_table, short, warn
 from fal_flower.config.parse import absolute
+from fal_flower.config.schema import Config
 from fal_flower.support.files import creating_folder
+from fal_flower.support.wording import shortened
 
 if TYPE_CHECKING:
-    from fal_flower.data.images import Splits
+    from fal_flower.data.facts import DataFacts
+    from fal_flower.data.labelled import Splits
 
 _MOST_ROWS = 50
 
@@ -28,14 +31,14 @@ def partition(
 
     config = config_from(words, writes_run=False)
     shards = make_shards(config)
-    counts, classes = show_split(shards)
+    data, counts = show_data(shards, config)
     if out is None:
-        draw_split(Path("partition.png"), counts, classes)
+        draw_split(Path("partition.png"), counts, data.class_names, data.sites)
         console.print("Drew partition.png. To export a file for each site, add --out DIR.")
         return
     target = Path(absolute(out))
     with creating_folder(target) as folder:
-        draw_split(folder / "partition.png", counts, classes)
+        draw_split(folder / "partition.png", counts, data.class_names, data.sites)
         for client, shard in enumerate(shards):
             write_npz(folder / f"site-{client}.npz", shard)
     console.print(
@@ -43,24 +46,31 @@ def partition(
     )
 
 
-def show_split(shards: "list[Splits]") -> tuple[list[list[int]], list[str]]:
-    """Print a row for each client. Return their training counts by class, and the classes."""
-    from fal_flower.data.partition import heterogeneity
-    from fal_flower.data.shards import classes_of
+def show_data(shards: "list[Splits]", config: Config) -> "tuple[DataFacts, list[list[int]]]":
+    """Print what was read, and a row for each client. Also return their counts by class."""
+    from fal_flower.data.facts import combine, facts_of
+    from fal_flower.data.summary import strange_cells, summary
 
-    classes = classes_of(shards)
-    tallies = [shard.train.counts() for shard in shards]
-    counts = [[tally.get(label, 0) for label in classes] for tally in tallies]
-    cells = [["client", "train", "test", "classes", "most common"]]
-    for client, (shard, tally) in enumerate(zip(shards[:_MOST_ROWS], tallies, strict=False)):
+    sites = facts_of(shards)
+    data = combine(sites, config)
+    account, *warnings = summary(sites, data, config)
+    console.print(account.text)
+    strange = [data.input.encode(shard.test)[1:] for shard in shards]
+    if any(totals := [sum(counts) for counts in zip(*strange, strict=True)]):
+        console.print(f"In the test data, {strange_cells(*totals)}")
+    names = dict(zip(data.labels, map(shortened, data.class_names), strict=True))
+    cells = [["site", "number", "train", "test", "classes", "most common"]]
+    for site in sites[:_MOST_ROWS]:
+        tally, size = site.train_counts, site.train_examples
         top = sorted(tally, key=tally.__getitem__, reverse=True)[:3]
-        shares = ", ".join(f"{label} ({tally[label] / len(shard.train):.0%})" for label in top)
-        cells.append([*map(str, (client, len(shard.train), len(shard.test), len(tally))), shares])
-    print_table(cells)
+        shares = ", ".join(f"{names[label]} ({tally[label] / size:.0%})" for label in top)
+        figures = (site.client, size, site.test_examples, len(tally))
+        cells.append([data.sites[site.client], *map(str, figures), shares])
+    named = any(site.name != str(site.client) for site in sites)
+    console.print()
+    print_table(cells if named else [[row[0], *row[2:]] for row in cells])
     if len(shards) > _MOST_ROWS:
-        console.print(f"and {len(shards) - _MOST_ROWS} more clients")
-    shape = " x ".join(map(str, shards[0].train.shape))
-    console.print(
-        f"{len(classes)} classes of {shape} images; heterogeneity {heterogeneity(counts):.3f}"
-    )
-    return counts, classes
+        console.print(f"and {len(shards) - _MOST_ROWS:,} more")
+    console.print(f"The split has heterogeneity {data.heterogeneity:.3f}")
+    warn(warning.text for warning in warnings)
+    return data, [[site.train_counts.get(label, 0) for label in data.labels] for site in sites]

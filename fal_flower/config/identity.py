@@ -14,6 +14,8 @@ FREE_KEYS = ("dataset", "rounds", "round-timeout", "wait-timeout", "quorum", "te
 
 def compared_keys(config: Config) -> dict[str, Any]:
     keys = config.flat() | config.resolved()
+    if config.partition == "natural":  # the data says how many, and it has its fingerprints
+        keys["clients"] = Config().clients
     return {key: value for key, value in keys.items() if key not in FREE_KEYS}
 
 

@@ -24,10 +24,15 @@ _ONLY_WITH = {
 }
 # Each names the keys, the key that silences them, and when it does.
 _SILENCED: list[tuple[tuple[str, ...], str, Callable[[Config], object]]] = [
+    (("clients",), "partition", lambda c: c.partition == "natural"),
     (("local-epochs",), "local-steps", lambda c: c.local_steps),
     (("rho-warmup", "shared-attack"), "attack", lambda c: c.attack == "none"),
     (("width",), "model", lambda c: ":" in c.model),
-    (("normalization",), "model", lambda c: ":" in c.model or c.model in ("two-layer", "nin")),
+    (
+        ("normalization",),
+        "model",
+        lambda c: ":" in c.model or c.model in ("two-layer", "nin", "mlp"),
+    ),
     (("alpha", "favoured-share"), "aggregator", lambda c: not c.weighs),
     (("strategy",), "aggregator", lambda c: not c.weighs and c.strategy != "vfal"),
 ]

@@ -15,8 +15,11 @@ from fal_flower.config.values import choice
 Number = Annotated[float, BeforeValidator(values.number)]
 Integer = Annotated[int, BeforeValidator(values.integer)]
 Auto = Annotated[float | Literal["auto"], BeforeValidator(values.auto_or_number)]
+Heading = Annotated[str, BeforeValidator(values.heading)]
+Headings = Annotated[str, BeforeValidator(values.headings)]
 
-MODELS = ("small-cnn", "shallow-cnn", "two-layer", "nin", "resnet18")
+MODELS = ("small-cnn", "shallow-cnn", "two-layer", "nin", "resnet18", "mlp")
+MAX_CLIENTS = 10_000
 _DIGITS_RHO = 0.1
 
 
@@ -38,6 +41,21 @@ class Config(BaseModel):
     train_size: Integer = _key(0, "A seeded subset of the training set; 0 keeps all", ge=0)
     test_size: Integer = _key(0, "A seeded subset of the test set; 0 keeps all", ge=0)
     image_size: Integer = _key(0, "Resize to a square of this side; 0 keeps all", ge=0, le=4096)
+    pixel_max: Number = _key(
+        0.0,
+        "The value that means white, for images that do not fill their type; 0 is the type's",
+        ge=0,
+    )
+    folders: Annotated[str, choice("auto", "classes", "sites")] = _key(
+        "auto", "What a data folder's subfolders are, where that is unclear: `classes` or `sites`"
+    )
+    label_column: Heading = _key("label", "The column of a table that holds the classes")
+    site_column: Heading = _key(
+        "site", "The column, or the array, that says who holds each example"
+    )
+    drop_columns: Headings = _key("", "Columns that are not features, separated by commas")
+    category_columns: Headings = _key("", "Columns of numbers that are codes, not quantities")
+    fixed_columns: Headings = _key("", "Columns of numbers that an attacker cannot change")
     validation_share: Number = _key(
         0.0,
         "The share of each client's training data held out to choose the best model",
@@ -45,10 +63,10 @@ class Config(BaseModel):
         lt=1,
     )
 
-    clients: Integer = _key(10, "The number of clients, m", ge=1, le=10_000)
+    clients: Integer = _key(10, "The number of clients, m", ge=1, le=MAX_CLIENTS)
     fraction: Number = _key(1.0, "The share of the clients that trains each round", gt=0, le=1)
-    partition: Annotated[str, choice("skew", "iid", "dirichlet")] = _key(
-        "skew", "`skew` (the paper's), `iid` or `dirichlet`"
+    partition: Annotated[str, choice("skew", "iid", "dirichlet", "natural")] = _key(
+        "skew", "`skew` (the paper's), `iid`, `dirichlet`, or `natural`: the data's own sites"
     )
     shared_percent: Number = _key(
         5.0, "The paper's a, for `skew`. Larger is less skew, and 100/m is IID", ge=0, le=100
@@ -57,8 +75,8 @@ class Config(BaseModel):
 
     model: Annotated[str, choice("auto", *MODELS, plugin=True)] = _key(
         "auto",
-        "`small-cnn`, `shallow-cnn`, `two-layer`, `nin`, `resnet18` or a plug-in. `auto` is "
-        "`shallow-cnn` for OPSA and `small-cnn` otherwise",
+        "`small-cnn`, `shallow-cnn`, `two-layer`, `nin`, `resnet18`, `mlp` or a plug-in. `auto` "
+        "is `mlp` for a table, `shallow-cnn` for OPSA and `small-cnn` otherwise",
     )
     width: Number = _key(0.25, "A multiplier on the model's standard widths", gt=0, le=1024)
     normalization: Annotated[
@@ -67,7 +85,7 @@ class Config(BaseModel):
 
     rho: Auto = _key(
         "auto",
-        "The attack's radius in pixel units, such as `8/255`. `auto` is 0.1, for digits only",
+        "The attack's radius on inputs in [0, 1], such as `8/255`. `auto` is 0.1, for digits only",
     )
     norm: Annotated[str, choice("linf", "l2", "l1", inf="linf", **{"l∞": "linf"})] = _key(
         "linf", "`linf`, `l2` or `l1`"
@@ -182,7 +200,8 @@ class Config(BaseModel):
             if (self.dataset, self.norm) != ("digits", "linf"):
                 raise ValueError(
                     "rho is not set, and the demo's radius suits only the digits under linf; "
-                    "give one, such as rho=8/255 for linf or rho=0.5 for l2"
+                    "give one, such as rho=8/255 for images, or rho=0.05 for a twentieth of the "
+                    "range of each column of a table"
                 )
         elif self.norm == "linf" and self.rho >= 1:
             raise ValueError(
@@ -225,6 +244,13 @@ class Config(BaseModel):
         if self.model != "auto":
             return self.model
         return "shallow-cnn" if self.smoothing == "opsa" else "small-cnn"
+
+    def network_for(self, shape: tuple[int, ...]) -> str:
+        return "mlp" if self.model == "auto" and len(shape) == 1 else self.network
+
+    def listed(self, key: str) -> list[str]:
+        """Return the names in a key that lists columns."""
+        return [name for name in getattr(self, key.replace("-", "_")).split(",") if name]
 
     @property
     def kl_weight(self) -> float:

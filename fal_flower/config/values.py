@@ -100,6 +100,22 @@ def text(value: Any) -> str:
     return str(value).strip()
 
 
+def heading(value: Any) -> str:
+    if not (name := " ".join(text(str(value) if type(value) is int else value).split())):
+        raise ValueError("is empty; give a column's heading")
+    return name
+
+
+def headings(value: Any) -> str:
+    """Read a list, or names with commas between them.
+
+    >>> headings("age, zip code,"), headings(["age", "zip code"])
+    ('age,zip code', 'age,zip code')
+    """
+    names = value if isinstance(value, list | tuple) else text(value).split(",")
+    return ",".join(heading(name) for name in names if str(name).strip())
+
+
 def dataset(value: Any) -> str:
     if not (word := text(value)):
         raise ValueError(f"is empty; give a path or one of {', '.join(DATASETS)}")

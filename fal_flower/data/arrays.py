@@ -1,49 +1,32 @@
 """Bring arrays of images and labels into the clean form, or say why that would be a guess."""
 
-import unicodedata
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fal_flower.data.images import Images, Pixels, is_whole
+from fal_flower.data.labelled import Labelled, Pixels
+from fal_flower.data.labels import text_labels
 from fal_flower.data.limits import check_size
 from fal_flower.support.errors import InputError
+
+SET_PIXEL_MAX = "set pixel-max to the value that means white"
 
 _ROUNDING = 1e-6
 _CHUNK = 1024
 _RESIZED_AT_ONCE = 2**18  # values
 
 
-def clean(pixels: NDArray[Any], labels: NDArray[Any], name: str) -> Images:
+def clean(pixels: NDArray[Any], labels: NDArray[Any], name: str, pixel_max: float = 0) -> Labelled:
     """`name` says in errors where the arrays came from."""
     pixels = _channels_first(pixels, name)
     if labels.ndim == 2 and labels.shape == (1, len(pixels)):
         labels = labels[0]
     if labels.shape[:1] != pixels.shape[:1]:
         raise InputError(f"{name} has {len(pixels)} images but labels of shape {labels.shape}")
-    return Images(np.ascontiguousarray(_scaled(pixels, name)), clean_labels(labels, name))
-
-
-def clean_labels(labels: NDArray[Any], name: str) -> NDArray[np.str_]:
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    elif labels.ndim == 2 and labels.dtype.kind in "biuf":
-        hot = labels == 1
-        if not ((hot | (labels == 0)).all() and (hot.sum(1) == 1).all()):
-            raise InputError(
-                f"the labels of {name} have {labels.shape[1]} columns but are not one-hot; "
-                f"give exactly one class for each image"
-            )
-        labels = hot.argmax(1)
-    if labels.ndim != 1 or labels.dtype.kind not in "biufSU":
-        raise InputError(
-            f"the labels of {name} are {labels.dtype} of shape {labels.shape}; "
-            f"give one whole number or string for each image"
-        )
-    distinct, inverse = np.unique(labels, return_inverse=True)
-    return np.array([_label(value, name) for value in distinct.tolist()])[inverse]
+    scaled = np.ascontiguousarray(_scaled(pixels, name, pixel_max))
+    return Labelled(scaled, text_labels(labels, name))
 
 
 def resized(pixels: Pixels, side: int) -> Pixels:
@@ -67,21 +50,6 @@ def _resized_rows(pixels: Pixels, width: int) -> Pixels:
     return np.asarray(tall).reshape(*pixels.shape[:3], width)
 
 
-def _label(value: Any, name: str) -> str:
-    if isinstance(value, bytes):
-        value = value.decode(errors="backslashreplace")
-    if isinstance(value, str):
-        # macOS and Linux spell accents differently, and folder 07 is class 7.
-        word = unicodedata.normalize("NFC", value.strip())
-        word = word.encode(errors="backslashreplace").decode()
-        if not word:
-            raise InputError(f"{name} has an empty label; label that image or remove it")
-        return str(int(word)) if is_whole(word) else word
-    if not float(value).is_integer():
-        raise InputError(f"{name} has the label {value}; classes are whole numbers or strings")
-    return str(int(value))
-
-
 def _channels_first(pixels: NDArray[Any], name: str) -> NDArray[Any]:
     if not pixels.size:
         raise InputError(f"{name} holds no images")
@@ -94,11 +62,12 @@ def _channels_first(pixels: NDArray[Any], name: str) -> NDArray[Any]:
                 return pixels if first else pixels.transpose(0, 3, 1, 2)
     raise InputError(
         f"cannot tell the layout of {name}, of shape {pixels.shape}; reshape it to N x H x W, "
-        f"N x H x W x C or N x C x H x W, with 1 to 4 channels and larger sides"
+        f"N x H x W x C or N x C x H x W, with 1 to 4 channels and larger sides. Give rows of "
+        f"features as a table"
     )
 
 
-def _scaled(pixels: NDArray[Any], name: str) -> Pixels:
+def _scaled(pixels: NDArray[Any], name: str, pixel_max: float) -> Pixels:
     if pixels.dtype.kind == "b":
         return pixels.astype(np.uint8) * np.uint8(255)
     if pixels.dtype.kind not in "iuf":
@@ -107,9 +76,14 @@ def _scaled(pixels: NDArray[Any], name: str) -> Pixels:
     if not np.isfinite([low, high]).all():
         raise InputError(f"{name} holds NaN or infinity; remove or repair those images")
     span = f"{name} holds {pixels.dtype} values from {low:g} to {high:g}"
+    if pixel_max and low >= 0:
+        if high > pixel_max:
+            raise InputError(f"{span}, beyond pixel-max={pixel_max:g}")
+        return _as_bytes_if_exact(np.divide(pixels, pixel_max, dtype=np.float32))
     if pixels.dtype.kind != "f":
         if low < 0 or high > 255 or high == 1:
-            raise InputError(f"{span}, not 0 to 255; scale them to floats in [0, 1]")
+            fix = "scale them to floats in [0, 1]" if low < 0 else SET_PIXEL_MAX
+            raise InputError(f"{span}, not 0 to 255; {fix}")
         return pixels.astype(np.uint8, copy=False)
     if low < -_ROUNDING:
         raise InputError(
@@ -117,9 +91,7 @@ def _scaled(pixels: NDArray[Any], name: str) -> Pixels:
             f"normalisation (x * std + mean) and save floats in [0, 1]"
         )
     if high > 1 + _ROUNDING:
-        raise InputError(
-            f"{span}, beyond [0, 1]; divide by the brightest possible value (255, for most images)"
-        )
+        raise InputError(f"{span}, beyond [0, 1]; {SET_PIXEL_MAX} (255, for most images)")
     return _as_bytes_if_exact(pixels)
 
 

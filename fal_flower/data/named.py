@@ -1,17 +1,21 @@
 """Data sets known by name: the embedded digits, and torchvision's downloads."""
 
 import os
+import socket
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
 
 from clients.seeds import stream
+from fal_flower.config.schema import Config
 from fal_flower.data.arrays import clean
-from fal_flower.data.images import Images, Source, Splits
+from fal_flower.data.labelled import Labelled, Source, Splits
 from fal_flower.data.npz import read_npz, write_npz
+from fal_flower.data.reading import Reading
 from fal_flower.support.errors import InputError
 
+_TIMEOUT = 60  # seconds of silence from the server
 _TORCHVISION = {
     "svhn": "SVHN",
     "cifar10": "CIFAR10",
@@ -39,13 +43,15 @@ def read_named(name: str) -> Source:
         with FileLock(decoded.with_suffix(".lock")):  # the first worker downloads; the rest wait
             if not decoded.exists():
                 write_npz(decoded, Splits(_download(name, "train"), _download(name, "test")))
-    return read_npz(decoded)
+    return read_npz(decoded, Reading(Config()))
 
 
-def _download(name: str, split: str) -> Images:
+def _download(name: str, split: str) -> Labelled:
     from torchvision import datasets
 
     which = {"split": split} if name == "svhn" else {"train": split == "train"}
+    before = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(_TIMEOUT)  # torchvision takes none
     try:
         data = getattr(datasets, _TORCHVISION[name])(cache_folder(), download=True, **which)
     except (OSError, RuntimeError) as error:
@@ -53,5 +59,7 @@ def _download(name: str, split: str) -> Images:
             f"cannot download {name}: {error}\nPut the official files in {cache_folder()}, or "
             f"give dataset= the path of a copy"
         ) from None
+    finally:
+        socket.setdefaulttimeout(before)
     labels = data.labels if name == "svhn" else data.targets
     return clean(np.asarray(data.data), np.asarray(labels), name)

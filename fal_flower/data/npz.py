@@ -1,84 +1,98 @@
 """NumPy's `.npz` archives."""
 
-import math
 import zipfile
 import zlib
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.lib import format as npy
 from numpy.typing import NDArray
+from pydantic import BaseModel
 
-from fal_flower.config.values import squeezed
 from fal_flower.data.arrays import clean
-from fal_flower.data.images import Images, Source, Splits
+from fal_flower.data.columns import Column
+from fal_flower.data.labelled import Labelled, Source, Splits
+from fal_flower.data.labels import text_labels
 from fal_flower.data.limits import check_size
+from fal_flower.data.named_arrays import read_named_arrays
+from fal_flower.data.reading import Reading
 from fal_flower.support.errors import InputError
 from fal_flower.support.files import replacing
 
-_IMAGES, _LABELS = ("x", "images", "data"), ("y", "labels", "targets", "target")
+_MARK = "fal_flower"
 
 
-def read_npz(path: Path) -> Source:
+class _Exported(BaseModel):
+    """What an archive of ours holds beside its arrays, which are clean already."""
+
+    site: str
+    class_names: dict[str, str]
+    columns: tuple[Column, ...]
+
+
+def read_npz(path: Path, reading: Reading) -> Source:
     try:
-        with zipfile.ZipFile(path) as archive:
-            train = _split(archive, "train") or _split(archive, "")
-            if train is None:
-                found = ", ".join(name.removesuffix(".npy") for name in archive.namelist()[:12])
-                raise InputError(
-                    f"{path} holds {found or 'nothing'}; name its arrays x_train, y_train, x_test "
-                    f"and y_test, or train_images, train_labels and so on"
-                )
-            test = _split(archive, "test") or _split(archive, "val") or _split(archive, "valid")
-            return Source(train, test)
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            _check(archive, path)
+            if _MARK in archive:
+                return _read_exported(archive, reading)
+            return read_named_arrays(archive, str(path), reading)
     except InputError:
         raise
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError) as error:
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        MemoryError,
+        KeyError,
+        RuntimeError,
+        ValueError,
+    ) as error:
+        if "allow_pickle" in str(error):
+            raise InputError(
+                f"{path} holds Python objects, and those are never unpickled. Save labels with "
+                f".astype(str), and images as one array of a single size"
+            ) from None
         raise InputError(f"{path} is damaged or is no .npz archive: {error}") from None
 
 
 def write_npz(path: Path, data: Splits) -> None:
+    about = data.about
+    mark = _Exported(site=about.site, class_names={**about.class_names}, columns=data.train.columns)
+    arrays: dict[str, Any] = {_MARK: np.array(mark.model_dump_json())}
+    for split, part in (("train", data.train), ("test", data.test)):
+        arrays |= {f"x_{split}": part.inputs, f"y_{split}": part.labels}
     with replacing(path) as file:
-        np.savez(
-            file,
-            x_train=data.train.pixels,
-            y_train=data.train.labels,
-            x_test=data.test.pixels,
-            y_test=data.test.labels,
+        np.savez(file, **arrays)
+
+
+def _check(archive: Any, path: Path) -> None:
+    members = archive.zip.infolist()
+    if members and not any(member.filename.endswith(".npy") for member in members):
+        raise InputError(
+            f"{path} is a zip archive of other files, such as {members[-1].filename}; unzip it, "
+            f"and give the folder"
         )
+    for member in members:
+        check_size(f"{member.filename} in {path}", [member.file_size])
 
 
-def _split(archive: zipfile.ZipFile, split: str) -> Images | None:
-    images, labels = (_member(archive, split, words) for words in (_IMAGES, _LABELS))
-    if images is None and labels is None:
-        return None
-    name = f"{(images or labels or '').removesuffix('.npy')} in {archive.filename}"
-    if images is None or labels is None:
-        raise InputError(f"{name} has no matching array of {'labels' if images else 'images'}")
-    return clean(_array(archive, images), _array(archive, labels), name)
+def _read_exported(arrays: Mapping[str, NDArray[Any]], reading: Reading) -> Source:
+    mark = _Exported.model_validate_json(str(arrays[_MARK]))
+    reading.exported = True
+    reading.class_names |= mark.class_names
+    reading.test_origins.append("x_test")
 
+    def part(split: str) -> Labelled | None:
+        x, y, name = arrays[f"x_{split}"], arrays[f"y_{split}"], f"x_{split}"
+        if not len(y):
+            return None
+        found = Labelled(x, text_labels(y, name)) if mark.columns else clean(x, y, name)
+        found = replace(found, columns=mark.columns)
+        return found.at_site(mark.site) if mark.site else found
 
-def _member(archive: zipfile.ZipFile, split: str, words: tuple[str, ...]) -> str | None:
-    wanted = {name for word in words for name in (word + split, split + word)}
-    found = [name for name in archive.namelist() if squeezed(name.removesuffix(".npy")) in wanted]
-    if len(found) > 1:
-        raise InputError(f"{archive.filename} holds both {found[0]} and {found[1]}; keep one")
-    return found[0] if found else None
-
-
-def _array(archive: zipfile.ZipFile, member: str) -> NDArray[Any]:
-    name = f"{member.removesuffix('.npy')} in {archive.filename}"
-    with archive.open(member) as file:
-        old = npy.read_magic(file) == (1, 0)
-        shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
-        if dtype.hasobject:
-            raise InputError(
-                f"{name} holds Python objects, and those are never unpickled. Save labels with "
-                f".astype(str), and images as one array of a single size"
-            )
-        check_size(name, shape, dtype.itemsize)
-        if math.prod(shape) * dtype.itemsize > archive.getinfo(member).file_size:
-            raise EOFError(f"{member} is shorter than its header says")
-        file.seek(0)
-        return npy.read_array(file, allow_pickle=False)
+    if (train := part("train")) is None:
+        raise ValueError("x_train is empty")
+    return Source(train, part("test"))

@@ -5,14 +5,16 @@ import math
 import re
 import struct
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fal_flower.data.arrays import clean
-from fal_flower.data.images import Images, Source
+from fal_flower.data.labelled import Labelled, Source
 from fal_flower.data.limits import check_size
+from fal_flower.data.reading import Reading
 from fal_flower.support.errors import InputError
 
 _MAT = r"{split}.*\.mat"
@@ -20,13 +22,32 @@ _IDX = r".*{split}.*{kind}.*idx\d.ubyte(\.gz)?"
 _TEST = "(t10k|test)"
 
 
-def read_official(folder: Path) -> Source | None:
+def read_official(folder: Path, reading: Reading) -> Source | None:
     """Return None if the folder holds neither layout."""
-    if train := _find(folder, _MAT.format(split="train")):
-        test = _find(folder, _MAT.format(split="test"))
-        return Source(_read_mat(train), _read_mat(test) if test else None)
-    images = _read_idx_pair(folder, "train")
-    return None if images is None else Source(images, _read_idx_pair(folder, _TEST))
+    pixel_max = reading.config.pixel_max
+    if first := _find(folder, _MAT.format(split="train")):
+        used = [first, *filter(None, [_find(folder, _MAT.format(split="test"))])]
+        parts = _as_digits([_read_mat(path, pixel_max) for path in used], first.name)
+    elif used := _idx_pair(folder, "train"):
+        used += _idx_pair(folder, _TEST)
+        pairs = zip(used[::2], used[1::2], strict=True)
+        parts = [clean(_read_idx(x), _read_idx(y), str(x), pixel_max) for x, y in pairs]
+    else:
+        return None
+    reading.test_origins += [used[len(used) // 2].name] * (len(parts) - 1)
+    read = {path.name.removesuffix(".gz") for path in used}
+    names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+    reading.unread += [name for name in names if name.removesuffix(".gz") not in read]
+    return Source(parts[0], parts[1] if parts[1:] else None)
+
+
+def _as_digits(parts: list[Labelled], name: str) -> list[Labelled]:
+    """SVHN calls the digit 0 class 10. Other data in its layout keeps its labels."""
+    labels = {label for part in parts for label in part.counts()}
+    is_svhn = "32x32" in name or parts[0].shape == (3, 32, 32)
+    if not (is_svhn and labels <= set(map(str, range(1, 11)))):
+        return parts
+    return [replace(part, labels=np.where(part.labels == "10", "0", part.labels)) for part in parts]
 
 
 def _find(folder: Path, pattern: str) -> Path | None:
@@ -42,7 +63,7 @@ def _find(folder: Path, pattern: str) -> Path | None:
     return found[0] if found else None
 
 
-def _read_mat(path: Path) -> Images:
+def _read_mat(path: Path, pixel_max: float) -> Labelled:
     from scipy import io
 
     try:
@@ -56,17 +77,16 @@ def _read_mat(path: Path) -> Images:
         raise
     except Exception as error:  # scipy's reader fails in many ways on a damaged file
         raise InputError(f"{path} is damaged or is not SVHN's cropped format: {error}") from None
-    labels = np.where(arrays["y"] == 10, 0, arrays["y"])  # SVHN calls the digit 0 class 10
-    return clean(arrays["X"].transpose(3, 2, 0, 1), labels, str(path))
+    return clean(arrays["X"].transpose(3, 2, 0, 1), arrays["y"], str(path), pixel_max)
 
 
-def _read_idx_pair(folder: Path, split: str) -> Images | None:
+def _idx_pair(folder: Path, split: str) -> list[Path]:
     images, labels = (_find(folder, _IDX.format(split=split, kind=k)) for k in ("images", "labels"))
     if images is None and labels is None:
-        return None
+        return []
     if images is None or labels is None:
         raise InputError(f"{images or labels} has no file of {'labels' if images else 'images'}")
-    return clean(_read_idx(images), _read_idx(labels), str(images))
+    return [images, labels]
 
 
 def _read_idx(path: Path) -> NDArray[np.uint8]:

@@ -46,6 +46,23 @@ def by_proportions(labels: Labels, proportions: NDArray[np.float64], rng: Genera
     return owners
 
 
+def with_none_empty(owners: Owners, labels: Labels, proportions: NDArray[np.float64]) -> Owners:
+    """Give each client that has nothing one example, of the class that it was most due.
+
+    The example comes from the largest client that has one to spare.
+
+    >>> with_none_empty(np.zeros(3, int), np.array([0, 1, 1]), np.array([[1, 0], [0.9, 0.1]]))
+    array([0, 1, 0])
+    """
+    owners, sizes = owners.copy(), np.bincount(owners, minlength=proportions.shape[1])
+    for client in np.flatnonzero(sizes == 0):
+        due = np.where(sizes[owners] > 1, proportions[labels, client], -1)
+        row = np.where(due == due.max(), sizes[owners], 0).argmax()
+        sizes[owners[row]] -= 1
+        owners[row], sizes[client] = client, 1
+    return owners
+
+
 def heterogeneity(counts: ArrayLike) -> float:
     """Return the largest total variation between a client's labels and everyone's.
 

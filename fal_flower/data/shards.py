@@ -1,32 +1,43 @@
 """Each client's data under a config."""
 
+from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 
 import numpy as np
 
 from clients.seeds import stream
-from fal_flower.config.schema import Config
+from fal_flower.config.schema import MAX_CLIENTS, Config
 from fal_flower.data import partition, sources
-from fal_flower.data.images import Images, Source, Splits, sorted_classes
+from fal_flower.data.arrays import resized
+from fal_flower.data.columns import merged, observed
+from fal_flower.data.labelled import Labelled, Source, Splits, aligned, rows_by_owner
+from fal_flower.data.labels import sorted_classes
 from fal_flower.data.limits import MAX_CLASSES
+from fal_flower.data.roles import natural_order, readable
 from fal_flower.support.errors import InputError
+from fal_flower.support.wording import listed
+
+_TEST_SHARE = 0.2
+_HELD_OUT = "a seeded fifth of each class"
 
 
 def make_shards(config: Config, source: Source | None = None) -> list[Splits]:
-    """Split `source`, which by default is read from the config's `dataset`."""
-    data = sources.prepare(
-        source or sources.read(config.dataset, config.image_size),
-        config.dataset,
-        seed=config.seed,
-        image_size=config.image_size,
-        train_size=config.train_size,
-        test_size=config.test_size,
-    )
-    classes = data.classes
-    check_class_count(len(classes))
-    train = _deal(data.train, "training", classes, config)
-    test = _deal(data.test, "test", classes, config)
-    return [Splits(*pair) for pair in zip(train, test, strict=True)]
+    """Split `source`, which by default is read from the config's `dataset`.
+
+    The first shard alone carries the remarks on the reading.
+    """
+    # No name is bound to what is read here, so that each copy can be freed once it is used.
+    split = _natural if config.partition == "natural" else _made_up
+    shards = split([source or sources.read(config.dataset, config)], config)
+    check_class_count(len(classes_of(shards)))
+    quiet = [replace(s, about=replace(s.about, unread=(), warnings=())) for s in shards[1:]]
+    return [shards[0], *quiet]
+
+
+def with_clients(config: Config, shards: list[Splits]) -> Config:
+    """In a natural federation, the data says how many clients there are."""
+    return config.model_copy(update={"clients": len(shards)})
 
 
 @lru_cache(maxsize=1)
@@ -35,21 +46,21 @@ def cached_shards(config: Config) -> list[Splits]:
     return make_shards(config)
 
 
-def site_shard(path: str, config: Config) -> Splits:
+def site_shard(path: str, config: Config, source: Source | None = None) -> Splits:
     """A real site uses all of its own data: the subset and partition keys do not apply."""
-    source = sources.read(path, config.image_size)
-    return sources.prepare(source, path, seed=config.seed, image_size=config.image_size)
+    source = source or sources.read(path, config, one_site=True)
+    names = [] if source.train.sites is None else np.unique(source.train.sites).tolist()
+    if len(names) != 1:
+        natural = config.partition == "natural"
+        names = [readable(Path(path)).partition(".")[0] if natural else ""]
+    source = source._replace(about=replace(source.about, site=names[0]))
+    return _own(_prepared(source, config))
 
 
-def take_validation(shard: Splits, config: Config, client: int) -> tuple[Images, Images | None]:
-    """Return what the client trains on, and what it holds out."""
-    if not config.validation_share:
+def take_validation(shard: Splits, config: Config, client: int) -> tuple[Labelled, Labelled | None]:
+    """Return what the client trains on, and what it holds out. One example cannot be shared."""
+    if not config.validation_share or len(shard.train) < 2:
         return shard.train, None
-    if len(shard.train) < 2:
-        raise InputError(
-            "one training example is too few for a validation split; set validation-share=0, "
-            "or use fewer clients"
-        )
     return shard.train.hold_out(config.validation_share, stream(config.seed, "validation", client))
 
 
@@ -64,14 +75,69 @@ def check_class_count(count: int) -> None:
         )
 
 
-def _deal(images: Images, split: str, classes: list[str], config: Config) -> list[Images]:
-    clients = config.clients
-    if clients > len(images):
+def _prepared(source: Source, config: Config, train_size: int = 0, test_size: int = 0) -> Splits:
+    """Hold out a test set if there is none, take the subsets and resize."""
+    train, test, about = source
+    if test is None:
+        train, test = train.hold_out(_TEST_SHARE, stream(config.seed, "test set"))
+        about = replace(about, test_origin=_HELD_OUT if len(test) else "")
+    train = _subset(train, train_size, "train", config)
+    test = _subset(test, test_size, "test", config)
+    if not train.columns:
+        train, test = (
+            replace(p, inputs=resized(p.inputs, config.image_size)) for p in (train, test)
+        )
+        aligned({"the training data": train, "the test data": test})
+    return Splits(train, test, about)
+
+
+def _subset(data: Labelled, size: int, split: str, config: Config) -> Labelled:
+    _check_subset(size, len(data), split)
+    if not size:
+        return data
+    return data[np.sort(stream(config.seed, f"{split} subset").permutation(len(data))[:size])]
+
+
+def _check_subset(size: int, count: int, split: str) -> None:
+    if size > count:
         raise InputError(
-            f"clients={clients} is more than the {len(images)} {split} examples; "
+            f"{split}-size={size} is more than the {count} examples there are; 0 keeps all"
+        )
+
+
+def _own(shard: Splits) -> Splits:
+    """Drop what a shard knows of others: who holds what, and categories that it lacks."""
+    parts = [replace(part, sites=None) for part in (shard.train, shard.test)]
+    if shard.train.columns:
+        seen = merged({str(n): observed(p.inputs, p.columns) for n, p in enumerate(parts)})
+        own = tuple(
+            old.model_copy(update={"categories": new.categories})
+            for old, new in zip(shard.train.columns, seen, strict=True)
+        )
+        parts = [part.as_columns(own) for part in parts]
+    return Splits(parts[0], parts[1], shard.about)
+
+
+def _made_up(given: list[Source], config: Config) -> list[Splits]:
+    data = _prepared(given.pop(), config, config.train_size, config.test_size)
+    classes, about = data.classes, data.about
+    check_class_count(len(classes))
+    train, test = (
+        _deal(data.train, "training", classes, config),
+        _deal(data.test, "test", classes, config),
+    )
+    del data
+    return [_own(Splits(train.pop(0), test.pop(0), about)) for _ in range(config.clients)]
+
+
+def _deal(data: Labelled, split: str, classes: list[str], config: Config) -> list[Labelled]:
+    clients = config.clients
+    if clients > len(data):
+        raise InputError(
+            f"clients={clients} is more than the {len(data)} {split} examples; "
             f"every client needs at least one"
         )
-    labels, rng = images.indices(classes), stream(config.seed, f"{split} partition")
+    labels, rng = data.indices(classes), stream(config.seed, f"{split} partition")
     if config.partition == "skew":
         owners = partition.skew(labels, clients, config.shared_percent, rng)
     elif config.partition == "iid":
@@ -80,11 +146,50 @@ def _deal(images: Images, split: str, classes: list[str], config: Config) -> lis
         concentrations = np.full(clients, config.concentration)
         proportions = stream(config.seed, "dirichlet").dirichlet(concentrations, len(classes))
         owners = partition.by_proportions(labels, proportions, rng)
-    sizes = np.bincount(owners, minlength=clients)
-    if not sizes.all():
+        owners = partition.with_none_empty(owners, labels, proportions)
+    if not (sizes := np.bincount(owners, minlength=clients)).all():
         raise InputError(
             f"the {config.partition} split leaves client {sizes.argmin()} with no {split} "
-            f"examples; raise concentration, use fewer clients, or try another seed"
+            f"examples; use fewer clients"
         )
-    rows = np.split(np.argsort(owners, kind="stable"), np.cumsum(sizes)[:-1])
-    return [images[part] for part in rows]
+    return [data[rows] for rows in rows_by_owner(owners, clients)]
+
+
+def _natural(given: list[Source], config: Config) -> list[Splits]:
+    """Each site gets what it would make of its own data, had it been given that alone."""
+    train, test, about = given.pop()
+    own, tested = dict(train.site_rows()), dict(test.site_rows()) if test else {}
+    if len(own) > MAX_CLIENTS:
+        raise InputError(
+            f"the data has {len(own):,} sites, and the limit is {MAX_CLIENTS:,}; check site-column"
+        )
+    if strangers := [name for name in tested if name not in own]:
+        told = f"the test data of {listed('site', strangers, most=5)}, which has none to train on"
+        about = replace(about, unread=(*about.unread, told))
+    parts = [
+        Source(
+            train[own[name]],
+            test[tested[name]] if test and name in tested else None,
+            replace(about, site=name),
+        )
+        for name in sorted(own, key=lambda name: (natural_order(name), name))
+    ]
+    del train, test
+    shards = [_prepared(parts.pop(0), config) for _ in own]
+    train_sizes = _shares([len(shard.train) for shard in shards], config.train_size, "train")
+    test_sizes = _shares([len(shard.test) for shard in shards], config.test_size, "test")
+    return [
+        _own(_prepared(Source(shard.train, shard.test, shard.about), config, *sizes))
+        for sizes in zip(train_sizes, test_sizes, strict=True)
+        for shard in [shards.pop(0)]
+    ]
+
+
+def _shares(sizes: list[int], total: int, split: str) -> list[int]:
+    """Share out a subset in proportion, leaving no site without an example. Zeros keep all."""
+    _check_subset(total, sum(sizes), split)
+    if not total:
+        return [0] * len(sizes)
+    ends = np.rint(np.cumsum([0, *sizes]) * total / sum(sizes)).astype(int)
+    shares: list[int] = np.diff(ends).clip(1, sizes).tolist()
+    return shares

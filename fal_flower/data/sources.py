@@ -1,72 +1,124 @@
-"""From the `dataset` key, or a site's path, to a training and a test set."""
+"""From the `dataset` key, or a site's path, to labelled examples and an account of the reading."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from clients.seeds import stream
+from fal_flower.config.schema import Config
 from fal_flower.config.values import DATASETS, suggestion
-from fal_flower.data.arrays import resized
+from fal_flower.data import data_files
+from fal_flower.data.arrays import SET_PIXEL_MAX
+from fal_flower.data.columns import Column, column_key
 from fal_flower.data.folders import read_folders
 from fal_flower.data.hub import read_hub
-from fal_flower.data.images import Images, Source, Splits
+from fal_flower.data.labelled import About, Labelled, Source, aligned
+from fal_flower.data.labels import renamed, spellings
 from fal_flower.data.named import read_named
-from fal_flower.data.npz import read_npz
 from fal_flower.data.official import read_official
+from fal_flower.data.reading import Reading
+from fal_flower.data.tree import scan
 from fal_flower.support.errors import InputError
 
-TEST_SHARE = 0.2
+READING_KEYS = (
+    "dataset",
+    "image-size",
+    "pixel-max",
+    "folders",
+    "partition",
+    "site-column",
+    "label-column",
+    "drop-columns",
+    "category-columns",
+)
+
+_DARK = 1 / 8
 
 
-def read(dataset: str, image_size: int) -> Source:
+def read(
+    dataset: str, config: Config, *, one_site: bool = False, expected: Sequence[Column] = ()
+) -> Source:
     """Pictures are resized as they are decoded, since they may come in any size."""
+    natural = config.partition == "natural" and not one_site
+    by_site = natural or (config.folders == "sites" and not one_site)
+    reading = Reading(config, by_site, expected)
     try:
-        if dataset in DATASETS:
-            return read_named(dataset)
-        if dataset.startswith("hf:"):
-            return read_hub(dataset.removeprefix("hf:"), image_size)
-        path = Path(dataset).expanduser()
-        if path.is_dir():
-            return read_official(path) or read_folders(path, image_size)
-        if not path.exists():
-            raise InputError(f"there is no data at {path}{suggestion(path.name, DATASETS)}")
-        if path.suffix.lower() == ".mat" or "ubyte" in path.name:
-            raise InputError(f"{path} is one part of a data set; give its folder, {path.parent}")
-        return read_npz(path)
+        train, test, _ = _read(dataset, reading)
     except OSError as error:
         raise InputError(f"cannot read {error.filename or dataset}: {error.strerror}") from None
-
-
-def prepare(
-    source: Source,
-    dataset: str,
-    *,
-    seed: int,
-    image_size: int,
-    train_size: int = 0,
-    test_size: int = 0,
-) -> Splits:
-    """Hold out a test set if there is none, take the subsets and resize."""
-    train, test = source
-    if test is None:
-        if len(train) < 2:
-            raise InputError(f"{dataset} has one image, too few to hold out a test set")
-        train, test = train.hold_out(TEST_SHARE, stream(seed, "test set"))
-    train, test = _subset(train, train_size, "train", seed), _subset(test, test_size, "test", seed)
-    train, test = (Images(resized(part.pixels, image_size), part.labels) for part in (train, test))
-    if train.shape != test.shape:
-        raise InputError(
-            f"{dataset} has training images of shape {train.shape} but test images of shape "
-            f"{test.shape}; give them the same channels, and the same size or set image-size"
+    parts = [train, test] if test else [train]
+    if test and (train.columns or test.columns):
+        parts = aligned({"the training data": train, "the test data": test})
+    _check_keys(parts, dataset, reading, natural=natural)
+    if not reading.exported:
+        parts = _with_classes(parts, reading)
+    if train.sites is not None and not (natural or by_site or one_site):
+        reading.unread.append("which site holds each example (partition=natural would use it)")
+    brightest = train.inputs.max() / (255 if train.inputs.dtype == np.uint8 else 1)
+    if not train.columns and brightest < _DARK:
+        reading.warnings.append(
+            f"The brightest pixel is {brightest:.1%} of white, and rho is a share of white. If the "
+            f"images are not really that dark, {SET_PIXEL_MAX}"
         )
-    return Splits(train, test)
+    origins = list(dict.fromkeys(reading.test_origins))
+    about = About(
+        class_names=reading.class_names,
+        test_origin=" and ".join(origins[:3]) + " and others" * (len(origins) > 3),
+        unread=tuple(dict.fromkeys(reading.unread)),
+        warnings=tuple(dict.fromkeys(reading.warnings)),
+    )
+    return Source(parts[0], parts[1] if test else None, about)
 
 
-def _subset(images: Images, size: int, split: str, seed: int) -> Images:
-    if size > len(images):
+def _read(dataset: str, reading: Reading) -> Source:
+    if dataset in DATASETS:
+        reading.test_origins.append("a fixed fifth" if dataset == "digits" else "the official one")
+        return read_named(dataset)
+    if dataset.startswith("hf:"):
+        return read_hub(dataset.removeprefix("hf:"), reading)
+    path = Path(dataset).expanduser()
+    if not path.exists():
+        raise InputError(f"there is no data at {path}{suggestion(path.name, DATASETS)}")
+    if not path.is_dir():
+        names = data_files.companions(path)
+        reading.unread += [f"{name} (give the folder, to use it as the test set)" for name in names]
+        return data_files.read_file(path, reading)
+    if source := read_official(path, reading):
+        return source
+    root = scan(path)
+    return read_folders(root, reading) if root.folders else data_files.read_files(root, reading)
+
+
+def _check_keys(parts: list[Labelled], dataset: str, reading: Reading, *, natural: bool) -> None:
+    config, known = reading.config, set(map(column_key, reading.headings))
+    if natural and any(part.sites is None for part in parts):
+        if known:
+            raise InputError(
+                f"partition=natural needs each example's site, and {dataset} has no "
+                f"{config.site_column} for its {'training' if parts[0].sites is None else 'test'} "
+                f"data; set site-column{suggestion(config.site_column, known)}"
+            )
         raise InputError(
-            f"{split}-size={size} is more than the {len(images)} images there are; 0 keeps all"
+            f"partition=natural needs data that says which site holds what, and {dataset} does "
+            f"not; give SITE/CLASS/ folders, a file for each site, or a site column"
         )
-    if not size:
-        return images
-    return images[np.sort(stream(seed, f"{split} subset").permutation(len(images))[:size])]
+    if known and not reading.expected:
+        for key in ("drop-columns", "category-columns"):
+            if odd := [name for name in config.listed(key) if column_key(name) not in known]:
+                raise InputError(
+                    f"{key} names {odd[0]}, which is not a column of {dataset}"
+                    f"{suggestion(odd[0], known)}"
+                )
+
+
+def _with_classes(parts: list[Labelled], reading: Reading) -> list[Labelled]:
+    """Give each class one spelling."""
+    groups = [np.unique(p.labels[rows]).tolist() for p in parts for _, rows in p.site_rows()]
+    names = spellings(groups)
+    if all(label == name for label, name in names.items()):
+        return parts
+    for label, name in names.items():
+        if label != name and name in names:
+            reading.warnings.append(f"The labels {label!r} and {name!r} are read as one class")
+    return [replace(part, labels=renamed(part.labels, names.__getitem__)) for part in parts]

@@ -12,11 +12,12 @@ from fal_flower.assembly import plugins
 from fal_flower.config.parse import validate
 from fal_flower.config.schema import Config
 from fal_flower.data.facts import SiteFacts
-from fal_flower.data.images import Splits
-from fal_flower.data.shards import cached_shards, site_shard, take_validation
+from fal_flower.data.labelled import Splits
+from fal_flower.data.shards import cached_shards, site_shard
 from fal_flower.federation.messages import Code, describing
 from fal_flower.support import internals
 from fal_flower.support.errors import InputError, RunError
+from fal_flower.support.wording import counted
 
 LoadShard: TypeAlias = Callable[[Config, UserConfig], Splits]
 
@@ -28,8 +29,7 @@ def make_client_app(load_shard: LoadShard) -> ClientApp:
             config, client = validate(context.run_config), _client_number(node)
             shard = load_shard(config, node)
             if message.metadata.message_type == MessageType.QUERY:
-                take_validation(shard, config, client)  # a shard too small fails before round 1
-                return Message(describing(SiteFacts.of(shard, client)), reply_to=message)
+                return Message(describing(_facts(shard, client, node)), reply_to=message)
             from fal_flower.federation.work import work
 
             return work(message, config, shard, client)
@@ -47,12 +47,26 @@ def _load_shard(config: Config, node: UserConfig) -> Splits:
         if not node.get("data-path"):
             raise InputError("""its node config has no data-path; add data-path="/path/to/data" """)
         return site_shard(str(node["data-path"]), config)
+    if len(shards := cached_shards(config)) != config.clients:
+        raise InputError(f"the data has {len(shards)} sites; set clients={len(shards)}")
     if node["num-partitions"] != config.clients:
         raise InputError(
             f"Flower simulates {node['num-partitions']} nodes, but clients={config.clients}; add "
             f"--federation-config 'num-supernodes={config.clients} client-resources-num-cpus=1'"
         )
-    return cached_shards(config)[_client_number(node)]
+    return shards[_client_number(node)]
+
+
+def _facts(shard: Splits, client: int, node: UserConfig) -> SiteFacts:
+    """A real site keeps its remarks in its own log, since they name files."""
+    facts = SiteFacts.of(shard, client)
+    remarks = [*(f"Not read: {text}" for text in facts.unread), *facts.warnings]
+    if _holds_a_partition(node) or not remarks:
+        return facts
+    for remark in remarks:
+        logging.getLogger("flwr").warning("%s", remark)
+    told = f"The log of site {facts.name} has {counted(len(remarks), 'remark')} on its data"
+    return facts.model_copy(update={"unread": (), "warnings": (told,)})
 
 
 def _holds_a_partition(node: UserConfig) -> bool:

@@ -1,6 +1,6 @@
 """What to record, and to tell the user, when clients fail."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from flwr.app import Error
 
@@ -16,17 +16,22 @@ def status(failure: Failure) -> str:
     return (Code.FAILED if code == Code.BAD_INPUT else code).name.lower()
 
 
-def lines(failures: Mapping[int, Failure], *, simulated: bool) -> list[str]:
-    noun = "client" if simulated else "site"
+def lines(failures: Mapping[int, Failure], names: Sequence[str], *, simulated: bool) -> list[str]:
     return [
-        f"{noun} {client} ({status(failure)}): " + _reason(failure).removeprefix(f"site {client}: ")
+        f"{'client' if simulated and names[client] == str(client) else 'site'} {names[client]} "
+        f"({status(failure)}): {_reason(failure).removeprefix(f'site {client}: ')}"
         for client, failure in failures.items()
     ]
 
 
-def explained(error: QuorumError, number: int, phase: str, *, simulated: bool) -> Exception:
+def explained(
+    error: QuorumError, names: Sequence[str], number: int, phase: str, *, simulated: bool
+) -> Exception:
     """Return the error that ends a run whose round has too few sound replies."""
-    failures, told = list(error.failures.values()), lines(error.failures, simulated=simulated)
+    failures, told = (
+        list(error.failures.values()),
+        lines(error.failures, names, simulated=simulated),
+    )
     if any(isinstance(failure, NonFiniteError) for failure in failures) and (
         simulated or not any(isinstance(failure, Error) for failure in failures)
     ):

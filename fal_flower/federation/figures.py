@@ -5,16 +5,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fal_flower.config.schema import Config
 from fal_flower.runs.folder import RunFolder
-from fal_flower.runs.tables import read_metrics
+from fal_flower.runs.tables import Row, classes_table, read_metrics, sites_table
 from fal_flower.support.events import Emit, Event
 from fal_flower.support.plots import BLUE, GREY, ORANGE, radius_text, save, tidy, whole_ticks
-from fal_flower.support.wording import counted
+from fal_flower.support.wording import counted, shortened
 
 _DRAW_EVERY = 60  # seconds
+_MOST_BARS = 20
 
 
 @contextmanager
@@ -26,6 +28,7 @@ def drawing(folder: RunFolder, config: Config) -> Iterator[Emit]:
         nonlocal drawn
         if folder.last_evaluated:
             draw_gap(folder.path / "gap.png", read_metrics(folder.path), config)
+            draw_breakdown(folder.path, folder.last_evaluated, config)
         drawn = time.monotonic()
 
     def redraw(event: Event) -> None:
@@ -77,3 +80,39 @@ def draw_gap(path: Path, rows: Sequence[Mapping[str, float]], config: Config) ->
         parse_math=False,
     )
     save(figure, path)
+
+
+def draw_breakdown(folder: Path, number: int, config: Config) -> None:
+    """Draw a round's test accuracy by site and by class."""
+    groups = {
+        noun: [row for row in table.rows_of([number]) if row["split"] == "test"]
+        for noun, table in (("site", sites_table(folder)), ("class", classes_table(folder)))
+    }
+    if not (bars := min(_MOST_BARS, max(map(len, groups.values())))):
+        return
+    figure = Figure(figsize=(10, 1.7 + 0.3 * bars), layout="constrained")
+    for axes, (noun, rows) in zip(figure.subplots(1, 2), groups.items(), strict=True):
+        _draw_bars(axes, noun, rows, bars)
+    figure.legend(
+        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False
+    )
+    figure.suptitle(
+        f"Test accuracy after round {number}, under PGD-{config.eval_attack_steps} at "
+        f"{radius_text(config.radius, config.norm)}"
+    )
+    save(figure, folder / "breakdown.png")
+
+
+def _draw_bars(axes: Axes, noun: str, rows: list[Row], room: int) -> None:
+    worst = sorted(rows, key=lambda row: float(row["robust_accuracy"]))[:room]
+    places = range(len(worst))
+    for kind, colour, height in (("clean", "#B7D7EB", 0.8), ("robust", ORANGE, 0.45)):
+        shares = [100 * float(row[f"{kind}_accuracy"]) for row in worst]
+        axes.barh(places, shares, height, color=colour, label=kind.capitalize())
+    names = [f"{shortened(str(row[noun]))} (n = {int(row['examples']):,})" for row in worst]
+    axes.set_yticks(places, names, parse_math=False)
+    part = f": the worst {room} of {len(rows):,}" if len(rows) > room else ", the worst first"
+    axes.set(
+        title=f"By {noun}{part}", xlabel="Accuracy (%)", xlim=(0, 100), ylim=(room - 0.4, -0.6)
+    )
+    tidy(axes, grid="x")

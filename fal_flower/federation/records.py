@@ -1,22 +1,24 @@
 """A round's outcome, as the run folder records it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flwr.app import RecordDict
 
 from fal_flower.config.schema import Config
+from fal_flower.data.facts import DataFacts
 from fal_flower.federation.failures import status
 from fal_flower.federation.messages import read_logged
 from fal_flower.runs.checkpoint import Checkpoint
 from fal_flower.runs.tables import Row
+from fal_flower.support.wording import inert
 from strategies.fedavg import Aggregate
 
 
-def client_rows(number: int, clients: int, result: Aggregate) -> list[Row]:
+def client_rows(number: int, sites: Sequence[str], result: Aggregate) -> list[Row]:
     rows: list[Row] = [
-        {"round": number, "client": client, "status": "idle", "weight": 0.0}
-        for client in range(clients)
+        {"round": number, "client": client, "status": "idle", "weight": 0.0, "site": inert(name)}
+        for client, name in enumerate(sites)
     ]
     for client, failure in result.rejected.items():
         rows[client]["status"] = status(failure)
@@ -37,12 +39,17 @@ def logged_rows(
     ]
 
 
-def findings(config: Config, state: Checkpoint) -> dict[str, Any]:
+def findings(config: Config, data: DataFacts, state: Checkpoint) -> dict[str, Any]:
     """Return the fields of `run.json` that depend on the method."""
     norm = state.weight_norm
     return {
         "gamma_over_weight_norm": config.gamma / norm
         if config.smoothing == "rsa" and norm
         else None,
-        "resolved": config.resolved() | {"alpha": state.alpha, "device": state.device},
+        "resolved": config.resolved()
+        | {
+            "model": config.network_for(data.input.shape),
+            "alpha": state.alpha,
+            "device": state.device,
+        },
     }

@@ -8,7 +8,7 @@ from flwr.serverapp import Grid
 from pydantic import ValidationError
 
 from fal_flower.config.schema import Config
-from fal_flower.data.facts import SiteFacts
+from fal_flower.data.facts import DataFacts, SiteFacts
 from fal_flower.federation.messages import Code, read_description, site_record
 from fal_flower.support.errors import InputError, RunError
 from fal_flower.support.events import Emit, Event
@@ -22,7 +22,7 @@ _REMIND_EVERY = 30
 
 
 class Roster:
-    """`fingerprints` are those of a run that is being resumed.
+    """`known` is the data of a run that is being resumed.
 
     A simulation has no time limits, and every client must answer.
     """
@@ -32,14 +32,20 @@ class Roster:
         grid: Grid,
         config: Config,
         emit: Emit,
-        fingerprints: list[str] | None,
+        known: DataFacts | None,
         *,
         simulated: bool,
     ) -> None:
         self._grid, self._config, self._emit, self.simulated = grid, config, emit, simulated
         self.quorum = 1.0 if simulated else config.quorum
-        self._resumed = fingerprints is not None
-        self._fingerprints = dict(enumerate(fingerprints or ()))
+        self._resumed = known is not None
+        self._fingerprints = dict(enumerate(known.fingerprints if known else ()))
+        self._names = known.sites if known else list(map(str, range(config.clients)))
+        if len(self._names) != config.clients:
+            raise InputError(
+                f"this run began with {len(self._names)} sites, and now has {config.clients}; "
+                f"restore them, or choose another out"
+            )
         self._nodes: dict[int, int] = {}
         self._met: set[int] = set()
         self.sites: dict[int, SiteFacts] = {}
@@ -51,7 +57,7 @@ class Roster:
         while True:
             if problems := self._admit(max(config.round_timeout, config.wait_timeout)):
                 raise InputError("\n".join(dict.fromkeys(problems)))
-            missing = [client for client in range(config.clients) if client not in self.sites]
+            missing = [name for client, name in enumerate(self._names) if client not in self.sites]
             if not missing:
                 return
             if time.monotonic() - start > config.wait_timeout and not self.simulated:
@@ -72,7 +78,7 @@ class Roster:
 
         The largest go first, so that no worker is left with one at the end of a round.
         """
-        sizes = {client: sum(site.train_counts.values()) for client, site in self.sites.items()}
+        sizes = {client: site.train_examples for client, site in self.sites.items()}
         return sorted(range(self._config.clients), key=lambda client: -sizes.get(client, 0))
 
     def send_and_receive(self, messages: Iterable[Message]) -> Iterator[Message]:
@@ -140,7 +146,7 @@ class Roster:
                 f"partition-id={client}; give each its own"
             )
         if self._fingerprints.setdefault(client, site.fingerprint) != site.fingerprint:
-            who = "the data" if self.simulated else f"site {client}: its data"
+            who = "the data" if self.simulated else f"site {site.name}: its data"
             raise InputError(
                 f"{who} differs from the data that this run began with; restore it, or choose "
                 f"another out"

@@ -1,5 +1,6 @@
 """The server's loop: drive the strategy through a round, and commit what comes of it."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -10,13 +11,14 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 
 from fal_flower.config.schema import Config
 from fal_flower.federation import failures, records
+from fal_flower.federation.breakdown import Breakdown, break_down
 from fal_flower.federation.messages import site_record
 from fal_flower.federation.roster import Roster
 from fal_flower.federation.spool import spooling
 from fal_flower.federation.watch import Watch
 from fal_flower.runs.checkpoint import Checkpoint
 from fal_flower.runs.folder import RunFolder
-from fal_flower.runs.tables import CLIENTS, LOGGED, METRICS, Row
+from fal_flower.runs.tables import CLASSES, CLIENTS, LOGGED, METRICS, SITES, Row, metric_columns
 from fal_flower.support.errors import RunError
 from fal_flower.support.events import Emit, Event
 from fal_flower.support.logged import collecting
@@ -28,6 +30,10 @@ from strategies.tally import Failure, QuorumError
 from strategies.weighting import Slack
 
 _Result = TypeVar("_Result")
+
+_PROGRESS = (
+    "clean test {test_clean_accuracy:.1%}, robust {test_robust_accuracy:.1%}, gap {robust_gap:.1%}"
+)
 
 
 class Rounds:
@@ -45,6 +51,8 @@ class Rounds:
         self._config, self._roster, self._strategy = config, roster, strategy
         self._folder, self._parameters, self._emit = folder, parameters, emit
         self._watch, saved = Watch(config, emit), folder.checkpoint
+        self._sites = folder.manifest.sites
+        self._task = folder.manifest.model_dump_json(include={"input", "labels"})
         self._origin = time.monotonic() - saved.elapsed_seconds
         if config.correction != "none":
             strategy.client_states = ClientStates(strategy.state.mean_state, folder.states)
@@ -60,9 +68,9 @@ class Rounds:
     def _commit(self, state: Checkpoint, rows: dict[str, list[Row]]) -> None:
         config, text = self._config, ""
         if config.evaluates(state.round):
-            state, scores = self._evaluate(state)
-            rows[METRICS] = [{"round": state.round, **scores, "elapsed_seconds": self._elapsed()}]
-            text = "robust test {test_robust_accuracy:.1%}, gap {robust_gap:.1%}".format(**scores)
+            state, (rows[SITES], rows[CLASSES], scores) = self._evaluate(state)
+            rows[METRICS] = [{**scores, "round": state.round, "elapsed_seconds": self._elapsed()}]
+            text = _PROGRESS.format_map(scores)
         self._folder.commit(replace(state, elapsed_seconds=self._elapsed()), rows)
         self._emit(Event("round", text, state.round, config.rounds))
 
@@ -97,25 +105,31 @@ class Rounds:
         )
         sound = {report.client: notes[report.client] for report in result.reports}
         return after, {
-            CLIENTS: records.client_rows(number, config.clients, result),
+            CLIENTS: records.client_rows(number, self._sites, result),
             LOGGED: records.logged_rows(number, sound, logged.means()),
         }
 
-    def _evaluate(self, state: Checkpoint) -> tuple[Checkpoint, dict[str, float]]:
+    def _evaluate(self, state: Checkpoint) -> tuple[Checkpoint, Breakdown]:
         config, strategy, number = self._config, self._strategy, state.round
         means, notes = self._exchange(
             "evaluation", number, state, strategy.configure_evaluate, strategy.aggregate_evaluate
         )
         assert means is not None
         self._warn_of(strategy.evaluated.failures, number, "evaluation")
-        scores = {name.replace("-", "_"): cast("float", value) for name, value in means.items()}
+        sound = {client: notes[client] for client in strategy.evaluated.sound}
+        result = break_down(number, sound, self._folder.manifest)
+        given = {name.replace("-", "_"): cast("float", value) for name, value in means.items()}
+        scores = {
+            name: (given | result.scores).get(name, math.nan) for name in metric_columns(config)
+        }
         # An off-schedule last evaluation must not choose, or extending a run would change it.
         if config.validation_share and number % config.eval_every == 0:
             score = scores["validation_robust_accuracy"]
-            if state.best_score is None or score > state.best_score:
+            if score > (-1 if state.best_score is None else state.best_score):
                 state = replace(state, best=state.model, best_round=number, best_score=score)
-        sound = [notes[client] for client in strategy.evaluated.sound]
-        return replace(state, collapsed=self._watch.collapse(number, sound)), scores
+        self._watch.strange_cells(list(sound.values()))
+        collapsed = self._watch.collapse(number, list(sound.values()))
+        return replace(state, collapsed=collapsed), result._replace(scores=scores)
 
     def _exchange(
         self,
@@ -142,20 +156,22 @@ class Rounds:
                 f"Round {number}, {phase}: the clients worked for {worked:.3f} s in all"
             )
 
-        classes = ConfigRecord({"classes": self._folder.manifest.labels})
-        messages = configure(number, to_record(state.model), classes, self._roster)
+        task = ConfigRecord({"task": self._task})
+        messages = configure(number, to_record(state.model), task, self._roster)
         try:
             return aggregate(number, noted(self._roster.send_and_receive(messages))), notes
         except QuorumError as error:
             self._warn_of(error.failures, number, phase)
             simulated = self._roster.simulated
-            raise failures.explained(error, number, phase, simulated=simulated) from None
+            raise failures.explained(
+                error, self._sites, number, phase, simulated=simulated
+            ) from None
         except StepError as error:
             raise RunError(f"round {number}: {error}") from None
 
     def _warn_of(self, failed: Mapping[int, Failure], number: int, phase: str) -> None:
         if not self._roster.simulated:
-            for line in failures.lines(failed, simulated=False):
+            for line in failures.lines(failed, self._sites, simulated=False):
                 self._emit(Event("warning", f"Round {number}, {phase}: {line}"))
 
     def _elapsed(self) -> float:

@@ -17,6 +17,7 @@ from fal_flower.config.idle import idle_warnings
 from fal_flower.config.parse import paths, validate
 from fal_flower.config.schema import Config
 from fal_flower.data import facts
+from fal_flower.data.summary import summary
 from fal_flower.federation.figures import drawing
 from fal_flower.federation.records import findings
 from fal_flower.federation.roster import Roster
@@ -27,7 +28,6 @@ from fal_flower.support import internals
 from fal_flower.support.compute import reproducibly
 from fal_flower.support.errors import InputError
 from fal_flower.support.events import Emit, Event
-from fal_flower.support.wording import listed
 
 
 def make_server_app(emit: Emit, *, simulated: bool | None = None) -> ServerApp:
@@ -62,26 +62,29 @@ def _serve(grid: Grid, config: Config, path: Path, show: Emit, *, simulated: boo
             listener(event)
 
     known = check_resumable(path, config)
-    roster = Roster(grid, config, emit, known.fingerprints if known else None, simulated=simulated)
+    roster = Roster(grid, config, emit, known, simulated=simulated)
     roster.gather()
     sites = [site for _, site in sorted(roster.sites.items())]
-    data = known or facts.combine(sites)
-    if config.rho == "auto" and data.image_shape != (1, *[config.image_size or 8] * 2):
+    data = known or facts.combine(sites, config)
+    if config.rho == "auto" and data.input.shape != (1, *[config.image_size or 8] * 2):
         raise InputError("rho is not set, and the sites' images are not the digits; give rho")
-    if not known and (unseen := facts.untrained_classes(sites)):
-        emit(Event("warning", f"No client trains on {listed('test label', unseen)}"))
+    account = [] if known else summary(sites, data, config)
+    for event in account:
+        emit(event)
 
     with reproducibly(config.threads):
-        model = build_checked_model(config, data.image_shape, len(data.classes))
+        model = build_checked_model(config, data.input.shape, len(data.classes))
     for warning in check_method(config, model, len(data.classes)):
         emit(Event("warning", warning))
     strategy = build_strategy(config, model, quorum=roster.quorum)
 
     with (
-        open_folder(path, config, data, strategy.state, partial(findings, config)) as folder,
+        open_folder(path, config, data, strategy.state, partial(findings, config, data)) as folder,
         drawing(folder, config) as redraw,
         plugins.blaming(config),
     ):
+        for event in account:
+            folder.log(event)
         listeners += [folder.log, redraw]
         emit(Event("opened", str(path), folder.checkpoint.round, config.rounds))
         Rounds(config, roster, strategy, folder, list(named_trainable(model)), emit).run()

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from flwr.app import RecordDict
 
 from fal_flower.config.schema import Config
+from fal_flower.data.summary import strange_cells
+from fal_flower.federation.messages import read_total
 from fal_flower.support.events import Emit, Event
 from strategies.replies import metrics_of
 
@@ -33,6 +35,13 @@ class Watch:
                 "nothing. If that lasts, lower rho or lr, or set rho-warmup",
             )
         return collapsed
+
+    def strange_cells(self, replies: Sequence[RecordDict]) -> None:
+        """Count, once, the cells of a table's test rows that training did not prepare for."""
+        clipped, unseen = (read_total(replies, name) for name in ("clipped", "unseen"))
+        if (clipped or unseen) and "cells" not in self._seen:
+            self._seen.add("cells")
+            self._emit(Event("note", f"In the test data, {strange_cells(clipped, unseen)}"))
 
     def _warn(self, sign: str, number: int, text: str) -> None:
         if sign not in self._seen or number == self._config.rounds:

@@ -25,7 +25,10 @@ def start_here(workers: int, scratch: Path) -> None:
         num_cpus=workers,
         include_dashboard=False,
         _temp_dir=str(scratch),
-        _system_config={"preload_python_modules": ["torch", "flwr.client"]},
+        _system_config={
+            "preload_python_modules": ["torch", "flwr.client"],
+            "free_objects_period_milliseconds": 0,  # or a second's worth of models stays in memory
+        },
     )
 
 

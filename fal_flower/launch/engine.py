@@ -17,13 +17,15 @@ from typing import TextIO
 
 from fal_flower.assembly import plugins
 from fal_flower.config.parse import validate
+from fal_flower.config.schema import Config
+from fal_flower.data.shards import make_shards, with_clients
 from fal_flower.launch.grid import simulate
 from fal_flower.launch.placement import Placement
 from fal_flower.launch.ray_pool import RayPool
 from fal_flower.runs.folder import LOG
 from fal_flower.support import siblings
 from fal_flower.support.errors import InputError, RunError
-from fal_flower.support.events import Event
+from fal_flower.support.events import Emit, Event
 
 
 def main() -> None:
@@ -42,14 +44,19 @@ def main() -> None:
         config = configs[requests.get()]
         error, text = None, ""
         try:
-            pool.prepare_for(config)
-            simulate(config, pool, emit)
+            _run(config, pool, emit)
         except (InputError, RunError) as failure:
             error, text = type(failure).__name__, str(failure)
         except Exception as failure:
             error = RunError.__name__
             text = f"{type(failure).__name__}: {failure}\n{traceback.format_exc()}"
         print(json.dumps({"error": error, "text": text}), file=pipe)
+
+
+def _run(config: Config, pool: RayPool, emit: Emit) -> None:
+    shards = make_shards(config)
+    pool.prepare_for(with_clients(config, shards))
+    simulate(config, pool, emit, shards)
 
 
 def _emit(pipe: TextIO, event: Event) -> None:

@@ -14,8 +14,9 @@ from fal_flower.assembly.client import build_client
 from fal_flower.assembly.model import build_checked_model
 from fal_flower.assembly.strategy import build_strategy, check_method
 from fal_flower.config.schema import Config
-from fal_flower.data.images import Splits
-from fal_flower.data.shards import classes_of
+from fal_flower.data.facts import combine, facts_of
+from fal_flower.data.labelled import Splits
+from fal_flower.data.shards import with_clients
 from fal_flower.launch.placement import Placement
 from fal_flower.support.compute import reproducibly
 from strategies.sampling import participants
@@ -32,10 +33,10 @@ def estimate_seconds(config: Config, shards: list[Splits], placement: Placement)
     """
     if placement.ray_address:
         placement = Placement(workers=placement.workers)
-    classes = classes_of(shards)
+    config, task = with_clients(config, shards), combine(facts_of(shards), config)
     largest = max(shards, key=lambda shard: len(shard.train))
-    model = build_checked_model(config, largest.train.shape, len(classes))
-    check_method(config, model, len(classes))
+    model = build_checked_model(config, task.input.shape, len(task.labels))
+    check_method(config, model, len(task.labels))
     initial = build_strategy(config, model, quorum=1).state.mean_state
     batch = max(2, min(config.batch_size, len(largest.train)))
     scored = min(2 * batch, len(largest.train))
@@ -46,7 +47,7 @@ def estimate_seconds(config: Config, shards: list[Splits], placement: Placement)
         sample = Splits(largest.train[rows], largest.train[rows])
 
         def call() -> Any:
-            client = build_client(config.model_copy(update=keys), sample, classes, 0, 1)
+            client = build_client(config.model_copy(update=keys), sample, task, 0, 1)
             client.take_states(initial, initial)
             return getattr(client, work)(client.get_parameters({}), {"server-round": 1})
 

@@ -1,7 +1,6 @@
 """A Flower `Grid` whose nodes are virtual clients, served in this process or by a Ray pool."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
 from itertools import count, groupby
 from typing import NamedTuple, TypeAlias
 
@@ -9,8 +8,8 @@ from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from fal_flower.config.schema import Config
-from fal_flower.data.images import Splits
-from fal_flower.data.shards import make_shards
+from fal_flower.data.labelled import Splits
+from fal_flower.data.shards import make_shards, with_clients
 from fal_flower.launch.worker import answer
 from fal_flower.support import internals
 from fal_flower.support.events import Emit
@@ -31,18 +30,15 @@ def in_this_process(jobs: Iterable[Job]) -> Iterator[Message]:
 
 
 class VirtualGrid(Grid):
-    """Decodes the data once. Queries are answered here, so bad input is found before Ray starts."""
+    """Queries are answered here, so bad input is found before Ray starts."""
 
     def __init__(self, config: Config, pool: Pool, shards: list[Splits] | None = None) -> None:
-        self._given = shards
+        self._shards = shards or make_shards(config)
+        config = with_clients(config, self._shards)
         self._config, self._pool, self._keys = config, pool, config.flat()
         self._run = internals.Run.create_empty(internals.RUN_ID)
         self._ids = map(str, count(1))
         self._replies: dict[str, Message] = {}
-
-    @cached_property
-    def _shards(self) -> list[Splits]:
-        return self._given or make_shards(self._config)
 
     @property
     def run(self) -> internals.Run:

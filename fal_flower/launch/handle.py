@@ -80,6 +80,7 @@ class EngineHandle:
 
 def _environment() -> dict[str, str]:
     environment = dict(os.environ, PYTHONUNBUFFERED="1", RAY_COLOR_PREFIX="0")
+    environment["PYTHONUTF8"] = str(sys.flags.utf8_mode)
     environment.pop("RAY_ADDRESS", None)
     folders = environment.get("PYTHONPATH", "").split(os.pathsep)
     if str(siblings.ROOT) not in site.getsitepackages():

@@ -1,10 +1,14 @@
 """What runs on a Ray worker."""
 
+import gc
+
 from flwr.app import Context, Message
 
 from fal_flower.assembly import plugins
-from fal_flower.data.images import Splits
+from fal_flower.data.labelled import Splits
 from fal_flower.support import siblings
+
+_LARGE = 2**23  # bytes
 
 
 def answer(message: Message, context: Context, shard: Splits) -> Message:
@@ -22,4 +26,6 @@ class Worker:
         plugins.search_in(plugin_folders)
 
     def answer(self, message: Message, context: Context, shard: Splits) -> Message:
+        if message.content.array_records["arrays"].count_bytes() > _LARGE:
+            gc.collect()
         return answer(message, context, shard)

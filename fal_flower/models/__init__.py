@@ -1,1 +1,1 @@
-"""The networks. Each takes NCHW floats in [0, 1] and returns logits."""
+"""The networks. Each takes a batch of inputs in [0, 1] and returns logits."""

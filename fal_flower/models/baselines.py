@@ -5,6 +5,19 @@ from torch import Tensor, nn
 from fal_flower.models.layers import Blueprint
 
 
+def mlp(blueprint: Blueprint) -> nn.Module:
+    """Two hidden layers, with no normalization for sites' different statistics to disturb."""
+    units = blueprint.scaled(512)
+    return nn.Sequential(
+        nn.Flatten(),
+        nn.Linear(blueprint.inputs, units),
+        nn.ReLU(),
+        nn.Linear(units, units),
+        nn.ReLU(),
+        nn.Linear(units, blueprint.classes),
+    )
+
+
 def nin(blueprint: Blueprint) -> nn.Module:
     """Network in Network (Lin et al. 2014), with no ReLU on the logits to hide gradients behind."""
     blueprint.require_side(8)

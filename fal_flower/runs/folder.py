@@ -24,7 +24,7 @@ from fal_flower.runs.checkpoint import CHECKPOINT, Checkpoint, read_checkpoint
 from fal_flower.runs.manifest import Manifest, library_versions, read_manifest
 from fal_flower.runs.resuming import LOCK, check_resumable
 from fal_flower.runs.states import StateFiles
-from fal_flower.runs.tables import CLIENTS, LOGGED, METRICS, Row
+from fal_flower.runs.tables import CLASSES, CLIENTS, LOGGED, METRICS, SITES, Row
 from fal_flower.support import files
 from fal_flower.support.errors import InputError, RunError, cause
 from fal_flower.support.events import Event
@@ -50,6 +50,8 @@ class RunFolder:
             METRICS: tables.metrics_table(path, config),
             CLIENTS: tables.clients_table(path),
             LOGGED: tables.logged_table(path),
+            SITES: tables.sites_table(path),
+            CLASSES: tables.classes_table(path),
         }
         self._board = Board(path) if config.tensorboard else None
         self.manifest = Manifest(
@@ -113,8 +115,10 @@ class RunFolder:
             METRICS: self._tables[METRICS].committed(evaluated, optional=last),
             CLIENTS: self._tables[CLIENTS].committed(dict.fromkeys(done, config.clients)),
         }
-        if (self.path / LOGGED).exists():
-            rows[LOGGED] = self._tables[LOGGED].rows_of(done)
+        kept = [int(row["round"]) for row in rows[METRICS]]
+        for name, rounds in ((LOGGED, done), (SITES, kept), (CLASSES, kept)):
+            if (self.path / name).exists():
+                rows[name] = self._tables[name].rows_of(rounds)
         return rows
 
     def _recover(self, initial: ServerState) -> Checkpoint:

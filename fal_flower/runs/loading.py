@@ -20,7 +20,7 @@ _WHEN_KEPT = {
 
 
 def load_model(run_dir: str | Path, *, weights: str = "latest", trust: bool = False) -> nn.Module:
-    """Return a run's model, on the CPU and in eval mode. It takes NCHW floats in [0, 1].
+    """Return a run's model, on the CPU and in eval mode. It takes a batch of inputs in [0, 1].
 
     `weights` is `latest`, `averaged` or `best`. Output i is class i of `classes` in `run.json`.
     A run whose model is a plug-in names code to import, and so needs `trust=True`.
@@ -38,7 +38,7 @@ def load_model(run_dir: str | Path, *, weights: str = "latest", trust: bool = Fa
     path = folder / WEIGHT_FILES[weights]
     if not path.exists():
         raise InputError(f"{folder} has no {path.name}{_WHEN_KEPT[weights]}")
-    model = build_checked_model(config, manifest.image_shape, len(manifest.classes))
+    model = build_checked_model(config, manifest.input.shape, len(manifest.classes))
     try:
         model.load_state_dict(load_file(path))
     except (SafetensorError, OSError, RuntimeError) as error:

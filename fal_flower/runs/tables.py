@@ -15,6 +15,7 @@ from fal_flower.support.errors import InputError
 Row: TypeAlias = dict[str, float | str]
 
 METRICS, CLIENTS, LOGGED = "metrics.csv", "clients.csv", "logged.csv"
+SITES, CLASSES = "sites.csv", "classes.csv"
 
 _METRIC_COLUMNS = (
     "round",
@@ -34,7 +35,14 @@ _VALIDATION_COLUMNS = (
     "validation_clean_accuracy",
     "validation_robust_loss",
 )
-_CLIENT_COLUMNS = ("round", "client", "status", "examples", "adversarial_loss", "weight")
+_GROUP_COLUMNS = (
+    "balanced_robust_accuracy",
+    "balanced_clean_accuracy",
+    "worst_site_robust_accuracy",
+    "worst_site_clean_accuracy",
+)
+_CLIENT_COLUMNS = ("round", "client", "status", "examples", "adversarial_loss", "weight", "site")
+_FIGURES = ("split", "examples", "clean_accuracy", "robust_accuracy")
 _LOGGED_COLUMNS = ("round", "client", "name", "value")
 
 
@@ -43,7 +51,7 @@ class Table:
     """A CSV file that grows a round at a time. Its first column is the round."""
 
     path: Path
-    columns: Sequence[str]
+    columns: tuple[str, ...]
 
     def append(self, rows: Sequence[Row]) -> None:
         if not self.path.exists() and rows:
@@ -55,7 +63,7 @@ class Table:
         files.replace(self.path, self._encode(rows, header=True))
 
     def rows_of(self, rounds: Iterable[int]) -> list[Row]:
-        """Return the whole rows of these rounds, as text."""
+        """Return the whole rows of these rounds, as text. An older file lacks the last columns."""
         text = self.path.read_text("utf-8-sig", "replace") if self.path.exists() else ""
         whole = text[: text.rfind("\n") + 1]  # what follows the last newline is torn
         reader, wanted = csv.DictReader(io.StringIO(whole)), set(map(str, rounds))
@@ -63,7 +71,7 @@ class Table:
             rows: list[Row] = [row for row in reader if row.get("round") in wanted]
         except csv.Error as error:
             raise InputError(f"{self.path} is damaged: {error}") from None
-        if any(list(row) != list(self.columns) or None in row.values() for row in rows):
+        if any((*row,) != self.columns[: len(row)] or None in row.values() for row in rows):
             raise InputError(f"{self.path} is damaged: its columns have changed")
         return rows
 
@@ -90,9 +98,22 @@ class Table:
         return text.getvalue().encode()
 
 
+def metric_columns(config: Config) -> tuple[str, ...]:
+    splits = ("test", "validation") if config.validation_share else ("test",)
+    groups = (f"{split}_{name}" for split in splits for name in _GROUP_COLUMNS)
+    return (*_METRIC_COLUMNS, *(_VALIDATION_COLUMNS if config.validation_share else ()), *groups)
+
+
 def metrics_table(folder: Path, config: Config) -> Table:
-    extra = _VALIDATION_COLUMNS if config.validation_share else ()
-    return Table(folder / METRICS, _METRIC_COLUMNS + extra)
+    return Table(folder / METRICS, metric_columns(config))
+
+
+def sites_table(folder: Path) -> Table:
+    return Table(folder / SITES, ("round", "client", "site", *_FIGURES))
+
+
+def classes_table(folder: Path) -> Table:
+    return Table(folder / CLASSES, ("round", "class", *_FIGURES))
 
 
 def clients_table(folder: Path) -> Table:
@@ -105,4 +126,7 @@ def logged_table(folder: Path) -> Table:
 
 def read_metrics(folder: Path) -> list[dict[str, float]]:
     with (folder / METRICS).open(newline="") as file:
-        return [{name: float(cell) for name, cell in row.items()} for row in csv.DictReader(file)]
+        rows = list(csv.DictReader(file))
+    return [
+        {name: float("nan" if cell == "" else cell) for name, cell in row.items()} for row in rows
+    ]

@@ -45,7 +45,11 @@ def read_audit(folder: Path) -> float | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
         audit = json.loads((folder / AUDIT).read_bytes())
         weights = hashlib.sha256((folder / WEIGHT_FILES["latest"]).read_bytes()).hexdigest()
-        own = len(audit["by_client"]) == read_manifest(folder).config.clients
+        manifest = read_manifest(folder)
+        own = audit["by_client"] and (
+            len(audit["by_client"]) == len(manifest.sites)
+            or audit["data"] == manifest.config.dataset
+        )
         if own and (audit["weights_sha256"], audit["split"]) == (weights, "test"):
             return float(audit["robust_accuracy"])
     return None

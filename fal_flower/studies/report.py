@@ -15,6 +15,7 @@ from fal_flower.studies.figures import study_figures
 from fal_flower.support import files
 from fal_flower.support.errors import InputError
 from fal_flower.support.plots import save
+from fal_flower.support.wording import inert
 
 PAGE = "report.html"
 
@@ -51,17 +52,12 @@ def write_report(folders: Sequence[Path], out: Path) -> list[tuple[Results, Tabl
         )
     for name in Tables._fields:
         if parts := [part for _, tables in reported if len(part := getattr(tables, name))]:
-            table = pd.concat(parts).map(_as_text)
+            table = pd.concat(parts).map(lambda c: inert(c) if isinstance(c, str) else c)
             files.replace(
                 out / f"{name}.csv", table.to_csv(index=False, float_format="%.6g").encode()
             )
     files.replace(out / PAGE, page.page(sections).encode())
     return reported
-
-
-def _as_text(cell: object) -> object:
-    """Keep a spreadsheet from running a name as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell
 
 
 def _file_name(title: str, taken: set[str]) -> str:

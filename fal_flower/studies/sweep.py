@@ -7,7 +7,7 @@ from pathlib import Path
 from fal_flower.config.identity import digest
 from fal_flower.config.schema import Config
 from fal_flower.data import sources
-from fal_flower.data.images import Source
+from fal_flower.data.labelled import Source
 from fal_flower.data.shards import make_shards
 from fal_flower.launch.estimate import START_SECONDS, estimate_seconds
 from fal_flower.launch.placement import Placement
@@ -22,7 +22,7 @@ from fal_flower.support.events import Emit, Event
 
 def check_study(study: Study, placement: Placement) -> float:
     """Try every run's data, split, model and folder. Return the seconds of training left."""
-    read: dict[tuple[str, int], Source] = {}
+    read: dict[tuple[object, ...], Source] = {}
     estimates: dict[tuple[str, int, str], float] = {}
     total = START_SECONDS[placement.engine]
     for folder, config in study.configs.items():
@@ -30,8 +30,8 @@ def check_study(study: Study, placement: Placement) -> float:
             known = check_resumable(Path(config.out), config)
             if known and known.status == "finished":
                 continue
-            if (data := (config.dataset, config.image_size)) not in read:
-                read = {data: sources.read(*data)}
+            if (data := tuple(config.flat()[key] for key in sources.READING_KEYS)) not in read:
+                read = {data: sources.read(config.dataset, config)}
             shards = make_shards(config, read[data])
             setting = config.dataset, config.rounds, digest(config.model_copy(update={"seed": 0}))
             if setting not in estimates:

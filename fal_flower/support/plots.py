@@ -1,7 +1,7 @@
 """What all figures share: colour-blind safe colours, and no global matplotlib state."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
@@ -28,9 +28,9 @@ def radius_text(rho: float, norm: str) -> str:
     return f"{_NORMS[norm]} ρ = " + (f"{steps:.0f}/255" if whole else f"{rho:.3g}")
 
 
-def tidy(axes: Axes) -> None:
+def tidy(axes: Axes, grid: Literal["x", "y"] = "y") -> None:
     axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(axis="y", color="#e6e6e6")
+    axes.grid(axis=grid, color="#e6e6e6")
     axes.set_axisbelow(True)
 
 

@@ -5,14 +5,37 @@ from collections.abc import Sequence
 _MOST = 20
 
 
-def listed(noun: str, items: Sequence[object]) -> str:
+def listed(noun: str, items: Sequence[object], most: int = _MOST) -> str:
     """Name the items, or the first of very many.
 
-    >>> listed("site", [2]), listed("site", [0, 2])
-    ('site 2', 'sites 0, 2')
+    >>> listed("site", [2]), listed("site", [0, 2, 5], most=2)
+    ('site 2', 'sites 0, 2 and 1 more')
     """
-    more = f" and {len(items) - _MOST} more" if len(items) > _MOST else ""
-    return f"{noun}{'s' * (len(items) > 1)} {', '.join(map(str, items[:_MOST]))}{more}"
+    return f"{noun}{'s' * (len(items) > 1)} {joined(items, most)}"
+
+
+def joined(items: Sequence[object], most: int = _MOST, separator: str = ", ") -> str:
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return separator.join(map(str, items[:most])) + more
+
+
+def shortened(name: str, most: int = 24) -> str:
+    """Keep both ends, since names often differ only in the last.
+
+    >>> shortened("general_hospital_07", 9)
+    'gene…l_07'
+    """
+    return name if len(name) <= most else f"{name[: most // 2]}…{name[-((most - 1) // 2) :]}"
+
+
+def inert(name: str) -> str:
+    """Keep a spreadsheet from running a name as a formula.
+
+    >>> inert("=1+1"), inert("-1")
+    ("'=1+1", '-1')
+    """
+    is_formula = name.lstrip().startswith(tuple("=+-@")) and not name[1:].isdecimal()
+    return f"'{name}" if is_formula else name
 
 
 def counted(count: int, noun: str) -> str:

@@ -10,8 +10,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from fal_flower.config.schema import Config
-from fal_flower.data.facts import DataFacts, SiteFacts, combine
-from fal_flower.data.shards import make_shards, take_validation
+from fal_flower.data.facts import DataFacts, combine, facts_of
+from fal_flower.data.shards import make_shards, take_validation, with_clients
 from fal_flower.models.paper import TWO_LAYER_UNITS
 from fal_flower.runs.manifest import read_manifest
 from fal_flower.runs.tables import CLIENTS
@@ -53,9 +53,8 @@ def slack_ratio(alpha: float, favoured: int, clients: int) -> float:
 
 def setting_of_config(config: Config) -> Setting:
     shards = make_shards(config)
-    sites = [SiteFacts.of(shard, client) for client, shard in enumerate(shards)]
     smallest = min(len(take_validation(shard, config, 0)[0]) for shard in shards)
-    return _setting(config, combine(sites), smallest, None)
+    return _setting(with_clients(config, shards), combine(facts_of(shards), config), smallest, None)
 
 
 def setting_of_run(folder: Path) -> Setting:

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,13 +12,15 @@ from matplotlib.figure import Figure
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 
+from clients.attacks import confined
 from clients.scoring import score
 from clients.seeds import stream
-from clients.streams import Streams
+from clients.streams import CPU, Streams
 from fal_flower.assembly.client import to_examples
 from fal_flower.assembly.recipe import build_eval_attack
 from fal_flower.config.schema import Config
-from fal_flower.data.images import Images, Splits
+from fal_flower.data.facts import combine, facts_of
+from fal_flower.data.labelled import Labelled, Splits
 from fal_flower.data.shards import classes_of, make_shards
 from fal_flower.launch.grid import in_this_process, simulate
 from fal_flower.runs.loading import load_model
@@ -33,7 +36,7 @@ class Neighbour(NamedTuple):
     """The data with one example of one client replaced."""
 
     client: int
-    replacement: Images
+    replacement: Labelled
     shards: list[Splits]
 
 
@@ -46,21 +49,23 @@ def neighbours(config: Config, twins: int) -> tuple[list[Splits], list[Neighbour
     if config.validation_share:
         raise InputError("set validation-share=0, or one new label could redraw a client's split")
     shards, rng = make_shards(config), stream(config.seed, "stability")
-    order = rng.permutation(config.clients).tolist()
+    order = rng.permutation(len(shards)).tolist()
     spares = []
-    for client in (order[twin % config.clients] for twin in range(twins)):
+    for client in (order[twin % len(shards)] for twin in range(twins)):
         if len(shards[client].train) < 2:
             raise InputError(f"client {client} has too few examples to spare one for {twins} twins")
         kept, spare = shards[client].train.hold_out(0, rng)
-        shards[client] = Splits(kept, shards[client].test)
+        shards[client] = replace(shards[client], train=kept)
         spares.append((client, spare))
     known = classes_of(shards)
     found = []
     for client, spare in spares:
         train, changed = shards[client].train, list(shards)
-        pixels, labels, row = train.pixels.copy(), train.labels.copy(), rng.integers(len(train))
-        pixels[row], labels[row] = spare.pixels[0], spare.labels[0]
-        changed[client] = Splits(Images(pixels, labels), shards[client].test)
+        inputs, labels, row = train.inputs.copy(), train.labels.copy(), rng.integers(len(train))
+        inputs[row], labels[row] = spare.inputs[0], spare.labels[0]
+        changed[client] = replace(
+            shards[client], train=replace(train, inputs=inputs, labels=labels)
+        )
         if classes_of(changed) != known:
             raise InputError("a class has so few examples that replacing one changes the classes")
         found.append(Neighbour(client, spare, changed))
@@ -70,12 +75,14 @@ def neighbours(config: Config, twins: int) -> tuple[list[Splits], list[Neighbour
 def measure(config: Config, twins: int, control: bool, emit: Emit) -> pd.DataFrame:
     """Return a row for each twin and evaluated round. A `control` twin has nothing replaced."""
     shards, others = neighbours(config, twins)
-    classes = classes_of(shards)
-    attack = build_eval_attack(config)
+    task = combine(facts_of(shards), config)
+    if any(combine(facts_of(other.shards), config).input != task.input for other in others):
+        raise InputError("replacing a row changes a column's range or categories; try another seed")
+    attack = confined(build_eval_attack(config), task.input.movable, CPU)
 
-    def loss(model: nn.Module, images: Images) -> float:
+    def loss(model: nn.Module, images: Labelled) -> float:
         rng = Streams(config.seed).generator("stability")
-        return score(model, to_examples(images, classes), attack, rng, 1).robust_loss
+        return score(model, to_examples(images, task), attack, rng, 1).robust_loss
 
     emit(Event("note", "The base run"))
     base: dict[int, nn.Module] = {}

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from experiments import cifar10_subset
+from fal_flower.config.schema import Config
+from fal_flower.data import sources
 from fal_flower.data.named import cache_folder
-from fal_flower.data.npz import read_npz
 from fal_flower.studies.plan import plan_study
 from tests.helpers import ROOT
 
@@ -66,6 +67,6 @@ def test_the_subset_is_the_first_14000_training_images_in_order():
     cache_folder().mkdir()
     np.savez(cache_folder() / "cifar10.npz", x_train=x, y_train=numbers % 10)
     cifar10_subset.main()
-    train, test = read_npz(cifar10_subset.PATH)
-    assert np.array_equal(train.pixels[:, 0], x[:10_000])
-    assert np.array_equal(test.pixels[:, 0], x[10_000:14_000])
+    train, test, _ = sources.read(str(cifar10_subset.PATH), Config())
+    assert np.array_equal(train.inputs[:, 0], x[:10_000])
+    assert np.array_equal(test.inputs[:, 0], x[10_000:14_000])

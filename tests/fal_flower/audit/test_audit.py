@@ -98,7 +98,7 @@ def test_each_sign_of_masking():
     assert sound.warnings() == []
     for change, sign in [
         ({"fgsm": 0.3}, "one step"),
-        ({"unbounded": 0.1}, "every image"),
+        ({"unbounded": 0.1}, "every input"),
         ({"margin": 0.2}, "margin"),
     ]:
         (warning,) = sound._replace(**change).warnings()

@@ -15,7 +15,8 @@ CHANGES = {
     "": """
         seed=1 train-size=80 test-size=30 image-size=9 validation-share=0.2 clients=4
         fraction=0.67 partition=iid shared-percent=1 rho=0.1 norm=l2 norm=l1 ema-decay=0.5
-        model=shallow-cnn model=two-layer model=nin model=resnet18 width=0.1 normalization=group
+        model=shallow-cnn model=two-layer model=nin model=resnet18 model=mlp
+        width=0.1 normalization=group
         attack=fast attack=n-fgsm attack=none attack-steps=1 attack-step-size=0.5 rho-warmup=2
         eval-attack-steps=1 eval-attack-step-size=0.5 eval-every=1 rounds=1 gamma=1
         noise-samples=2 shared-attack=true objective=balanced objective=mart objective=calfat
@@ -34,6 +35,10 @@ CHANGES = {
 }
 EXEMPT = {
     "dataset": "every test of a reader sets it",
+    "pixel-max": "test_readers",
+    "folders": "test_layouts",
+    **dict.fromkeys(("label-column", "site-column", "drop-columns"), "test_tables"),
+    **dict.fromkeys(("category-columns", "fixed-columns"), "test_tables"),
     "threads": "it changes the rounding on some processors only",
     "device": "it needs a GPU",
     "plugin-options": "the examples of extending.md use it",
@@ -56,7 +61,8 @@ def test_every_key_is_covered():
 
 @pytest.mark.parametrize("base", CHANGES)
 def test_every_key_has_an_effect(train, base, monkeypatch):
-    monkeypatch.setattr("fal_flower.federation.figures.draw_gap", lambda *_: None)
+    for picture in ("gap", "breakdown"):
+        monkeypatch.setattr(f"fal_flower.federation.figures.draw_{picture}", lambda *_: None)
     seen = {}
     for change in ["", *CHANGES[base].split()]:
         keys = keys_of(f"{base} {change}")

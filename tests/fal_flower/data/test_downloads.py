@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import io
 import pickle
+import socket
 import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -92,8 +93,8 @@ def test_data_is_downloaded_once(server, monkeypatch, name, kind, serve, channel
     serve(kind, server, monkeypatch.setattr)
     with ThreadPoolExecutor(3) as workers:
         results = list(workers.map(read_named, [name] * 3))
-    for train, test in results:
-        np.testing.assert_array_equal(train.pixels, X[:, :channels])
+    for train, test, _ in results:
+        np.testing.assert_array_equal(train.inputs, X[:, :channels])
         assert test.labels.tolist() == list("0123")
     assert len(server.requests) <= 2 * len(server.files)  # torchvision looks for redirects first
 
@@ -102,3 +103,12 @@ def test_a_failed_download_says_what_to_do(server, monkeypatch):
     monkeypatch.setattr(datasets.MNIST, "mirrors", [server.url])
     with pytest.raises(InputError, match=r"(?s)cannot download mnist.*Put the official files"):
         read_named("mnist")
+
+
+def test_a_silent_server_times_out(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("fal_flower.data.named._TIMEOUT", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr(datasets.CIFAR10, "url", f"http://127.0.0.1:{silent.getsockname()[1]}/")
+        with pytest.raises(InputError, match="timed out"):
+            read_named("cifar10")

@@ -63,15 +63,31 @@ def test_a_clients_test_data_matches_its_training_data(kind):
         assert np.abs(train - test).sum() / 2 < 0.25 < np.abs(train - 0.1).sum() / 2
 
 
+@pytest.mark.parametrize(("clients", "concentration"), [(10, 0.1), (30, 0.01), (60, 0.001)])
+def test_a_dirichlet_split_leaves_no_client_empty(tiny, clients, concentration):
+    keys = {"partition": "dirichlet", "clients": clients, "concentration": concentration}
+    for seed in range(10):
+        shards = make_shards(load(None, tiny | keys | {"seed": seed}))
+        sizes = np.array([(len(shard.train), len(shard.test)) for shard in shards])
+        assert sizes.all()
+        assert sizes.sum(0).tolist() == [120, 60]
+
+
+def test_a_dirichlet_split_with_no_empty_client_is_not_mended():
+    labels, shares = np.repeat([0, 1], 50), rng(0).dirichlet([5] * 4, 2)
+    owners = partition.by_proportions(labels, shares, rng(0))
+    assert np.array_equal(partition.with_none_empty(owners, labels, shares), owners)
+
+
 def test_validation_comes_out_of_the_training_data():
     config = load(None, {"validation-share": 0.25})
     shard = make_shards(config)[0]
     kept, held_out = (
-        {x.tobytes() for x in part.pixels} for part in take_validation(shard, config, 0)
+        {x.tobytes() for x in part.inputs} for part in take_validation(shard, config, 0)
     )
     assert len(held_out) == 36
     assert not kept & held_out
-    assert kept | held_out == {x.tobytes() for x in shard.train.pixels}
+    assert kept | held_out == {x.tobytes() for x in shard.train.inputs}
 
 
 @pytest.mark.parametrize(
@@ -79,8 +95,7 @@ def test_validation_comes_out_of_the_training_data():
     [
         ({"clients": 200, "partition": "iid"}, "more than the 120 training examples"),
         ({"clients": 100, "partition": "iid"}, "more than the 60 test examples"),
-        ({"clients": 30, "partition": "dirichlet", "concentration": 0.01}, "leaves client"),
-        ({"train-size": 121}, "more than the 120 images"),
+        ({"train-size": 121}, "more than the 120 examples"),
     ],
 )
 def test_impossible_splits(tiny, keys, message):

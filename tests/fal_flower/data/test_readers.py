@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import struct
 import unicodedata
 import zipfile
@@ -12,7 +13,9 @@ import pytest
 from PIL import Image
 from scipy.io import savemat
 
+from fal_flower.config.parse import load
 from fal_flower.data import sources
+from fal_flower.data.shards import site_shard
 from fal_flower.support.errors import InputError
 
 X = np.random.default_rng(0).integers(256, size=(6, 9, 12, 3), dtype=np.uint8)
@@ -20,8 +23,12 @@ Y = np.array([0, 0, 1, 1, 2, 2])
 NCHW = X.transpose(0, 3, 1, 2)
 
 
-def prepared(path, side=0):
-    return sources.prepare(sources.read(str(path), side), "it", seed=0, image_size=side)
+def prepared(path, side=0, **keys):
+    return site_shard(str(path), load(None, {"image-size": side} | keys))
+
+
+def pixels(path=".", **keys):
+    return sources.read(path, load(None, keys)).train.inputs
 
 
 def archive(x=X, y=Y, side=0):
@@ -45,7 +52,7 @@ def idx(array):
 
 def test_the_clean_form():
     data = archive()
-    np.testing.assert_array_equal(data.train.pixels, NCHW, strict=True)
+    np.testing.assert_array_equal(data.train.inputs, NCHW, strict=True)
     assert data.train.labels.tolist() == list("001122")
 
 
@@ -97,7 +104,7 @@ def test_a_fifth_is_held_out_when_there_is_no_test_set():
     ("x", "y", "message"),
     [
         (X / 64 - 2, Y, "already normalised"),
-        (X * 1.0, Y, "divide by"),
+        (X * 1.0, Y, "set pixel-max"),
         (np.uint16(X) * 257, Y, "not 0 to 255"),
         (X // 128, Y, "not 0 to 255"),
         (X * np.nan, Y, "NaN"),
@@ -125,25 +132,25 @@ def test_nothing_is_unpickled():
     assert not Path("unpickled").exists()
 
 
-@pytest.mark.parametrize(("count", "message"), [(10**9, "limit is 16 GiB"), (10**6, "damaged")])
-def test_a_huge_header_is_refused_before_allocating(count, message):
+@pytest.mark.parametrize("count", [10**12, 10**6])
+def test_a_header_that_promises_too_much_is_refused(count):
     header = io.BytesIO()
     fields = {"descr": "|u1", "fortran_order": False, "shape": (count, 32, 32)}
     np.lib.format.write_array_header_1_0(header, fields)
     with zipfile.ZipFile("huge.npz", "w") as file:
         file.writestr("x.npy", header.getvalue())
         file.writestr("y.npy", header.getvalue())
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match="damaged"):
         prepared("huge.npz")
 
 
 def test_broken_archives():
     np.savez("odd.npz", pictures=X)
-    np.savez("half.npz", x_train=X, y_train=Y, x_test=X)
+    np.savez("half.npz", x_train=X, y_train=Y, y_test=Y)
     Path("cut.npz").write_bytes(Path("half.npz").read_bytes()[:999])
     for name, message in {
         "odd.npz": "holds pictures",
-        "half.npz": "no matching array of labels",
+        "half.npz": "no matching array of images",
         "cut.npz": "damaged",
         "cifar11": "did you mean cifar10",
     }.items():
@@ -201,11 +208,11 @@ def test_mixed_modes_and_orientations():
     put("a/2.png", np.uint16(grey) * 257)
     put("a/3.png", Image.fromarray(grey).convert("P"))
     put("a/4.png", np.rot90(grey), exif=exif)
-    np.testing.assert_array_equal(sources.read(".", 0).train.pixels, [[grey]] * 4)
+    np.testing.assert_array_equal(pixels(), [[grey]] * 4)
     put("b/1.png", Image.fromarray(X[1]).convert("RGBA"))
     put("b/2.png", Image.new("RGBA", (12, 9)))
     expected = [[grey] * 3] * 4 + [NCHW[1], np.full((3, 9, 12), 255)]
-    np.testing.assert_array_equal(sources.read(".", 0).train.pixels, expected)
+    np.testing.assert_array_equal(pixels(), expected)
 
 
 def test_mixed_sizes_need_image_size():
@@ -223,15 +230,56 @@ def test_an_unreadable_image_is_named():
         prepared(".")
 
 
-def test_a_hub_data_set(tmp_path, monkeypatch):
-    """The hub's client reads a local folder as it does a downloaded repository."""
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
-    datasets = pytest.importorskip("datasets")
-    kinds = datasets.Features(img=datasets.Image(), label=datasets.ClassLabel(3))
-    table = datasets.Dataset.from_dict({"img": list(map(Image.fromarray, X)), "label": Y}, kinds)
-    for split in ("train", "test"):
-        table.to_parquet(tmp_path / "repository" / f"{split}.parquet")
-    assert prepared(f"hf:{tmp_path / 'repository'}").fingerprint == archive().fingerprint
-    with pytest.raises(InputError, match="cannot load hf:"):
-        prepared(f"hf:{tmp_path / 'nothing'}")
+@pytest.mark.parametrize(
+    ("labels", "classes"), [([1, 10, 2], "012"), ([0, 10, 2], ["0", "2", "10"])]
+)
+def test_ten_is_zero_in_svhns_labels_alone(labels, classes):
+    savemat("train_32x32.mat", {"X": X.transpose(1, 2, 3, 0), "y": np.array(labels)[Y, None]})
+    assert prepared(".").classes == list(classes)
+
+
+@pytest.mark.parametrize(
+    ("name", "white"), [("1.png", 4095), ("1.png", 255), ("1.pgm", 4095), ("1.tif", 1023)]
+)
+def test_a_deep_image_that_does_not_fill_its_type(name, white):
+    grey = X[0, ..., 0]
+    put(f"a/{name}", np.rint(grey * (white / 255)).astype(np.uint16))
+    with pytest.raises(InputError, match="nearly black; set pixel-max"):
+        pixels()
+    np.testing.assert_array_equal(pixels(pixel_max=white), [[grey]])
+    with pytest.raises(InputError, match="beyond 0 to 100; set pixel-max"):
+        pixels(pixel_max=100)
+
+
+def test_a_mask_of_zeros_and_ones():
+    put("a/1.png", X[0, ..., 0] // 128)
+    with pytest.raises(InputError, match="pixel-max"):
+        pixels()
+    np.testing.assert_array_equal(pixels(pixel_max=1), [[X[0, ..., 0] // 128 * 255]])
+
+
+def test_a_tiff_whose_zero_is_white():
+    put("a/1.tif", 65535 - np.uint16(X[0, ..., 0]) * 257)
+    content, black_is_zero = Path("a/1.tif").read_bytes(), struct.pack("<HHIH", 262, 3, 1, 1)
+    assert content.count(black_is_zero) == 1
+    Path("a/1.tif").write_bytes(content.replace(black_is_zero, struct.pack("<HHIH", 262, 3, 1, 0)))
+    np.testing.assert_array_equal(pixels(), [[X[0, ..., 0]]])
+
+
+def test_a_signed_image_and_a_stack_are_named():
+    put("a/1.tif", X[0], save_all=True, append_images=[Image.fromarray(X[1])])
+    (warning,) = prepared(".").about.warnings
+    assert re.search(r"first page.*a/1\.tif", warning)
+    put("a/2.tif", np.int32(X[0, ..., 0]) - 99)
+    with pytest.raises(InputError, match=r"2\.tif holds values from -\d+.*black is 0"):
+        pixels()
+
+
+def test_a_file_of_another_kind_is_called_what_it_is():
+    np.save("x.npy", X)
+    with zipfile.ZipFile("photos.zip", "w") as file:
+        file.writestr("cat/1.png", "")
+    Path("book.xlsx").touch()
+    for name, message in {"x.npy": "no labels", "photos.zip": "unzip", "book.xlsx": "CSV"}.items():
+        with pytest.raises(InputError, match=message):
+            prepared(name)

@@ -26,7 +26,7 @@ def test_scaffold_with_idle_clients_matches_its_definition(train, tiny):
         drawn = [row["status"] == "ok" for row in rows(folder, "clients.csv")[3 * t : 3 * t + 3]]
         ends, change = [], 0
         for i in np.flatnonzero(drawn):
-            images, labels = torch.tensor(shards[i].train.pixels) / 255, shards[i].train.labels
+            images, labels = torch.tensor(shards[i].train.inputs) / 255, shards[i].train.labels
             w.data, velocity = x.clone(), 0
             rates = [0.5 * (1 - (3 * t + k + 0.5) / 12) for k in range(3)]
             for rate in rates:

@@ -33,7 +33,7 @@ def test_a_round_matches_a_plain_loop(train, tiny):
         model, streams = build_model(config, (1, 8, 8), 10), Streams(0, 1, client)
         order, noise = streams.generator("order"), streams.generator("attack")
         sgd = torch.optim.SGD(model.parameters(), 0.03, 0.9, weight_decay=1e-4)
-        images = torch.tensor(shard.train.pixels) / 255
+        images = torch.tensor(shard.train.inputs) / 255
         labels = torch.tensor(shard.train.labels.astype(int))
         for _ in range(2):
             epoch = []
@@ -70,7 +70,7 @@ def test_the_figures_are_unweighted_means_over_all_clients(train, tiny):
         accuracies, losses = [], []
         for shard in make_shards(load(None, tiny | keys)):
             images = getattr(shard, split)
-            z, y = model(torch.tensor(images.pixels) / 255), torch.tensor(images.labels.astype(int))
+            z, y = model(torch.tensor(images.inputs) / 255), torch.tensor(images.labels.astype(int))
             accuracies.append((z.argmax(1) == y).float().mean().item())
             losses.append(cross_entropy(z, y).item())
         assert float(row[f"{split}_robust_accuracy"]) == pytest.approx(np.mean(accuracies))

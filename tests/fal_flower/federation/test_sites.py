@@ -107,7 +107,7 @@ def test_only_the_documented_figures_leave_a_site(sites):
     [
         ({"partition-id": 2}, "site 2: its node config has no data-path"),
         ({"partition-id": 2, "data-path": "gone.npz"}, "site 2: there is no data at gone.npz"),
-        ({"partition-id": 2, "data-path": "big.npz"}, r"site 2 has images of shape \(1, 9, 9\)"),
+        ({"partition-id": 2, "data-path": "big.npz"}, r"site 2 has inputs of shape \(1, 9, 9\)"),
         ({"partition-id": 1, "data-path": "2.npz"}, "site 1: nodes 71 and 72 both"),
         ({"partition-id": 3, "data-path": "2.npz"}, "site 3: with clients=3"),
         ({"data-path": "2.npz"}, "needs a partition-id"),

@@ -8,7 +8,7 @@ from tests.helpers import cli, rows, words
 
 
 def images(shard):
-    return [image.tobytes() for image in shard.train.pixels]
+    return [image.tobytes() for image in shard.train.inputs]
 
 
 def test_a_twin_differs_in_one_example_that_no_other_run_holds(tiny):
@@ -22,7 +22,7 @@ def test_a_twin_differs_in_one_example_that_no_other_run_holds(tiny):
             for before, after in zip(*map(images, pair), strict=True)
             if before != after
         ]
-        replacement = twin.replacement.pixels[0].tobytes()
+        replacement = twin.replacement.inputs[0].tobytes()
         assert changes == [(twin.client, replacement)]
         assert replacement in images(make_shards(config)[twin.client])
         others = [base, *(other.shards for other in twins if other is not twin)]

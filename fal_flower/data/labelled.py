@@ -1,0 +1,158 @@
+"""The one clean form that every reader produces."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fal_flower.data import columns as tables
+from fal_flower.data.columns import Column
+from fal_flower.data.labels import Names, sorted_classes
+from fal_flower.support.errors import InputError
+
+Pixels: TypeAlias = NDArray[Any]
+Rows: TypeAlias = NDArray[np.intp]
+Shape: TypeAlias = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """Examples, with each one's label as text and, if the data says, its site.
+
+    `inputs` is NCHW pixels (uint8, or float32 in [0, 1]), or the raw cells of a table's `columns`.
+    """
+
+    inputs: NDArray[Any]
+    labels: Names
+    sites: Names | None = None
+    columns: tuple[Column, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, rows: Rows | slice) -> "Labelled":
+        sites = None if self.sites is None else self.sites[rows]
+        return Labelled(self.inputs[rows], self.labels[rows], sites, self.columns)
+
+    @property
+    def shape(self) -> Shape:
+        return self.inputs.shape[1:]
+
+    def counts(self) -> dict[str, int]:
+        names, counts = np.unique(self.labels, return_counts=True)
+        return dict(zip(names.tolist(), counts.tolist(), strict=True))
+
+    def indices(self, classes: list[str]) -> NDArray[np.int64]:
+        """Return each example's place in `classes`."""
+        names, inverse = np.unique(self.labels, return_inverse=True)
+        places = {name: place for place, name in enumerate(classes)}
+        return np.array([places[name] for name in names.tolist()], dtype=np.int64)[inverse]
+
+    def site_rows(self) -> Iterator[tuple[str, Rows]]:
+        """Yield each site's name and rows. Data that names no site is all one."""
+        sites = np.zeros(len(self), str) if self.sites is None else self.sites
+        names, owners = np.unique(sites, return_inverse=True)
+        return zip(names.tolist(), rows_by_owner(owners, len(names)), strict=False)
+
+    def at_site(self, name: str) -> "Labelled":
+        return replace(self, sites=np.full(len(self), name))
+
+    def as_columns(self, columns: tuple[Column, ...]) -> "Labelled":
+        cells = tables.recoded(self.inputs, self.columns, columns)
+        return replace(self, inputs=cells, columns=columns)
+
+    def cut(self, count: int) -> "Source":
+        """Take the first `count` examples for training, and any others for testing."""
+        return Source(self[:count], self[count:] if count < len(self) else None)
+
+    def hold_out(self, share: float, rng: np.random.Generator) -> tuple["Labelled", "Labelled"]:
+        """Return the rest and a random `share` of every class. Of two or more, each has some."""
+        count = min(max(1, round(len(self) * share)), len(self) - 1)
+        _, first, kinds = np.unique(self.labels, return_index=True, return_inverse=True)
+        # Classes go in order of appearance, so that renaming them changes nothing.
+        by_class = np.lexsort((rng.random(len(self)), first[kinds]))
+        places = (np.arange(count) * len(self) + rng.integers(len(self))) // max(1, count)
+        return self[np.sort(np.delete(by_class, places))], self[np.sort(by_class[places])]
+
+
+@dataclass(frozen=True)
+class About:
+    """What was learned in reading, beyond the examples."""
+
+    site: str = ""
+    class_names: Mapping[str, str] = field(default_factory=dict)
+    """By label, where the labels are numbers that the data also names."""
+    test_origin: str = ""
+    unread: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+class Source(NamedTuple):
+    """What a reader found. Not all data comes with a test set."""
+
+    train: Labelled
+    test: Labelled | None
+    about: About = About()
+
+
+@dataclass(frozen=True)
+class Splits:
+    """A whole data set, or one client's shard of it. A site of one example has an empty `test`."""
+
+    train: Labelled
+    test: Labelled
+    about: About = field(default_factory=About)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for part in (self.train, self.test):
+            digest.update(repr((part.inputs.shape, part.labels.tolist())).encode())
+            digest.update(np.ascontiguousarray(part.inputs).reshape(-1).data)
+            for column in part.columns:
+                digest.update(repr((column.key, column.categories)).encode())
+        return digest.hexdigest()[:32]
+
+    @property
+    def classes(self) -> list[str]:
+        return sorted_classes([*self.train.counts(), *self.test.counts()])
+
+
+def rows_by_owner(owners: NDArray[np.integer[Any]], count: int) -> list[Rows]:
+    ends = np.cumsum(np.bincount(owners, minlength=count))
+    return np.split(np.argsort(owners, kind="stable"), ends[:-1])
+
+
+def aligned(parts: Mapping[str, Labelled]) -> list[Labelled]:
+    """Give tables the same columns, or say how the named parts differ."""
+    (usual, first), *_ = parts.items()
+    if all(part.columns for part in parts.values()):
+        columns = tables.merged({name: part.columns for name, part in parts.items()})
+        return [part.as_columns(columns) for part in parts.values()]
+    for name, part in parts.items():
+        if part.shape != first.shape:
+            raise InputError(
+                f"{usual} has inputs of shape {first.shape} but {name} has {part.shape}; give "
+                f"images the same channels, and the same size or set image-size"
+            )
+    return list(parts.values())
+
+
+def joined(parts: Mapping[str, Labelled]) -> Labelled:
+    same = aligned(parts)
+    if len(same) == 1:
+        return same[0]
+    inputs = [part.inputs for part in same]
+    if len({array.dtype for array in inputs}) > 1:
+        inputs = [array / np.float32(255) if array.dtype == np.uint8 else array for array in inputs]
+    sites = [part.sites for part in same if part.sites is not None]
+    return Labelled(
+        np.concatenate(inputs),
+        np.concatenate([part.labels for part in same]),
+        np.concatenate(sites) if len(sites) == len(same) else None,
+        same[0].columns,
+    )

@@ -1,0 +1,107 @@
+"""Labels, as text: their order, and which spellings mean one class."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fal_flower.support.errors import InputError
+
+Names: TypeAlias = NDArray[np.str_]
+
+
+def text_labels(labels: NDArray[Any], name: str) -> Names:
+    """Take whole numbers, strings or one-hot rows. `name` says in errors where they came from."""
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    elif labels.ndim == 2 and labels.dtype.kind in "biuf":
+        hot = labels == 1
+        if not ((hot | (labels == 0)).all() and (hot.sum(1) == 1).all()):
+            raise InputError(
+                f"the labels of {name} have {labels.shape[1]} columns but are not one-hot; "
+                f"give exactly one class for each example"
+            )
+        labels = hot.argmax(1)
+    if labels.ndim != 1 or labels.dtype.kind not in "biufSU":
+        raise InputError(
+            f"the labels of {name} are {labels.dtype} of shape {labels.shape}; "
+            f"give one whole number or string for each example"
+        )
+    return renamed(labels, lambda value: text_label(value, name))
+
+
+def text_label(value: Any, name: str) -> str:
+    if isinstance(value, bytes):
+        value = value.decode(errors="backslashreplace")
+    if isinstance(value, str):
+        if not value.strip():
+            raise InputError(f"{name} has an empty label; label that example or remove it")
+        # macOS and Linux spell accents differently.
+        return unicodedata.normalize("NFC", value).encode(errors="backslashreplace").decode()
+    if not float(value).is_integer():
+        raise InputError(f"{name} has the label {value}; classes are whole numbers or strings")
+    return str(int(value))
+
+
+def renamed(labels: NDArray[Any], rename: Callable[[Any], str]) -> Names:
+    distinct, inverse = np.unique(labels, return_inverse=True)
+    return np.array([rename(value) for value in distinct.tolist()], str)[inverse]
+
+
+def plain(label: str) -> str:
+    """Drop the padding.
+
+    >>> plain(" cat"), plain("007")
+    ('cat', '7')
+    """
+    word = label.strip()
+    return str(int(word)) if re.fullmatch(r"-?[0-9]{1,100}", word) else word
+
+
+def is_whole(label: str) -> bool:
+    return bool(re.fullmatch(r"0|-?[1-9][0-9]{0,99}", label))
+
+
+def sorted_classes(labels: Iterable[str]) -> list[str]:
+    """Return the distinct labels: whole numbers first, by value, then words.
+
+    >>> sorted_classes(["10", "cat", "2", "10"])
+    ['2', '10', 'cat']
+    """
+    return sorted(set(labels), key=class_order)
+
+
+def class_order(label: str) -> tuple[int, int | str]:
+    return (0, int(label)) if is_whole(label) else (1, label)
+
+
+def alike(labels: Iterable[str], key: Callable[[str], str]) -> list[list[str]]:
+    """Return the groups of different labels that have the same key."""
+    groups = defaultdict(list)
+    for label in dict.fromkeys(labels):
+        groups[key(label)].append(label)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def spellings(groups: Collection[Collection[str]]) -> dict[str, str]:
+    """Map each label to its class, given the labels of each split at each site.
+
+    Padding and letter case mean nothing, unless some group tells two labels apart by them.
+
+    >>> spellings([["cat", "07"], ["Cat", "7"]])
+    {'cat': 'cat', '07': '7', 'Cat': 'cat', '7': '7'}
+    >>> spellings([["01", "1"], ["01"]])
+    {'01': '01', '1': '1'}
+    """
+    names = {label: label for group in groups for label in group}
+    for tidy in (str.strip, plain):
+        if not any(alike(map(names.__getitem__, group), tidy) for group in groups):
+            names = {label: tidy(name) for label, name in names.items()}
+    if not any(alike(map(names.__getitem__, group), str.casefold) for group in groups):
+        first: dict[str, str] = {}
+        names = {label: first.setdefault(name.casefold(), name) for label, name in names.items()}
+    return names

@@ -1,0 +1,95 @@
+"""Tell the user what was read, and what in it may mislead."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from fal_flower.config.schema import Config
+from fal_flower.data.facts import DataFacts, SiteFacts, all_columns
+from fal_flower.data.inputs import Input, why_unused
+from fal_flower.data.labels import alike, plain
+from fal_flower.support.events import Event
+from fal_flower.support.wording import counted, joined, listed
+
+_LOPSIDED = 0.9
+
+
+def summary(sites: Sequence[SiteFacts], data: DataFacts, config: Config) -> list[Event]:
+    totals = sum((Counter(site.train_counts) for site in sites), Counter[str]())
+    classes = {
+        name: totals[label] for name, label in zip(data.class_names, data.labels, strict=True)
+    }
+    sizes = {data.sites[site.client]: site.train_examples for site in sites}
+    noun = "site" if any(site.name != str(site.client) for site in sites) else "client"
+    lines = [
+        *_input_lines(sites, data.input),
+        f"Training examples in {len(classes):,} classes: {_counts(classes)}",
+        f"Training examples at {counted(len(sizes), noun)}: {_counts(sizes)}",
+        f"Test set: {counted(sum(s.test_examples for s in sites), 'example')}, {_origins(sites)}",
+    ]
+    if unread := [text for site in sites for text in site.unread]:
+        lines.append(f"Not read: {joined(unread, separator='; ')}")
+    warnings = [*(text for site in sites for text in site.warnings), *_doubts(classes)]
+    if data.input.columns and (config.image_size or config.pixel_max):
+        warnings.append("image-size and pixel-max have no effect on a table")
+    return [Event("note", "\n".join(lines)), *(Event("warning", text) for text in warnings)]
+
+
+def strange_cells(clipped: int, unseen: int) -> str:
+    return (
+        f"numbers clipped to their training range: {clipped:,}; cells with a category or a gap "
+        f"that training never had: {unseen:,}"
+    )
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return joined([f"{name} ({count:,})" for name, count in counts.items()])
+
+
+def _input_lines(sites: Sequence[SiteFacts], found: Input) -> Iterator[str]:
+    if not found.columns:
+        lows, highs = zip(*(site.value_range for site in sites), strict=True)
+        shape = " x ".join(map(str, found.shape))
+        yield f"Input: {shape} images, with values from {min(lows):.3g} to {max(highs):.3g}"
+        return
+    columns, unused = found.columns, {c.name: why_unused(c) for c in all_columns(sites)}
+    yield (
+        f"Input: {counted(found.shape[0], 'value')} from 0 to 1, made of "
+        f"{counted(len(columns), 'column')}. An attacker may change {len(found.movable or ())}."
+    )
+    for heading, names in {
+        "Categories": [f"{c.name} ({len(c.categories)})" for c in columns if c.categories],
+        "Fixed numbers": list(found.fixed),
+        "With empty cells": [column.name for column in columns if column.gaps],
+        "Left out": [f"{name} ({reason})" for name, reason in unused.items() if reason],
+    }.items():
+        if names:
+            yield f"{heading}: {joined(names)}"
+
+
+def _origins(sites: Sequence[SiteFacts]) -> str:
+    groups: dict[str, list[str]] = {}
+    for site in sites:
+        groups.setdefault(site.test_origin, []).append(site.name)
+    return "; ".join(
+        (f"from {origin}" if origin else "none")
+        + f" at {listed('site', names, most=5)}" * (len(groups) > 1)
+        for origin, names in groups.items()
+    )
+
+
+def _doubts(classes: Mapping[str, int]) -> Iterator[str]:
+    top = max(classes, key=classes.__getitem__)
+    if (share := classes[top] / sum(classes.values())) > _LOPSIDED:
+        yield (
+            f"Always answering {top} would be right on {share:.1%} of the training data. Judge the "
+            f"model by its balanced accuracy, and try objective=balanced"
+        )
+    if unseen := [name for name, count in classes.items() if not count]:
+        yield f"No client trains on {listed('test label', unseen)}"
+    if "-1" in classes and classes.keys() != {"-1", "1"}:
+        yield "The label -1 is taken as a class. If it means unlabelled, remove those examples"
+    if groups := alike(classes, lambda name: plain(name).casefold()):
+        yield (
+            f"The labels {' and '.join(map(repr, groups[0]))} are different classes. If they mean "
+            f"the same, spell them alike"
+        )

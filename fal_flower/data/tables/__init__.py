@@ -1,0 +1,1 @@
+"""Reading CSV and Parquet files, and tables in memory."""

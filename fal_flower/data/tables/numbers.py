@@ -1,0 +1,94 @@
+"""Which columns of text are numbers, and with which decimal mark."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from fal_flower.support.errors import InputError
+
+NOT_A_NUMBER = np.finfo(np.float32).min
+"""What `number_sql` gives for a cell that it cannot read."""
+
+_MISSING = ("", "-", "?", "na", "n/a", "#n/a", "nan", "none", "null")
+_GROUPED = "[+-]?[1-9][0-9]{{0,2}}([{0} '’\u00a0\u202f][0-9]{{3}})+([{1}][0-9]*)?"
+_PLAIN = "[+-]?(([0-9]+[{1}]?[0-9]*|[{1}][0-9]+)(e[+-]?[0-9]+)?|inf|infinity)"
+_OTHER = {".": ",", ",": "."}
+_NUMBER = {
+    mark: re.compile(f"{_PLAIN}|{_GROUPED}".format(other, mark), re.I)
+    for mark, other in _OTHER.items()
+}
+_LOOKS_LIKE_ONE = re.compile(r"[^\w]{0,3}[0-9][-0-9\s.,'/:+TZ]*[^0-9]{0,4}")
+_FEW = 20
+
+
+def written(cells: Collection[str]) -> list[str]:
+    return [cell for cell in cells if cell.lower() not in _MISSING]
+
+
+def marks_of(cell: str) -> set[str]:
+    """Return the decimal marks under which the cell is a number.
+
+    >>> [sorted(marks_of(cell)) for cell in ("0,5", "1,234.5", "1,234", "x")]
+    [[','], ['.'], [',', '.'], []]
+    """
+    return {mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(cell)}
+
+
+def are_numbers(counts: Mapping[str, int]) -> bool:
+    """Whether most of a column is, by its cells or by its different values."""
+    cells = written(counts)
+    numbers = [cell for cell in cells if marks_of(cell)]
+    by_cell = 2 * sum(counts[cell] for cell in numbers) >= sum(counts[cell] for cell in cells)
+    return by_cell or (2 * len(numbers) > len(cells) and len(numbers) > 2)
+
+
+def doubt_about(counts: Mapping[str, int], column: str) -> str | None:
+    """Refuse text that must be meant as quantities, such as prices and dates, or warn if it may."""
+    cells = written(counts)
+    similar = [cell for cell in cells if _LOOKS_LIKE_ONE.fullmatch(cell)]
+    if 2 * len(similar) <= len(cells):
+        return None
+    if len(similar) > _FEW:
+        raise InputError(
+            f"{column} holds values such as {similar[0]!r}, which are not plain numbers; write "
+            f"them as numbers, or name it in drop-columns or category-columns"
+        )
+    return f"T{column[1:]} holds values such as {similar[0]!r}, and is read as categories"
+
+
+def decimal_marks(columns: Mapping[str, Collection[str]], where: str) -> dict[str, str]:
+    """Return each column's mark: the one that its own cells show, or else the table's."""
+    votes = {name: _votes(cells) for name, cells in columns.items()}
+    overall, marks = sum(votes.values(), Counter[str]()), {}
+    for name, cells in columns.items():
+        shown = votes[name] or (overall if len(overall) == 1 else Counter())
+        grouped = [cell for cell in cells if "," in cell and len(marks_of(cell)) == 2]
+        if not shown and grouped:
+            raise InputError(
+                f"the column {name} of {where} holds {grouped[0]!r}, whose comma may be a decimal "
+                f"mark or separate thousands; write it with a decimal point, or with no separator"
+            )
+        marks[name] = shown.most_common(1)[0][0] if shown else "."
+    return marks
+
+
+def _votes(cells: Collection[str]) -> Counter[str]:
+    return Counter(marks.pop() for cell in cells if len(marks := marks_of(cell)) == 1)
+
+
+def number_sql(cell: str, mark: str) -> str:
+    """Return the SQL that reads a cell of text as a number."""
+    grouped = _GROUPED.format(_OTHER[mark], mark).replace("'", "''")
+    digits = f"regexp_replace({cell}, '[^-0-9{mark}]', '', 'g')"
+    simple = cell if mark == "." else f"replace(replace({cell}, '.', 'x'), ',', '.')"
+    return f"""coalesce(
+        TRY_CAST({simple} AS DOUBLE),
+        CASE
+            WHEN {cell} IS NULL OR lower(trim({cell})) IN {_MISSING} THEN 'nan'::DOUBLE
+            WHEN regexp_full_match(trim({cell}), '{grouped}')
+                THEN replace({digits}, ',', '.')::DOUBLE
+            ELSE coalesce(TRY_CAST(trim({simple}) AS DOUBLE), {float(NOT_A_NUMBER)!r}::DOUBLE)
+        END
+    )"""

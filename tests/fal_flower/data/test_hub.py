@@ -1,0 +1,61 @@
+"""The hub's client reads a local folder as it does a downloaded repository."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from fal_flower.config.parse import load
+from fal_flower.data.facts import combine, facts_of
+from fal_flower.data.shards import make_shards
+from fal_flower.support.errors import InputError
+from tests.fal_flower.data.test_readers import X, Y, archive, prepared
+
+
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    datasets = pytest.importorskip("datasets")
+
+    def write(names=3, **labels):
+        kinds = datasets.Features(
+            img=datasets.Image(),
+            label=datasets.ClassLabel(**{"num_classes" if names == 3 else "names": names}),
+            writer_id=datasets.Value("string"),
+        )
+        for split, y in labels.items():
+            rows = {"img": list(map(Image.fromarray, X)), "label": y, "writer_id": list("pq") * 3}
+            datasets.Dataset.from_dict(rows, kinds).to_parquet(f"repository/{split}.parquet")
+        return f"hf:{Path('repository').absolute()}"
+
+    return write
+
+
+def test_it_equals_the_archive_and_needs_no_telemetry(publish):
+    name = publish(train=Y, test=Y, validation=Y[::-1])
+    data = prepared(name)
+    assert data.fingerprint == archive().fingerprint
+    assert "validation" in data.about.unread
+    assert "flwr_datasets" not in sys.modules
+    with pytest.raises(InputError, match="cannot load hf:"):
+        prepared(name + "-nothing")
+
+
+def test_validation_serves_when_the_test_split_has_no_labels(publish):
+    data = prepared(publish(train=Y, test=np.full(6, -1), validation=Y[::-1]))
+    assert data.test.labels.tolist() == list("221100")
+    assert data.about.test_origin == "validation"
+    assert "test (it has no labels)" in data.about.unread
+
+
+def test_classes_keep_their_names_and_order_and_a_column_makes_sites(publish):
+    name = publish(["zebra", "ant", "moth"], train=Y, test=Y)
+    config = load(None, {"dataset": name, "rho": 0.1, "partition": "natural"})
+    with pytest.raises(InputError, match="set site-column"):
+        make_shards(config)
+    shards = make_shards(config.model_copy(update={"site_column": "writer_id"}))
+    data = combine(facts_of(shards), config)
+    assert (data.classes, data.sites) == (["zebra", "ant", "moth"], ["p", "q"])
