@@ -1,14 +1,10 @@
 """What runs on a Ray worker."""
 
-import gc
-
 from flwr.app import Context, Message
 
 from fal_flower.assembly import plugins
 from fal_flower.data.labelled import Splits
 from fal_flower.support import siblings
-
-_LARGE = 2**23  # bytes
 
 
 def answer(message: Message, context: Context, shard: Splits) -> Message:
@@ -26,6 +22,7 @@ class Worker:
         plugins.search_in(plugin_folders)
 
     def answer(self, message: Message, context: Context, shard: Splits) -> Message:
-        if message.content.array_records["arrays"].count_bytes() > _LARGE:
-            gc.collect()
-        return answer(message, context, shard)
+        reply = answer(message, context, shard)
+        for record in message.content.array_records.values():
+            record.clear()  # it is in a reference cycle, and would hold a model until a collection
+        return reply
