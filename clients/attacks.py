@@ -1,12 +1,13 @@
 """Attacks: gradient ascent on the input."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 import torch
 from torch import Generator, Tensor
 
+from clients.examples import check_bounds
 from clients.norms import BALLS, LinfBall
 
 LossOfInput: TypeAlias = Callable[[Tensor], Tensor]
@@ -20,6 +21,7 @@ class PGD:
 
     `step_size` is a share of `rho`. The search starts uniformly in the ball, `near` the image
     (at x + 0.001 N(0, I)) or at the `clean` image. Only the input's gradient is computed.
+    Inputs outside [0, 1] are refused, unless they are `trusted`, which spares a GPU the wait.
 
     >>> x = torch.tensor([[0.5, 0.875]])
     >>> PGD(rho=0.25)(torch.sum, x, torch.Generator()).tolist()
@@ -31,6 +33,7 @@ class PGD:
     steps: int = 10
     step_size: float = 0.25
     start: Start = "uniform"
+    trusted: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.norm not in BALLS:
@@ -42,6 +45,8 @@ class PGD:
         x = x.detach()
         if self.rho == 0:
             return x
+        if not self.trusted:
+            check_bounds(x)
         ball = BALLS[self.norm](x, self.rho)
         if self.start == "uniform":
             x = ball.project(x.add(ball.offset(rng), alpha=self.rho))
@@ -98,6 +103,7 @@ def confined(attack: Attack, columns: Sequence[int] | None, device: torch.device
 
 
 def input_gradient(loss_of_input: LossOfInput, x: Tensor) -> Tensor:
+    """A value whose gradient is NaN, as a root's can be at 0, gets none."""
     x = x.detach().requires_grad_()
     with torch.enable_grad():
-        return torch.autograd.grad(loss_of_input(x), x)[0]
+        return torch.autograd.grad(loss_of_input(x), x)[0].nan_to_num()

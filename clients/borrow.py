@@ -1,7 +1,8 @@
-"""Context managers that put back what they borrow from a model."""
+"""Ways to use a model and leave it as it was."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 
 import torch
 from torch import Tensor, nn
@@ -32,14 +33,41 @@ def unobserved(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def eval_mode(model: nn.Module) -> Iterator[None]:
-    """Switch to eval mode, then give each layer its own mode back."""
+    """Switch to eval mode, then give each layer its own mode back.
+
+    Both go through `train`, which a layer may override, as adapters do to fold themselves.
+    """
     modes = [(module, module.training) for module in model.modules()]
+    rates = [(module, module.dropout) for module, _ in modes if isinstance(module, nn.RNNBase)]
     model.eval()
+    for layer, _ in rates:  # the same function, but cuDNN has a backward pass for this mode alone
+        layer.training, layer.dropout = True, 0.0
     try:
         yield
     finally:
+        for layer, rate in rates:
+            layer.training, layer.dropout = False, rate
         for module, mode in modes:
-            module.training = mode
+            if module.training != mode:
+                module.train(mode)
+
+
+def frozen_layers(model: nn.Module) -> list[nn.Module]:
+    """Return the layers that keep statistics, within the parts that have no trainable parameter."""
+    if (weights := list(model.parameters())) and not any(w.requires_grad for w in weights):
+        return [layer for layer in model.modules() if list(layer.buffers(recurse=False))]
+    return [layer for child in model.children() for layer in frozen_layers(child)]
+
+
+def clone(model: nn.Module) -> nn.Module:
+    """`deepcopy` alone refuses the computed weights that pruning and `weight_norm` leave about."""
+    held = (value for module in model.modules() for value in vars(module).values())
+    computed = [value for value in held if isinstance(value, Tensor) and not value.is_leaf]
+    copy = deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in computed})
+    for weight in copy.parameters():
+        if not weight.is_leaf:  # TorchScript's copies stay attached to their originals
+            weight.detach_().requires_grad_()
+    return copy
 
 
 def named_trainable(model: nn.Module) -> dict[str, nn.Parameter]:

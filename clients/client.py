@@ -28,6 +28,7 @@ class AdversarialClient(NumPyClient):
     The data moves to the model's device. Randomness comes from `seed`, the `client` number and
     the `server-round` entry of each call's config. Scoring uses `eval_attack`: by default, ten
     steps of PGD at the radius of the recipe's attack. `scores` holds the latest, by split.
+    `frozen` holds the arrays that never change, and so are in no message.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class AdversarialClient(NumPyClient):
             PGD(attack.rho, attack.norm) if isinstance(attack, PGD) else attack
         )
         self.scores: dict[str, Score] = {}
+        self.frozen: Mapping[str, NDArray] = {}
         self._states = NO_STATES
         self._streams = Streams(seed, client=client, device=device)
         splits = {"train": train, "test": test, "validation": validation}
@@ -104,15 +106,20 @@ class AdversarialClient(NumPyClient):
         """Answer a train or evaluate message of Flower's Message API."""
         records = message.content.array_records
         names = list(self.model.state_dict())
-        parameters = [records["arrays"][name].numpy() for name in names]
+        parameters = [
+            self.frozen[name] if name in self.frozen else records["arrays"][name].numpy()
+            for name in names
+        ]
         config: dict[str, Any] = dict(message.content.config_records["config"])
         content = RecordDict()
         if message.metadata.message_type.partition(".")[0] == MessageType.TRAIN:
             if stateful := "state" in records:
                 self.take_states(_arrays(records["state"]), _arrays(records["mean-state"]))
             parameters, examples, metrics = self.fit(parameters, config)
-            arrays = dict(zip(names, map(Array, parameters), strict=True))
-            content["arrays"] = ArrayRecord(arrays)
+            arrays = zip(names, parameters, strict=True)
+            content["arrays"] = ArrayRecord(
+                {name: Array(array) for name, array in arrays if name not in self.frozen}
+            )
             if stateful:
                 content["state"] = ArrayRecord(dict(self._states.own))
         else:

@@ -1,7 +1,6 @@
 """Penalties added to the training loss. Each is made afresh from a round's global model."""
 
 from collections.abc import Callable, Sequence
-from copy import deepcopy
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from clients.borrow import trainable
+from clients.borrow import clone, trainable
 from clients.examples import Batch
 from clients.sgd import LocalSGD, Optimiser
 
@@ -42,7 +41,7 @@ class AdversarialPenalty:
     weight: float
 
     def begin(self, global_model: nn.Module, sgd: LocalSGD) -> Regulariser:
-        twin = deepcopy(global_model)
+        twin = clone(global_model)
         optimiser = Optimiser(twin, sgd)
 
         def penalty(model: nn.Module, batch: Batch) -> Tensor:

@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from clients.attacks import Attack
 from clients.batches import batches_per_epoch, shuffled_batches
-from clients.borrow import named_trainable
+from clients.borrow import frozen_layers, named_trainable
 from clients.corrections import Correction, LocalRound, Tensors
 from clients.examples import Batch, Examples
 from clients.fast.freezer import Freezer
@@ -131,6 +131,8 @@ def train(
     sgd = recipe.sgd
     model.train()
     model.zero_grad()
+    for layer in frozen_layers(model):
+        layer.eval()
     if min(len(examples), sgd.batch_size) == 1:
         for layer in model.modules():
             if isinstance(layer, _BatchNorm):

@@ -1,4 +1,4 @@
-"""Copy finished studies to `experiments/results`, and rewrite the tables of `docs/results.md`."""
+"""Copy finished studies to `experiments/results`, and redraw those and `docs/results.md`."""
 
 import shutil
 import tempfile
@@ -7,8 +7,11 @@ from pathlib import Path
 import pandas as pd
 import typer
 
+from experiments.cost import training_flops
 from experiments.ranking import ranking_figure
-from experiments.tables import AUDITED, RESULTS, last_rounds, study_of, with_tables
+from experiments.tables import RESULTS, last_rounds, study_of, with_tables
+from fal_flower.studies.collect import Results, collect, settings_of
+from fal_flower.studies.columns import AUDITED, COMPUTE
 from fal_flower.studies.index import SUFFIX
 from fal_flower.studies.report import write_report
 from fal_flower.support.errors import InputError
@@ -17,40 +20,52 @@ from fal_flower.support.plots import save
 DOCUMENT = RESULTS.parents[1] / "docs/results.md"
 
 
-def publish(index: Path, target: Path) -> None:
-    """Leave out times, which depend on the machine's load, and curves of a single point."""
-    planned = study_of(target.name)
+def finished_rows(index: Path, name: str) -> pd.DataFrame:
+    planned, (study,) = study_of(name), collect([index])
     runs = sum(len(arm.runs) for arm in planned.index.arms)
+    if (finished := len(study.rows) and study.rows.groupby(["arm", "seed"]).ngroups) < runs:
+        raise InputError(f"{finished} of its {runs} runs have finished")
+    if planned.audit and (audited := study.rows[AUDITED].count()) < runs:
+        raise InputError(f"{audited} of its {runs} runs are audited")
+    # Another study may have audited a run that both share.
+    return study.rows if planned.audit else study.rows.drop(columns=AUDITED)
+
+
+def publish(name: str, rows: pd.DataFrame) -> None:
+    """Leave out times, which depend on the machine's load, and curves of a single point."""
+    planned, target = study_of(name), RESULTS / name
+    configs = {arm.name: planned.configs[arm.runs[0]] for arm in planned.index.arms}
+    a_round = {arm: training_flops(c) / c.rounds / 1e12 for arm, c in configs.items()}
+    rows = rows.assign(**{COMPUTE: rows["arm"].map(a_round) * rows["round"]}, elapsed_seconds=0)
+    settings = {arm: settings_of(config) for arm, config in configs.items()}
+    unwanted = ["*.html", "*.tex", "*.md", "settings.csv", "*-compute.*"]
+    if rows.groupby(["arm", "seed"]).size().min() == 1:
+        unwanted += ["*.png", "*.pdf"]
     with tempfile.TemporaryDirectory() as folder:
-        ((study, _),) = write_report([index], Path(folder))
-        evaluations = study.rows.groupby(["arm", "seed"]).size()
-        if len(evaluations) < runs:
-            raise InputError(f"{len(evaluations)} of its {runs} runs have finished")
-        if planned.audit and (audited := study.rows[AUDITED].count()) < runs:
-            raise InputError(f"{audited} of its {runs} runs are audited")
-        unwanted = ["*.html"] if evaluations.min() > 1 else ["*.html", "*.png", "*.pdf"]
+        write_report([Results(planned.index, rows, [], settings)], Path(folder))
         for path in Path(folder).glob("*.csv"):
             table = pd.read_csv(path, dtype=str).drop(columns="elapsed_seconds", errors="ignore")
-            if not planned.audit:  # another study may have audited a run that both share
-                table = table.drop(columns=table.filter(like=AUDITED).columns)
             table.to_csv(path, index=False)
         shutil.rmtree(target, ignore_errors=True)
         shutil.copytree(folder, target, ignore=shutil.ignore_patterns(*unwanted))
     if planned.audit:
-        figure = ranking_figure(study.index.title, last_rounds(target.name))
+        figure = ranking_figure(planned.index.title, last_rounds(name))
         save(figure, target / "ranking.png")
         save(figure, target / "ranking.pdf")
 
 
 def main(sweeps: Path = Path("runs/studies")) -> None:
+    studies = {path.parent.name: pd.read_csv(path) for path in RESULTS.glob("*/results.csv")}
     for index in sorted(sweeps.glob(f"*{SUFFIX}")):
         name = index.name.removesuffix(SUFFIX)
         try:
-            publish(index, RESULTS / name)
+            studies[name] = finished_rows(index, name)
         except InputError as error:
             print(f"{name} is left out: {error}")
         else:
-            print(f"{name} is published")
+            print(f"{name} has new rows")
+    for name, rows in studies.items():
+        publish(name, rows)
     DOCUMENT.write_text(with_tables(DOCUMENT.read_text("utf-8")), "utf-8")
 
 

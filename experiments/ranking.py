@@ -1,22 +1,25 @@
-"""The figure of an audited study: each arm's audited accuracy, beside its gap."""
+"""An audited study's figure: each arm's audited accuracy, beside its clean one and its gap."""
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-from experiments.tables import AUDITED
-from fal_flower.studies.compare import GAP
+from fal_flower.studies.columns import AUDITED, CLEAN, GAP
 from fal_flower.support.plots import line_style, tidy
 
-_LABELS = {AUDITED: "Audited robust test accuracy (%)", GAP: "Robust gap (points)"}
+_LABELS = {
+    AUDITED: "Audited robust test accuracy (%)",
+    CLEAN: "Clean test accuracy (%)",
+    GAP: "Robust gap (points)",
+}
 
 
 def ranking_figure(title: str, runs: pd.DataFrame) -> Figure:
     """Draw a row for each arm of `runs`, which holds the last rounds by arm and seed."""
     points = 100 * runs[list(_LABELS)]
     means = points.groupby("arm").mean().sort_values(AUDITED)
-    figure = Figure(figsize=(9, 1.5 + 0.3 * len(means)), layout="constrained")
+    figure = Figure(figsize=(11, 1.5 + 0.3 * len(means)), layout="constrained")
     for axes, (column, label) in zip(
-        figure.subplots(1, 2, sharey=True), _LABELS.items(), strict=True
+        figure.subplots(1, 3, sharey=True), _LABELS.items(), strict=True
     ):
         axes.plot(means[column], means.index, "k|", markersize=14, mew=2, label="mean", zorder=3)
         for number, (seed, own) in enumerate(points[column].groupby("seed")):

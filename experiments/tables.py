@@ -3,19 +3,16 @@
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeAlias
 
 import pandas as pd
 
-from experiments.cost import training_flops
-from fal_flower.studies import page
-from fal_flower.studies.compare import GAP, TEST, TRAIN, estimate
+from fal_flower.studies.cells import Cells, claim_cells, summary_cells
+from fal_flower.studies.columns import AUDITED, CLEAN, COMPUTE, GAP, TEST, TRAIN
+from fal_flower.studies.estimates import estimate
 from fal_flower.studies.plan import Study, plan_study
 
-Cells: TypeAlias = list[list[str]]
-
 RESULTS = Path(__file__).with_name("results")
-AUDITED, VALIDATION = "audited_robust_accuracy", "validation_robust_accuracy"
+VALIDATION = "validation_robust_accuracy"
 
 
 def study_of(name: str) -> Study:
@@ -29,21 +26,22 @@ def last_rounds(name: str) -> pd.DataFrame:
 
 
 def summary(*names: str) -> Cells:
-    return page.summary_cells(_read("summary", names))
+    return summary_cells(_read("summary", names))
 
 
 def claims(*names: str) -> Cells:
-    return page.claim_cells(_read("claims", names))
+    return claim_cells(_read("claims", names))
 
 
 def validation(*names: str) -> Cells:
     """Show no test figure, and take the gap to the validation data."""
-    cells = [["Arm", "Robust train", "Robust validation", "Gap", "TFLOP"]]
+    cells = [["Arm", "Robust train", "Robust validation", "Clean validation", "Gap", "TFLOP"]]
     for name in names:
         costs = _teraflops(name)
         for arm, runs in last_rounds(name).groupby("arm", sort=False):
             train, held_out = runs[TRAIN].mean(), runs[VALIDATION].mean()
-            figures = (f"{100 * share:.1f}" for share in (train, held_out, train - held_out))
+            shares = (train, held_out, runs["validation_clean_accuracy"].mean(), train - held_out)
+            figures = (f"{100 * share:.1f}" for share in shares)
             cells.append([str(arm), *figures, costs[str(arm)]])
     return cells
 
@@ -53,14 +51,31 @@ def ranking(name: str) -> Cells:
     runs, costs = last_rounds(name), _teraflops(name)
     by_arm = {arm: runs.xs(arm) for arm in costs}
     first = next(iter(by_arm.values()))
-    cells = [["Arm", "Audited test", "Δ audited", "Robust test", "Gap", "Δ gap", "TFLOP"]]
+    cells = [
+        ["Arm", "Audited test", "Δ audited", "Robust test", "Clean test", "Gap", "Δ gap", "TFLOP"]
+    ]
     for arm, own in sorted(by_arm.items(), key=lambda item: -item[1][AUDITED].mean()):
-        audited, test, gap = (_points(own[column]) for column in (AUDITED, TEST, GAP))
+        audited, *others = (_points(own[column]) for column in (AUDITED, TEST, CLEAN, GAP))
         gain, widening = (
             "" if own is first else _points(own[column] - first[column], sign="+")
             for column in (AUDITED, GAP)
         )
-        cells.append([arm, audited, gain, test, gap, widening, costs[arm]])
+        cells.append([arm, audited, gain, *others, widening, costs[arm]])
+    return cells
+
+
+def gains(name: str) -> Cells:
+    """Each Δ is from the study's first arm, paired by seed."""
+    by_arm = {
+        str(arm): own.droplevel("arm") for arm, own in last_rounds(name).groupby("arm", sort=False)
+    }
+    first = next(iter(by_arm.values()))
+    cells = [["Arm", "Robust test", "Δ robust", "Clean test", "Δ clean"]]
+    for arm, own in by_arm.items():
+        cells.append([arm])
+        for column in (TEST, CLEAN):
+            change = "" if own is first else _points(own[column] - first[column], sign="+")
+            cells[-1] += [_points(own[column]), change]
     return cells
 
 
@@ -69,6 +84,7 @@ _KINDS: dict[str, Callable[..., Cells]] = {
     "claims": claims,
     "validation": validation,
     "ranking": ranking,
+    "gains": gains,
 }
 _TABLE = re.compile(rf"(<!-- ({'|'.join(_KINDS)}): ([\w -]+?) -->\n)(?:\|.*\n)*")
 
@@ -90,11 +106,8 @@ def _read(table: str, names: tuple[str, ...]) -> pd.DataFrame:
 
 
 def _teraflops(name: str) -> dict[str, str]:
-    study = study_of(name)
-    return {
-        arm.name: f"{training_flops(study.configs[arm.runs[0]]) / 1e12:.2f}"
-        for arm in study.index.arms
-    }
+    means = last_rounds(name)[COMPUTE].groupby("arm", sort=False).mean()
+    return {str(arm): f"{cost:.2f}" for arm, cost in means.items()}
 
 
 def _points(shares: "pd.Series[float]", sign: str = "") -> str:

@@ -19,8 +19,12 @@ from clients.smoothing import AdversarialWeightPerturbation as AdversarialWeight
 from clients.smoothing import RandomizedSmoothing as RandomizedSmoothing
 from clients.smoothing import SurrogateSmoothing as SurrogateSmoothing
 from clients.training import Recipe as Recipe
-from fal_flower.api import RunResult as RunResult
-from fal_flower.api import run as run
+from fal_flower.api.auditing import audit_model as audit_model
+from fal_flower.api.result import RunResult as RunResult
+from fal_flower.api.result import open_run as open_run
+from fal_flower.api.running import run as run
+from fal_flower.api.studies import report as report
+from fal_flower.api.studies import sweep as sweep
 from fal_flower.runs.loading import load_model as load_model
 from fal_flower.support.errors import InputError as InputError
 from fal_flower.support.errors import RunError as RunError

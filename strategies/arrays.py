@@ -15,7 +15,11 @@ def cast_like(value: ArrayLike, template: NDArray[Any]) -> NDArray[Any]:
 
 
 def difference(array: NDArray[Any], base: NDArray[Any]) -> NDArray[np.float64]:
-    return np.asarray(np.subtract(array, base, dtype=np.float64))
+    """An infinite constant, as in an attention mask, does not differ from itself."""
+    with np.errstate(invalid="ignore"):
+        change = np.asarray(np.subtract(array, base, dtype=np.float64))
+    change[np.isnan(change) & (array == base)] = 0
+    return change
 
 
 def weighted_mean(models: Iterable[Arrays], weights: Iterable[float]) -> Arrays:

@@ -70,7 +70,7 @@ def read_arrays(content: RecordDict, key: str, expected: Arrays) -> Arrays:
         if (array.dtype, array.shape) != (expected[name].dtype, expected[name].shape):
             found, wanted = (f"{a.dtype}{list(a.shape)}" for a in (array, expected[name]))
             raise BadReplyError(f"{label} is {found}, not {wanted}")
-        if not np.isfinite(array).all():
+        if not np.isfinite(array).all() and not np.array_equal(array, expected[name], True):
             raise NonFiniteError(f"{label} holds NaN or infinity")
         if name.endswith("running_var") and (array < 0).any():
             raise BadReplyError(f"{label} holds a negative variance")

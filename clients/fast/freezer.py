@@ -24,6 +24,8 @@ class Freezer:
         self._model = model
         self._rewritten: Rewritten | None = None
         self._channels_last = False
+        if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+            return
         if any(getattr(module, hooks) for module in model.modules() for hooks in _HOOKS):
             return
         with eval_mode(model):

@@ -87,12 +87,17 @@ def _trace(model: nn.Module) -> fx.Graph:
     # Tracing stores constants on the module it is given, so it gets a shallow copy.
     root, tracer = copy(model), fx.Tracer()
     tracer.proxy_buffer_attributes = True
+    # A forward pass that assigns to its module would leave the tracer's stand-ins there.
+    held = [(each, dict(each)) for m in model.modules() for each in (vars(m), m._buffers)]
     try:
         graph = tracer.trace(root)
         if vars(root).keys() != vars(model).keys():
             raise ValueError("the trace holds a computed tensor, which training may outdate")
         return graph
     finally:
+        for attributes, before in held:
+            attributes.clear()
+            attributes.update(before)
         # A tracer is full of reference cycles, which would keep every client's weights in memory.
         vars(root).clear()
         vars(tracer).clear()

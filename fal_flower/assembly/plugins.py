@@ -2,9 +2,9 @@
 
 import importlib
 import importlib.util
+import inspect
 import shutil
 import sys
-import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from fal_flower.config.schema import Config
-from fal_flower.config.values import PLUGIN_KEYS
+from fal_flower.config.values import OBJECT, PLUGIN_KEYS, TIMM
+from fal_flower.support import objects
 from fal_flower.support.errors import InputError, RunError
+from fal_flower.support.own_code import is_installed, is_own, source_hash
 from fal_flower.support.siblings import SIBLINGS
 
 _KINDS = dict.fromkeys(PLUGIN_KEYS, "a function") | {
@@ -25,7 +27,20 @@ _KINDS = dict.fromkeys(PLUGIN_KEYS, "a function") | {
 
 
 def references(config: Config) -> dict[str, str]:
-    return {key: value for key in PLUGIN_KEYS if ":" in (value := getattr(config, key))}
+    """Return the keys that name the user's code, whether in a module or as an object."""
+    values = {key: getattr(config, key) for key in PLUGIN_KEYS}
+    return {key: v for key, v in values.items() if ":" in v and not v.startswith(TIMM)}
+
+
+def imports_code(config: Config) -> bool:
+    """Whether building the run's parts takes more than fal-flower's own code."""
+    return bool(references(config)) or config.model.startswith(TIMM)
+
+
+def source_hashes(config: Config) -> dict[str, str]:
+    """An object's hash is part of its reference already."""
+    named = {key: v for key, v in references(config).items() if not v.startswith(OBJECT)}
+    return {key: source_hash(reference.split(":")[0]) for key, reference in named.items()}
 
 
 def search_in(folders: Iterable[str]) -> None:
@@ -37,16 +52,27 @@ def search_in(folders: Iterable[str]) -> None:
 def make(config: Config, key: str, *arguments: Any, kind: Any) -> Any:
     """Call the factory that `key` names with `arguments` and its section of `plugin-options`."""
     reference = getattr(config, key)
-    module, name = reference.split(":")
     _check_name(key, reference)
+    given = objects.fetch(key, reference) if reference.startswith(OBJECT) else None
     try:
-        factory = getattr(importlib.import_module(module), name)
+        module, name = reference.split(":")
+        factory = getattr(importlib.import_module(module), name) if given is None else given
+        if key == "model" and not _wants_shape(factory, named=given is None):
+            arguments = ()
         part = factory(*arguments, **config.plugin_sections.get(key, {}))
     except (Exception, SystemExit) as error:  # a user's code can fail in any way
         raise InputError(f"{key}={reference} failed: {_told(error)}") from error
     if not isinstance(part, kind):
         raise InputError(f"{key}={reference} returned {type(part).__name__}, not {_KINDS[key]}")
     return part
+
+
+def _wants_shape(factory: Any, *, named: bool) -> bool:
+    """A class such as `Net(hidden=64)` takes nothing. A factory that is named gets all it can."""
+    parameters = list(inspect.signature(factory).parameters.values())
+    placed = [p for p in parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
+    needs = any(p.default is p.empty and p.kind != p.VAR_POSITIONAL for p in placed)
+    return bool(placed) and (named or needs or placed[0].name == "shape")
 
 
 def blamed(config: Config, error: BaseException) -> str:
@@ -71,7 +97,7 @@ def blaming(config: Config) -> Iterator[None]:
 
 def _culprits(config: Config, error: BaseException) -> list[str]:
     """Return the innermost plug-in of the traceback, or all that share its module if unsure."""
-    named = {f"{key}={value}": value.split(":") for key, value in references(config).items()}
+    named = {f"{key}={value}": _home(value) for key, value in references(config).items()}
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     found: list[str] = []
     for frame in reversed(frames):
@@ -83,6 +109,15 @@ def _culprits(config: Config, error: BaseException) -> list[str]:
     return found
 
 
+def _home(reference: str) -> list[str]:
+    """Return the module and the name under which a plug-in was defined."""
+    if reference not in objects.HELD:
+        return reference.split(":")
+    given = objects.HELD[reference]
+    given = given if hasattr(given, "__qualname__") else type(given)
+    return [given.__module__, given.__qualname__]
+
+
 def _told(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         return f"it called sys.exit({error.code!r})"
@@ -91,13 +126,16 @@ def _told(error: BaseException) -> str:
 
 def copy_sources(config: Config, folder: Path) -> None:
     """Copy each plug-in's top-level module or package, unless it is an installed library."""
-    installed = [Path(sysconfig.get_path(name)) for name in ("purelib", "platlib", "stdlib")]
     for key, reference in references(config).items():
-        spec = importlib.util.find_spec(_check_name(key, reference))
+        module = _home(reference)[0]
+        if reference.startswith(OBJECT) and (module == "__main__" or not is_own(module)):
+            continue
+        _check_name(key, reference)
+        spec = importlib.util.find_spec(module.partition(".")[0])
         if spec is None:
             raise InputError(f"{key}={reference}: cannot find that module")
         for source in map(Path, spec.submodule_search_locations or [str(spec.origin)]):
-            if not any(map(source.is_relative_to, installed)):
+            if not is_installed(source):
                 copy_code(source, folder)
 
 
@@ -110,8 +148,7 @@ def copy_code(source: Path, folder: Path) -> None:
         shutil.copyfile(file, target)
 
 
-def _check_name(key: str, reference: str) -> str:
+def _check_name(key: str, reference: str) -> None:
     top = reference.split(":")[0].split(".")[0]
     if top in SIBLINGS:
         raise InputError(f"{key}={reference}: the name {top} is fal-flower's own; rename your file")
-    return top

@@ -56,7 +56,8 @@ def build_recipe(config: Config, round_number: int, class_counts: Tensor) -> Rec
 
 
 def build_eval_attack(config: Config) -> PGD:
-    return PGD(config.radius, config.norm, config.eval_attack_steps, config.eval_attack_step_size)
+    steps, size = config.eval_attack_steps, config.eval_attack_step_size
+    return PGD(config.radius, config.norm, steps, size, trusted=True)
 
 
 def build_correction(config: Config) -> Correction:
@@ -72,9 +73,9 @@ def build_correction(config: Config) -> Correction:
 def _attack(config: Config, rho: float, start: Start) -> Attack:
     match config.attack:
         case "pgd":
-            return PGD(rho, config.norm, config.attack_steps, config.step_size, start)
+            return PGD(rho, config.norm, config.attack_steps, config.step_size, start, trusted=True)
         case "fast":
-            return PGD(rho, config.norm, steps=1, step_size=config.step_size)
+            return PGD(rho, config.norm, steps=1, step_size=config.step_size, trusted=True)
         case "n-fgsm":
             return NoisyFGSM(rho, config.step_size)
         case "none":

@@ -27,7 +27,7 @@ _WEIGHTINGS = {
 
 
 def build_strategy(config: Config, model: nn.Module, *, quorum: float) -> WeightedFedAvg:
-    """Return the strategy, in its state before round 1."""
+    """Return the strategy, in its state before round 1, with the whole model."""
     options = {"fraction": config.fraction, "quorum": quorum, "min_nodes": 1, "seed": config.seed}
     strategy = _weighted(config, **options)
     correction = build_correction(config)
@@ -53,6 +53,8 @@ def build_strategy(config: Config, model: nn.Module, *, quorum: float) -> Weight
 
 def check_method(config: Config, model: nn.Module, classes: int) -> list[str]:
     """Make every part once, so that a broken one fails before round 1. Return any warnings."""
+    if not named_trainable(model):
+        raise InputError(f"model={config.network} has no trainable parameters")
     Optimiser(model, build_recipe(config, 1, torch.ones(classes)).sgd)
     build_strategy(config, model, quorum=1)
     count = participant_count(config.clients, config.fraction)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from clients.seeds import stream
 from fal_flower.data import sources
 from fal_flower.data.arrays import resized
 from fal_flower.data.labelled import Labelled, Splits, joined
@@ -22,9 +21,15 @@ class Evidence(NamedTuple):
     examples: Labelled
     clients: NDArray[np.int64] | None
     """Each example's client, where the data is the run's own."""
+    whole: bool
+    """Whether it is the run's own, from every client."""
+
+    @property
+    def fingerprint(self) -> str:
+        return Splits(self.examples, self.examples[:0]).fingerprint
 
 
-def gather(manifest: Manifest, data: str | None, split: str, most: int) -> Evidence:
+def gather(manifest: Manifest, data: str | None, split: str) -> Evidence:
     """Take the run's own held-out examples or, from other `data`, its test set or else all."""
     config = manifest.config
     if split not in ("test", "validation"):
@@ -47,10 +52,7 @@ def gather(manifest: Manifest, data: str | None, split: str, most: int) -> Evide
         )
     else:
         examples, clients = _foreign(manifest, data), None
-    if 0 < most < len(examples):
-        rows = np.sort(stream(config.seed, "audit").permutation(len(examples))[:most])
-        return Evidence(examples[rows], None if clients is None else clients[rows])
-    return Evidence(examples, clients)
+    return Evidence(examples, clients, len(shards) == len(manifest.sites))
 
 
 def _recognise(manifest: Manifest, data: str | None) -> dict[int, Splits]:

@@ -1,14 +1,18 @@
 """Signs of gradient masking (Athalye et al. 2018): robustness that only hides from the attack."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from clients.examples import Examples
 from clients.streams import Streams
 from fal_flower.audit.methods import FGSM, MARGIN, PGD_20, Method
-from fal_flower.audit.search import BATCH_SIZE, Search
+from fal_flower.audit.search import search_of
+from fal_flower.audit.target import BATCH_SIZE, Target
+
+SIGN = "Possible gradient masking"
 
 _SAMPLE = 256
 
@@ -22,13 +26,14 @@ class Probes(NamedTuple):
     unbounded: float
     logit_spread: float
 
-    def warnings(self) -> list[str]:
+    def warnings(self, *, can_reach_all: bool = True) -> list[str]:
+        """A model may rightly survive any radius, on columns that no attacker reaches."""
         signs = {
             f"one step (FGSM, {self.fgsm:.1%} left) beats twenty (PGD, {self.pgd:.1%})": (
                 self.pgd - self.fgsm > 0.02
             ),
             f"{self.unbounded:.1%} accuracy survives PGD at a radius that covers every input": (
-                self.unbounded > 0.02
+                can_reach_all and self.unbounded > 0.02
             ),
             f"the margin attack ({self.margin:.1%} left) is far stronger than cross-entropy "
             f"({self.pgd:.1%})": self.pgd - self.margin > 0.08,
@@ -36,28 +41,23 @@ class Probes(NamedTuple):
                 not 0.05 < self.logit_spread < 100
             ),
         }
-        return [f"Possible gradient masking: {sign}" for sign, seen in signs.items() if seen]
+        return [f"{SIGN}: {sign}" for sign, seen in signs.items() if seen]
 
 
-def probe(
-    model: nn.Module,
-    examples: Examples,
-    right: Tensor,
-    rho: float,
-    norm: str,
-    streams: Streams,
-    movable: list[int] | None,
-) -> Probes:
+def probe(target: Target, rho: float, streams: Streams) -> Probes:
     rng = streams.generator("masking")
-    rows = torch.randperm(len(examples), generator=rng, device=streams.device)[:_SAMPLE]
-    sample = Examples(*examples[rows])
-    values = sample.images[0].numel()
-    diameter = {"linf": 1, "l2": values**0.5, "l1": values}[norm]
+    rows = torch.randperm(len(target.examples), generator=rng, device=streams.device)[:_SAMPLE]
+    sample = replace(target, examples=Examples(*target.examples[rows]))
+    values = sample.examples.images[0].numel()
+    diameter = {"linf": 1, "l2": values**0.5, "l1": values}[target.norm]
+    with streams.as_global("verdict"):
+        right: Tensor = sample.predict() == sample.examples.labels
 
     def left(method: Method, radius: float) -> float:
-        return Search(model, sample, right[rows], norm, rng, movable).run([method], radius).accuracy
+        search = search_of(sample, right, streams, "probe")
+        return search.run([method], radius, ", to check for masking").accuracy
 
     with torch.no_grad():
-        spread = float(model(sample[:BATCH_SIZE].x).std(1).median())
+        spread = float(target.model(sample.examples[:BATCH_SIZE].x).std(1).median())
     fgsm, pgd, margin = (left(method, rho) for method in (FGSM, PGD_20, MARGIN))
     return Probes(fgsm, pgd, margin, left(PGD_20, diameter), spread)

@@ -25,10 +25,11 @@ def draw_curve(path: Path, curve: dict[float, float], rho: float, norm: str) -> 
     axes.plot(list(curve), [100 * value for value in curve.values()], "o-", color=BLUE)
     axes.axvline(rho, color=GREY, linewidth=0.8, linestyle=":")
     axes.plot(rho, 100 * curve[rho], "o", color=ORANGE, label=f"All attacks: {curve[rho]:.1%}")
+    axes.plot(0, 100 * curve[0], "s", color=GREY, label=f"Clean: {curve[0]:.1%}")
     ticks = [multiple * rho for multiple in range(round(max(curve) / rho) + 1)]
     axes.set_xticks(ticks, [radius_text(tick, norm).partition("= ")[2] for tick in ticks])
     axes.set(xlabel="Radius", ylabel="Accuracy (%)", ylim=(0, None))
-    axes.set_title(f"Accuracy against radius (trained at {radius_text(rho, norm)})")
+    axes.set_title(f"Accuracy against radius (audited at {radius_text(rho, norm)})")
     axes.legend(frameon=False)
     tidy(axes)
     save(figure, path)

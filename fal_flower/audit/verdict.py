@@ -1,97 +1,71 @@
-"""Attack a model with everything, and sum up."""
+"""Attack a model with everything that it takes."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
-from scipy.stats import binomtest
-from torch import Tensor, nn
+from torch import Tensor
 
-from clients.examples import Examples
 from clients.streams import Streams
 from fal_flower.audit import masking, methods
 from fal_flower.audit.autoattack import autoattacks
-from fal_flower.audit.search import Search, predict
+from fal_flower.audit.escalation import Coverage, escalate
+from fal_flower.audit.search import Search, search_of
+from fal_flower.audit.target import Target
 
+Level: TypeAlias = Literal["quick", "default", "full"]
+
+SQUARE = "autoattack-square"
+
+_FAB = "autoattack-fab-t"
 _SMALLER, _LARGER = (0.25, 0.5, 0.75), (1.5, 2, 3)  # multiples of rho, for the curve
 
 
 @dataclass(frozen=True)
 class Verdict:
+    predicted: Tensor
+    """On the clean examples."""
     search: Search
     """Its `robust` is the per-example worst case over all attacks."""
     curve: dict[float, float]
     """Accuracy by radius, beginning with the clean accuracy at 0."""
     attacks: dict[str, float]
     """The accuracy left after each attack and all before it."""
+    coverage: dict[str, Coverage]
     probes: masking.Probes
 
 
-def unannounced(name: str) -> None:
-    """Say nothing of the attack that is about to run."""
-
-
 def judge(
-    model: nn.Module,
-    examples: Examples,
-    *,
-    rho: float,
-    norm: str,
-    classes: int,
-    streams: Streams,
-    movable: list[int] | None = None,
-    restarts: int = 3,
-    full: bool = False,
-    announce: Callable[[str], object] = unannounced,
+    target: Target, rho: float, classes: int, streams: Streams, restarts: int, level: Level
 ) -> Verdict:
-    """`model` is in eval mode."""
-    extra = autoattacks(model, rho, norm, classes, streams) if full else {}
-    right = predict(model, examples) == examples.labels
-
-    def search_among(rows: Tensor, purpose: str) -> Search:
-        return Search(model, examples, rows, norm, streams.generator(purpose), movable)
-
-    search, attacks = search_among(right, "headline"), {}
-    curve = {0.0: search.accuracy}
+    with streams.as_global("verdict"):
+        predicted = target.predict()
+    right = predicted == target.examples.labels
+    search, attacks, coverage = search_of(target, right, streams, "headline"), {}, {}
     for method in methods.headline_methods(classes, restarts):
-        announce(method.name)
         attacks[method.name] = search.run([method], rho).accuracy
-    for name, attack in extra.items():
-        announce(name)
-        search.apply(attack)
-        attacks[name] = search.accuracy
+    # FAB and Square follow small changes in the output, which a random model's noise drowns.
+    spared = (_FAB, SQUARE) if target.random else () if level == "full" else (_FAB,)
+    for attack in autoattacks(rho, target.norm, classes, target.movable, streams.device):
+        if level != "quick" and attack.name not in spared:
+            everywhere = level == "full" or target.random
+            coverage[attack.name] = escalate(search, attack, streams, everywhere=everywhere)
+            attacks[attack.name] = search.accuracy
+    curve = _curve(search, right, rho, classes, streams)
+    return Verdict(predicted, search, curve, attacks, coverage, masking.probe(target, rho, streams))
 
-    announce("other radii")
+
+def _curve(
+    search: Search, right: Tensor, rho: float, classes: int, streams: Streams
+) -> dict[float, float]:
+    """What withstands rho withstands less, and what falls at rho falls at more."""
     light = [methods.RESCALED, methods.MARGIN, *methods.targeted(classes, 2)]
-    # What withstands rho withstands less, and what falls at rho falls at more.
-    below, above = (
-        search_among(right & ~search.robust, "below"),
-        search_among(search.robust, "above"),
-    )
+    below = search_of(search.target, right & ~search.robust, streams, "below")
+    above = search_of(search.target, search.robust, streams, "above")
+    curve = {0.0: int(right.sum()) / len(right)}
     for factor in _SMALLER:
-        curve[factor * rho] = search.accuracy + below.run(light, factor * rho).accuracy
+        below.run(light, factor * rho, f" at {factor:g} ρ")
+        curve[factor * rho] = search.accuracy + below.accuracy
     curve[rho] = search.accuracy
     for factor in _LARGER:
-        curve[factor * rho] = above.run(light, factor * rho).accuracy
-    announce("masking checks")
-    return Verdict(
-        search, curve, attacks, masking.probe(model, examples, right, rho, norm, streams, movable)
-    )
-
-
-def share(robust: NDArray[np.bool_]) -> dict[str, Any]:
-    """Return the accuracy with its 95% Wilson interval."""
-    interval = binomtest(int(robust.sum()), len(robust)).proportion_ci(method="wilson")
-    return {
-        "robust_accuracy": float(robust.mean()),
-        "confidence_interval": [float(interval.low), float(interval.high)],
-        "examples": len(robust),
-    }
-
-
-def by_group(
-    robust: NDArray[np.bool_], groups: NDArray[Any], key: str, names: Sequence[object]
-) -> list[dict[str, Any]]:
-    return [{key: names[group], **share(robust[groups == group])} for group in np.unique(groups)]
+        curve[factor * rho] = above.run(light, factor * rho, f" at {factor:g} ρ").accuracy
+    return curve

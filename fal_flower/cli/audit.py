@@ -2,73 +2,104 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fal_flower.cli.common import console, short
+from fal_flower.cli.common import RunDir, Trust, Weights, WhichWeights, console, resumable, short
 from fal_flower.config.parse import absolute
+from fal_flower.support.progress import showing_tasks
 
-Weights = StrEnum("Weights", ["latest", "averaged", "best"])
+if TYPE_CHECKING:
+    from fal_flower.audit.record import Audit
+
 Split = StrEnum("Split", ["test", "validation"])
 Device = StrEnum("Device", ["auto", "cpu", "cuda"])
 
 
 def audit(
-    run_dir: Annotated[Path, typer.Argument(help="A run folder.", show_default=False)],
-    full: Annotated[bool, typer.Option("--full", help="Add standard AutoAttack.")] = False,
+    run_dir: RunDir,
+    rho: Annotated[str | None, typer.Option(help="Another radius, such as 4/255.")] = None,
+    norm: Annotated[str | None, typer.Option(help="Another norm: linf, l2 or l1.")] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="The cheap attacks alone.")] = False,
+    full: Annotated[
+        bool, typer.Option("--full", help="All of standard AutoAttack, on every example.")
+    ] = False,
     data: Annotated[
         str | None, typer.Option(help="Audit on this data, such as a site's own.")
     ] = None,
-    weights: Annotated[Weights, typer.Option(help="Which of the run's models.")] = Weights.latest,
+    weights: WhichWeights = Weights.latest,
     split: Annotated[Split, typer.Option(help="Use validation to choose among runs.")] = Split.test,
     examples: Annotated[int, typer.Option(min=0, help="A seeded sample; 0 is all.")] = 0,
     restarts: Annotated[int, typer.Option(min=1, help="Random starts of PGD.")] = 3,
     device: Annotated[Device, typer.Option(help="auto takes a GPU if there is one.")] = Device.auto,
+    threads: Annotated[int, typer.Option(min=0, help="0 takes the cores that are free.")] = 0,
     out: Annotated[Path | None, typer.Option(help="Write here, not into the run folder.")] = None,
-    trust: Annotated[
-        bool, typer.Option("--trust", help="Import the plug-in model that the run names.")
-    ] = False,
+    trust: Trust = False,
 ) -> None:
     """Attack a trained model harder than training did, and write audit.json."""
-    from fal_flower.audit.report import CURVE, EXAMPLES, Options, audit_run
-    from fal_flower.runs.manifest import AUDIT
+    with resumable("Nothing was written."), showing_tasks() as show:
+        from fal_flower.audit.folder import Options, audit_run
+        from fal_flower.audit.writing import CURVE, EXAMPLES
+        from fal_flower.runs.manifest import AUDIT
 
-    folder, target = Path(absolute(run_dir)), Path(absolute(out or run_dir))
-    options = Options(
-        full=full,
-        data=data,
-        weights=str(weights),
-        split=str(split),
-        examples=examples,
-        restarts=restarts,
-        device=str(device),
-        trust=trust,
-    )
-    with console.status("Loading") as status:
-        report = audit_run(folder, target, options, lambda name: status.update(f"Running {name}"))
-    _summarise(report)
+        options = Options(
+            rho=rho,
+            norm=norm,
+            quick=quick,
+            full=full,
+            data=data,
+            weights=str(weights),
+            split=str(split),
+            examples=examples,
+            restarts=restarts,
+            device=str(device),
+            threads=threads,
+            trust=trust,
+        )
+        target = Path(absolute(out)) if out else None
+        record, target = audit_run(Path(absolute(run_dir)), target, options, show)
+    _list_attacks(record)
+    _conclude(record)
     console.print(f"\nWrote {AUDIT}, {CURVE} and {EXAMPLES} in {short(target)}")
 
 
-def _summarise(report: dict[str, Any]) -> None:
+def _list_attacks(record: "Audit") -> None:
     from fal_flower.support.plots import radius_text
 
-    def figure(entry: dict[str, Any]) -> str:
-        low, high = entry["confidence_interval"]
-        return f"{entry['robust_accuracy']:.1%} (95% interval {low:.1%} to {high:.1%})"
-
     console.print(
-        f"The {report['weights']} model on {report['examples']:,} {report['split']} examples, at "
-        f"{radius_text(report['rho'], report['norm'])}. Accuracy left after each attack:"
+        f"The {record.weights} model on {record.examples:,} {record.split} examples, at "
+        f"{radius_text(record.rho, record.norm)}. Accuracy left after each attack:"
     )
-    for name, accuracy in {"clean": report["clean_accuracy"], **report["attacks"]}.items():
-        console.print(f"  {name:22}{accuracy:7.1%}")
-    console.print(f"\nRobust accuracy: {figure(report)}", style="bold")
-    for group, worst in (("site", report["worst_client"]), ("class", report["worst_class"])):
+    for name, accuracy in {"clean": record.clean_accuracy, **record.attacks}.items():
+        scope = ""
+        if (tried := record.coverage.get(name)) and tried["tried"] < tried["survivors"]:
+            scope = (
+                f"  broke none of a sample of {tried['tried']:,}; on all {tried['survivors']:,} "
+                f"it might take up to {100 * tried['left_open']:.1f} points"
+            )
+        console.print(f"  {name:22}{accuracy:7.1%}{scope}")
+
+
+def _conclude(record: "Audit") -> None:
+    from fal_flower.audit.masking import SIGN
+
+    def figures(entry: dict[str, Any]) -> str:
+        low, high = entry["confidence_interval"]
+        robust = f"{entry['robust_accuracy']:.1%} (95% interval {low:.1%} to {high:.1%})"
+        return f"{robust}, and {entry['clean_accuracy']:.1%} clean"
+
+    console.print(f"\nRobust accuracy: {figures(vars(record))}", style="bold")
+    console.print(
+        f"Balanced over classes: {record.balanced_robust_accuracy:.1%}, and "
+        f"{record.balanced_clean_accuracy:.1%} clean"
+    )
+    for group, worst in (("site", record.worst_client), ("class", record.worst_class)):
         if worst:
-            console.print(f"Worst {group}: {worst[group]}, with {figure(worst)}")
-    for warning in report["warnings"]:
+            console.print(f"Worst {group}: {worst[group]}, with {figures(worst)}")
+    for warning in record.warnings:
         console.print(warning, style="yellow")
-    if report["warnings"]:
-        console.print("Quote the audited figure, not the one in metrics.csv, and try --full.")
+    if record.level == "quick":
+        console.print("The quick attacks can overstate by several points. Publish the default.")
+    elif any(warning.startswith(SIGN) for warning in record.warnings):
+        console.print("Quote the audited figure, not the one in metrics.csv.")

@@ -1,8 +1,9 @@
 """What the subcommands share."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -15,16 +16,21 @@ from rich.text import Text
 from fal_flower.config import parse
 from fal_flower.config.schema import Config
 from fal_flower.support.errors import InputError
+from fal_flower.support.progress import warn
 from fal_flower.support.signals import as_interrupts
 
 console = Console(markup=False, highlight=False, soft_wrap=True)
-_errors = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+
+EPILOG = (
+    f"Presets: {', '.join(parse.PRESETS)}. With none, the embedded demo.\n\n"
+    "`fal-flower keys` lists every key."
+)
 
 Words = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[PRESET | FILE.toml] [key=value ...]",
-        help=f"Presets: {', '.join(parse.PRESETS)}. With none, the embedded demo.",
+        help="What to compute: a preset or a file, and keys to lay over it.",
         show_default=False,
     ),
 ]
@@ -34,6 +40,13 @@ Workers = Annotated[
 GpuShare = Annotated[float | None, typer.Option(help="The part of one GPU that each worker gets.")]
 RayAddress = Annotated[str | None, typer.Option(help="HOST:PORT of a Ray cluster to run on.")]
 Engine = Annotated[str, typer.Option(help="ray, or inline for one process.")]
+
+Weights = StrEnum("Weights", ["latest", "averaged", "best"])
+RunDir = Annotated[Path, typer.Argument(help="A run folder.", show_default=False)]
+WhichWeights = Annotated[Weights, typer.Option(help="Which of the run's models.")]
+Trust = Annotated[
+    bool, typer.Option("--trust", help="Import the plug-in model that the run names.")
+]
 
 
 def config_from(words: list[str] | None, *, writes_run: bool = True) -> Config:
@@ -45,20 +58,15 @@ def config_from(words: list[str] | None, *, writes_run: bool = True) -> Config:
     return config
 
 
-def warn(warnings: Iterable[str]) -> None:
-    for warning in warnings:
-        _errors.print(f"Warning: {warning}", style="yellow")
-
-
 @contextmanager
-def resumable() -> Iterator[None]:
+def resumable(advice: str = "The same command resumes.") -> Iterator[None]:
     """Treat SIGTERM and SIGHUP as Ctrl-C, and say how to go on."""
     try:
         with as_interrupts():
             yield
     except KeyboardInterrupt:
         with suppress(OSError):  # the terminal may be gone
-            print("Interrupted. The same command resumes.", file=sys.stderr)
+            print(f"Interrupted. {advice}", file=sys.stderr)
         raise typer.Exit(130) from None
 
 

@@ -6,9 +6,10 @@ from typing import Annotated
 
 import typer
 
-from fal_flower.cli.common import Words, console, short, warn
+from fal_flower.cli.common import Words, console, short
 from fal_flower.config import parse
 from fal_flower.support.errors import InputError
+from fal_flower.support.progress import warn
 
 
 def deploy(

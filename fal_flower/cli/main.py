@@ -11,8 +11,10 @@ import typer
 from fal_flower import __version__
 from fal_flower.assembly import plugins
 from fal_flower.cli.audit import audit
+from fal_flower.cli.common import EPILOG
 from fal_flower.cli.deploy import deploy
-from fal_flower.cli.run import run
+from fal_flower.cli.run import keys, run
+from fal_flower.cli.serving import export, predict
 from fal_flower.cli.sites import partition
 from fal_flower.cli.studies import report, sweep
 from fal_flower.cli.theory import bounds, stability
@@ -25,8 +27,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, audit, sweep, report, partition, stability, bounds, deploy):
+app.command(epilog=EPILOG)(run)
+for command in (keys, audit, export, predict, sweep, report):
     app.command()(command)
+for configured in (partition, stability, bounds, deploy):
+    app.command(epilog=EPILOG)(configured)
 
 
 def _show_version(wanted: bool) -> None:

@@ -22,6 +22,7 @@ from fal_flower.config.parse import to_toml, validate
 from fal_flower.config.schema import Config
 from fal_flower.launch.placement import Placement
 from fal_flower.support.errors import RunError
+from fal_flower.support.progress import showing_progress, warn
 from fal_flower.support.wording import counted, duration
 
 _FILES = {
@@ -54,7 +55,6 @@ def run(
         _describe(config, placement, path)
         return
     from fal_flower.launch.supervisor import launch
-    from fal_flower.support.progress import showing_progress
 
     try:
         with resumable(), showing_progress() as emit:
@@ -66,25 +66,37 @@ def run(
     _summarise(path)
 
 
+def keys() -> None:
+    """List every key, with its default and its meaning."""
+    for field in Config.model_fields.values():
+        default = f"{field.default:.6g}" if isinstance(field.default, float) else field.default
+        console.print(f"{field.alias}={str(default).lower()}", style="bold")
+        console.print(f"    {(field.description or '').replace('`', '')}")
+
+
 def _describe(config: Config, placement: Placement, path: Path) -> None:
     from fal_flower.cli.sites import show_data
     from fal_flower.data.shards import make_shards, with_clients
-    from fal_flower.launch.estimate import START_SECONDS, estimate_seconds
+    from fal_flower.launch.estimate import START_SECONDS, estimate_seconds, rehearse
     from fal_flower.runs.resuming import check_resumable
 
     known = check_resumable(path, config)
     shards = make_shards(config)
+    warnings = rehearse(config, shards)
     seconds = START_SECONDS[placement.engine] + estimate_seconds(config, shards, placement)
     shape = shards[0].train.shape
     keys = with_clients(config, shards).flat() | config.resolved()
     console.print(to_toml(validate(keys | {"model": config.network_for(shape)})))
     show_data(shards, config)
+    warn(warnings)
     done = f" ({known.rounds_completed} rounds are done)" if known else ""
     console.print(f"Run folder: {short(path)}{done}")
     console.print(f"Estimated time: {duration(seconds)} in all")
 
 
 def _summarise(path: Path) -> None:
+    from fal_flower.assembly.plugins import references
+    from fal_flower.runs.manifest import read_manifest
     from fal_flower.runs.tables import read_metrics, sites_table
 
     last = read_metrics(path)[-1]
@@ -111,4 +123,7 @@ def _summarise(path: Path) -> None:
     for name, meaning in _FILES.items():
         if (path / name).exists():
             console.print(f"  {name:22}{meaning}")
-    console.print(f"\nFor stronger attacks: fal-flower audit {shlex.quote(str(short(path)))}")
+    trust = " --trust" * ("model" in references(read_manifest(path).config))
+    console.print(
+        f"\nFor stronger attacks: fal-flower audit {shlex.quote(str(short(path)))}{trust}"
+    )

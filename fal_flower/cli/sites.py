@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fal_flower.cli.common import Words, config_from, console, print_table, short, warn
+from fal_flower.cli.common import Words, config_from, console, print_table, short
 from fal_flower.config.parse import absolute
 from fal_flower.config.schema import Config
 from fal_flower.support.files import creating_folder
+from fal_flower.support.progress import warn
 from fal_flower.support.wording import shortened
 
 if TYPE_CHECKING:

@@ -39,8 +39,8 @@ def stability(
     ]
     print_table([["Twin", "Client", "Loss difference", "Weight distance"], *cells])
     console.print(
-        "The base run's loss gap is {loss_gap:.4g}, at {test_robust_accuracy:.1%} robust test "
-        "accuracy.".format_map(last[0])
+        "The base run's loss gap is {loss_gap:.4g}, at {test_robust_accuracy:.1%} robust and "
+        "{test_clean_accuracy:.1%} clean test accuracy.".format_map(last[0])
     )
     console.print(f"Wrote stability.csv and stability.png in {short(target)}")
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fal_flower.config.schema import Config
+from fal_flower.config.values import OBJECT
 
 # The data is compared by its fingerprints, so its location is free to change.
 FREE_KEYS = ("dataset", "rounds", "round-timeout", "wait-timeout", "quorum", "tensorboard", "out")
@@ -32,9 +33,18 @@ def digest(config: Config) -> str:
     return hashlib.sha256(json.dumps(changed_keys(config), sort_keys=True).encode()).hexdigest()[:8]
 
 
-def run_path(config: Config, base: Path) -> Path:
+def data_name(config: Config, *, deployed: bool = False) -> str:
+    """Real sites bring their own data, whatever the default `dataset` says."""
+    if deployed and config.dataset == "digits":
+        return "federation"
+    return Path(config.dataset.removeprefix("hf:").removeprefix(OBJECT)).name
+
+
+def run_path(config: Config, base: Path, *, deployed: bool = False) -> Path:
     """Return `out`, or by default `base/runs/DATASET-HASH`."""
     if config.out:
         return Path(config.out).expanduser()
-    name = re.sub(r"\W+", "-", Path(config.dataset.removeprefix("hf:")).stem).strip("-")
+    if deployed and (earlier := run_path(config, base)).exists():  # as release 0.1.0 named it
+        return earlier
+    name = re.sub(r"\W+", "-", Path(data_name(config, deployed=deployed)).stem).strip("-")
     return base / "runs" / f"{name or 'data'}-{digest(config)}"

@@ -14,7 +14,7 @@ from pydantic_core import ErrorDetails
 
 from fal_flower.config.idle import idle_warnings
 from fal_flower.config.schema import KEYS, Config
-from fal_flower.config.values import DATASETS, match, squeezed, suggestion
+from fal_flower.config.values import DATASETS, OBJECT, match, squeezed, suggestion
 from fal_flower.support.errors import InputError
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.toml"))}
@@ -60,14 +60,17 @@ def validate(keys: Mapping[str, Any]) -> Config:
     try:
         return Config.model_validate(canonical(keys))
     except ValidationError as error:
-        raise InputError("\n".join(_explain(detail, keys) for detail in error.errors())) from None
+        lines = dict.fromkeys(_explain(detail, keys) for detail in error.errors())
+        raise InputError("\n".join(lines)) from None
 
 
 def paths(config: Config) -> dict[str, str]:
     """Return the keys that hold a path."""
     found = {"out": config.out} if config.out else {}
-    if config.dataset not in DATASETS and not config.dataset.startswith("hf:"):
+    if config.dataset not in DATASETS and not config.dataset.startswith(("hf:", OBJECT)):
         found["dataset"] = config.dataset
+    if config.init not in ("", "pretrained"):
+        found["init"] = config.init
     return found
 
 
@@ -88,7 +91,7 @@ def split_words(words: Iterable[str]) -> tuple[str | None, dict[str, str]]:
     for word in words:
         name, equals, value = word.partition("=")
         if equals and name and "/" not in name:
-            keys[_known(name)] = value
+            keys[known_key(name)] = value
         elif source is None and not match(word, KEYS):
             source = word
         else:
@@ -161,13 +164,13 @@ def canonical(keys: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in keys.items():
         if isinstance(value, dict) and match(name, KEYS) != "plugin-options":
             raise InputError(f"[{name}] is a table, but keys are flat; remove that heading")
-        if (key := _known(name)) in found:
+        if (key := known_key(name)) in found:
             raise InputError(f"{key} is given twice, once as {name}")
         found[key] = value
     return found
 
 
-def _known(name: str) -> str:
+def known_key(name: str) -> str:
     if key := match(name, KEYS):
         return key
     for key, others in _OTHER_NAMES.items():
@@ -175,7 +178,8 @@ def _known(name: str) -> str:
             raise InputError(f"unknown key {name!r}; here that is called {key}")
     if option := match(name, _OPTIONS):
         raise InputError(f"{name} is an option, not a key; give it as --{option}")
-    raise InputError(f"unknown key {name!r}{suggestion(name, KEYS, cutoff=0.5)}")
+    hint = suggestion(name, KEYS) or "; `fal-flower keys` lists them"
+    raise InputError(f"unknown key {name!r}{hint}")
 
 
 def _explain(detail: ErrorDetails, keys: Mapping[str, Any]) -> str:

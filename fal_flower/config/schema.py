@@ -73,15 +73,21 @@ class Config(BaseModel):
     )
     concentration: Number = _key(0.5, "For `dirichlet`. Larger is less skew", gt=0, le=1e6)
 
-    model: Annotated[str, choice("auto", *MODELS, plugin=True)] = _key(
+    model: Annotated[str, choice("auto", *MODELS, plugin=True, timm=True)] = _key(
         "auto",
-        "`small-cnn`, `shallow-cnn`, `two-layer`, `nin`, `resnet18`, `mlp` or a plug-in. `auto` "
-        "is `mlp` for a table, `shallow-cnn` for OPSA and `small-cnn` otherwise",
+        "`small-cnn`, `shallow-cnn`, `two-layer`, `nin`, `resnet18`, `mlp`, `timm:NAME` or a "
+        "plug-in. `auto` is `mlp` for a table, `shallow-cnn` for OPSA and `small-cnn` otherwise",
     )
     width: Number = _key(0.25, "A multiplier on the model's standard widths", gt=0, le=1024)
     normalization: Annotated[
         str, choice("batch", "group", batchnorm="batch", groupnorm="group")
     ] = _key("batch", "`batch` or `group`, in the models that have normalization layers")
+    init: Annotated[str, BeforeValidator(values.init)] = _key(
+        "", "Begin from a run folder, a `.safetensors` file, or `pretrained` for a `timm:` model"
+    )
+    freeze: Headings = _key(
+        "", "Layers that do not train: `all-but-head`, or names and patterns, separated by commas"
+    )
 
     rho: Auto = _key(
         "auto",
@@ -230,6 +236,11 @@ class Config(BaseModel):
                 f"strategy={self.strategy} weighs clients by the effect of their attack, and "
                 f"attack=none has none; choose another strategy"
             )
+        if self.init == "pretrained" and not self.model.startswith(values.TIMM):
+            raise ValueError(
+                "init=pretrained needs a model that has published weights, such as "
+                "model=timm:resnet18.a1_in1k"
+            )
         if self.attack_step_size == 0 or self.server_lr == 0:
             key = "attack-step-size" if self.attack_step_size == 0 else "server-lr"
             raise ValueError(f"{key}=0 must be above 0, or auto")
@@ -249,7 +260,7 @@ class Config(BaseModel):
         return "mlp" if self.model == "auto" and len(shape) == 1 else self.network
 
     def listed(self, key: str) -> list[str]:
-        """Return the names in a key that lists columns."""
+        """Return the names in a key that lists columns or layers."""
         return [name for name in getattr(self, key.replace("-", "_")).split(",") if name]
 
     @property

@@ -23,7 +23,11 @@ PLUGIN_KEYS = (
     "aggregator",
 )
 
-_PLUGIN = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
+OBJECT, TIMM = "<python>:", "timm:"
+"""The prefixes of a value that stands for an object of the caller's, and of timm's networks."""
+
+_PLUGIN = re.compile(rf"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*|{OBJECT}\w+")
+_TIMM = re.compile(rf"(?i:{TIMM})(?:timm/)?([\w.-]+)")
 
 
 @lru_cache(maxsize=1024)  # every message to a client has its keys matched
@@ -40,10 +44,15 @@ def match(word: str, names: Iterable[str]) -> str | None:
     return next((name for name in names if squeezed(name) == squeezed(word)), None)
 
 
-def suggestion(word: str, names: Iterable[str], cutoff: float = 0.6) -> str:
-    """Return "; did you mean ...?", or nothing if no name is near."""
-    near = difflib.get_close_matches(word.lower(), list(names), n=1, cutoff=cutoff)
-    return f"; did you mean {near[0]}?" if near else ""
+def suggestion(word: str, names: Iterable[str]) -> str:
+    """Return a question, or nothing if no name is near.
+
+    >>> suggestion("rouns", ["rounds", "norm"]), suggestion("dropout", ["out", "rounds"])
+    ('; did you mean rounds?', '')
+    """
+    known = {squeezed(name): name for name in names}
+    near = difflib.get_close_matches(squeezed(word), known, n=1, cutoff=0.75)
+    return f"; did you mean {known[near[0]]}?" if near else ""
 
 
 def number(value: Any) -> float:
@@ -79,19 +88,30 @@ def auto_or_number(value: Any) -> float | str:
     return result
 
 
-def choice(*names: str, plugin: bool = False, **aliases: str) -> BeforeValidator:
+def choice(
+    *names: str, plugin: bool = False, timm: bool = False, **aliases: str
+) -> BeforeValidator:
     """Accept `names` in any case and with any separators, and perhaps `package.module:name`."""
 
     def read(value: Any) -> str:
         word = str(value).strip()
         if name := match(word, names) or aliases.get(squeezed(word)):
             return name
+        if timm and (found := _TIMM.fullmatch(word)):
+            return TIMM + found[1]
         if plugin and _PLUGIN.fullmatch(word):
             return word
-        options = ", ".join([*names, "package.module:name"] if plugin else names)
+        options = ", ".join([*names, *["timm:NAME"] * timm, *["package.module:name"] * plugin])
         raise ValueError(f"is not one of {options}{suggestion(word, names)}")
 
     return BeforeValidator(read)
+
+
+def init(value: Any) -> str:
+    word = text(value)
+    if not isinstance(value, str):
+        return word if "/" in word else f"./{word}"
+    return match(word, ["pretrained"]) or word
 
 
 def text(value: Any) -> str:

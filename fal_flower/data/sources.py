@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fal_flower.config.schema import Config
-from fal_flower.config.values import DATASETS, suggestion
+from fal_flower.config.values import DATASETS, OBJECT, suggestion
 from fal_flower.data import data_files
 from fal_flower.data.arrays import SET_PIXEL_MAX
 from fal_flower.data.columns import Column, column_key
@@ -19,6 +19,7 @@ from fal_flower.data.named import read_named
 from fal_flower.data.official import read_official
 from fal_flower.data.reading import Reading
 from fal_flower.data.tree import scan
+from fal_flower.support import objects
 from fal_flower.support.errors import InputError
 
 READING_KEYS = (
@@ -77,6 +78,10 @@ def _read(dataset: str, reading: Reading) -> Source:
         return read_named(dataset)
     if dataset.startswith("hf:"):
         return read_hub(dataset.removeprefix("hf:"), reading)
+    if dataset.startswith(OBJECT):
+        from fal_flower.data.given import read_given
+
+        return read_given(objects.fetch("dataset", dataset), reading)
     path = Path(dataset).expanduser()
     if not path.exists():
         raise InputError(f"there is no data at {path}{suggestion(path.name, DATASETS)}")

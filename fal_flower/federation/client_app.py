@@ -14,7 +14,7 @@ from fal_flower.config.schema import Config
 from fal_flower.data.facts import SiteFacts
 from fal_flower.data.labelled import Splits
 from fal_flower.data.shards import cached_shards, site_shard
-from fal_flower.federation.messages import Code, describing
+from fal_flower.federation.messages import FROZEN, TRIAL, Code, describing
 from fal_flower.support import internals
 from fal_flower.support.errors import InputError, RunError
 from fal_flower.support.wording import counted
@@ -30,15 +30,20 @@ def make_client_app(load_shard: LoadShard) -> ClientApp:
             shard = load_shard(config, node)
             if message.metadata.message_type == MessageType.QUERY:
                 return Message(describing(_facts(shard, client, node)), reply_to=message)
-            from fal_flower.federation.work import work
+            from fal_flower.federation.work import trial, work
 
-            return work(message, config, shard, client)
+            if message.metadata.message_type == TRIAL:
+                return trial(message, config, shard)
+            if FROZEN in message.content:
+                context.state[FROZEN] = message.content[FROZEN]
+            return work(message, config, shard, client, context.state.array_records.get(FROZEN))
         except (Exception, SystemExit) as error:  # Flower's own reply would lose the type and site
             return Message(_report(error, config, node), reply_to=message)
 
     app = ClientApp()
     for register in (app.query, app.train, app.evaluate):
         register()(handle)
+    app.query(TRIAL.partition(".")[2])(handle)
     return app
 
 

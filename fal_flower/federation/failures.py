@@ -13,7 +13,7 @@ from strategies.tally import Failure, QuorumError
 def status(failure: Failure) -> str:
     """Return the word for it in `clients.csv`."""
     code = Code(failure.code) if isinstance(failure, Error) else Code.REJECTED
-    return (Code.FAILED if code == Code.BAD_INPUT else code).name.lower()
+    return (Code.FAILED if code in (Code.BAD_INPUT, Code.FORGOTTEN) else code).name.lower()
 
 
 def lines(failures: Mapping[int, Failure], names: Sequence[str], *, simulated: bool) -> list[str]:

@@ -12,7 +12,7 @@ from fal_flower.config.schema import Config
 from fal_flower.runs.folder import RunFolder
 from fal_flower.runs.tables import Row, classes_table, read_metrics, sites_table
 from fal_flower.support.events import Emit, Event
-from fal_flower.support.plots import BLUE, GREY, ORANGE, radius_text, save, tidy, whole_ticks
+from fal_flower.support.plots import BLUE, GREY, ORANGE, Shown, radius_text, save, tidy, whole_ticks
 from fal_flower.support.wording import counted, shortened
 
 _DRAW_EVERY = 60  # seconds
@@ -20,14 +20,14 @@ _MOST_BARS = 20
 
 
 @contextmanager
-def drawing(folder: RunFolder, config: Config) -> Iterator[Emit]:
+def drawing(folder: RunFolder, config: Config, data: str) -> Iterator[Emit]:
     """Yield a listener that redraws now and then. The last drawing is made however the run ends."""
     drawn = time.monotonic()
 
     def draw() -> None:
         nonlocal drawn
         if folder.last_evaluated:
-            draw_gap(folder.path / "gap.png", read_metrics(folder.path), config)
+            draw_gap(folder.path, config, data)
             draw_breakdown(folder.path, folder.last_evaluated, config)
         drawn = time.monotonic()
 
@@ -44,27 +44,33 @@ def drawing(folder: RunFolder, config: Config) -> Iterator[Emit]:
     draw()
 
 
-def draw_gap(path: Path, rows: Sequence[Mapping[str, float]], config: Config) -> None:
-    """Draw the gap over rounds, beside the two accuracies that make it."""
+def draw_gap(folder: Path, config: Config, data: str) -> None:
+    save(gap_figure(read_metrics(folder), config, data), folder / "gap.png")
+
+
+def gap_figure(rows: Sequence[Mapping[str, float]], config: Config, data: str) -> Figure:
+    """Draw the gap over rounds, beside the two accuracies that make it, and the clean ones."""
     rounds = [row["round"] for row in rows]
-    train, test, gap = (
-        [100 * row[name] for row in rows]
-        for name in ("train_robust_accuracy", "test_robust_accuracy", "robust_gap")
-    )
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
-    left, right = figure.subplots(1, 2)
+    gap = [100 * row["robust_gap"] for row in rows]
+    figure = Shown(figsize=(12, 3.6), layout="constrained")
+    left, *others = figure.subplots(1, 3)
+    others[1].sharey(others[0])
     size = 3.5 if len(rows) <= 40 else 0
     left.axhline(0, color="#999999", linewidth=0.8)
     left.plot(rounds, gap, "o-", color=GREY, markersize=size)
     left.set(
         title=f"Robust generalization gap: {gap[-1]:.1f} points", ylabel="Train − test (points)"
     )
-    right.fill_between(rounds, train, test, color=GREY, alpha=0.1, linewidth=0)
-    right.plot(rounds, train, "s--", color=BLUE, markersize=size, label=f"Train: {train[-1]:.1f}%")
-    right.plot(rounds, test, "o-", color=ORANGE, markersize=size, label=f"Test: {test[-1]:.1f}%")
-    right.set(title="Robust accuracy", ylabel="Accuracy (%)")
-    right.legend(frameon=False)
-    for axes in (left, right):
+    for axes, kind in zip(others, ("robust", "clean"), strict=True):
+        train, test = (
+            [100 * r[f"{part}_{kind}_accuracy"] for r in rows] for part in ("train", "test")
+        )
+        axes.fill_between(rounds, train, test, color=GREY, alpha=0.1, linewidth=0)
+        axes.plot(rounds, train, "s--", color=BLUE, ms=size, label=f"Train: {train[-1]:.1f}%")
+        axes.plot(rounds, test, "o-", color=ORANGE, ms=size, label=f"Test: {test[-1]:.1f}%")
+        axes.set(title=f"{kind.capitalize()} accuracy", ylabel="Accuracy (%)")
+        axes.legend(frameon=False)
+    for axes in (left, *others):
         tidy(axes)
         axes.set(xlabel="Round", xlim=(0, rounds[-1] * 1.03))
         whole_ticks(axes)
@@ -75,11 +81,11 @@ def draw_gap(path: Path, rows: Sequence[Mapping[str, float]], config: Config) ->
         strategy = f"{strategy} and {config.aggregator}" if config.weighs else config.aggregator
     clients = counted(config.clients, "client")
     figure.suptitle(
-        f"{Path(config.dataset).name}: {strategy} with {smoothing}, {clients}, "
+        f"{data}: {strategy} with {smoothing}, {clients}, "
         f"PGD-{config.eval_attack_steps} at {radius_text(config.radius, config.norm)}",
         parse_math=False,
     )
-    save(figure, path)
+    return figure
 
 
 def draw_breakdown(folder: Path, number: int, config: Config) -> None:

@@ -2,23 +2,29 @@
 
 from collections.abc import Iterable, Mapping
 from enum import IntEnum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from flwr.app import ConfigRecord, MetricRecord, RecordDict
+from flwr.app import ConfigRecord, MessageType, MetricRecord, RecordDict
 from numpy.typing import NDArray
 
 from fal_flower.data.facts import SiteFacts
-from fal_flower.data.inputs import Encoded
+from fal_flower.data.inputs import Encoded, Task
 from fal_flower.support.logged import MAX_NAMES, is_name
 
 if TYPE_CHECKING:
     from clients.scoring import Score
 
 
-class Code(IntEnum):
-    """Of error replies, clear of Flower's own. The last three come from the roster."""
+TRIAL = f"{MessageType.QUERY}.trial"
+FROZEN = "frozen"
+"""The record of the arrays that never change. A node is sent it once, and keeps it in its state."""
 
+
+class Code(IntEnum):
+    """Of error replies, clear of Flower's own. From `ABSENT` on, they come from the roster."""
+
+    FORGOTTEN = 99
     BAD_INPUT = 100
     FAILED = 101
     ABSENT = 102
@@ -28,6 +34,10 @@ class Code(IntEnum):
 
 def site_record(content: RecordDict) -> ConfigRecord:
     return content.config_records.get("site", ConfigRecord())
+
+
+def telling_task(data: Task) -> dict[str, Any]:
+    return {"task": data.model_dump_json(include=set(Task.model_fields))}
 
 
 def describing(facts: SiteFacts) -> RecordDict:

@@ -5,6 +5,7 @@ from typing import Any
 
 from flwr.app import RecordDict
 
+from fal_flower.assembly.trial import Findings
 from fal_flower.config.schema import Config
 from fal_flower.data.facts import DataFacts
 from fal_flower.federation.failures import status
@@ -39,10 +40,12 @@ def logged_rows(
     ]
 
 
-def findings(config: Config, data: DataFacts, state: Checkpoint) -> dict[str, Any]:
+def findings(config: Config, data: DataFacts, trial: Findings, state: Checkpoint) -> dict[str, Any]:
     """Return the fields of `run.json` that depend on the method."""
     norm = state.weight_norm
     return {
+        "frozen": trial.frozen,
+        "flops_per_example": state.flops_per_example,
         "gamma_over_weight_norm": config.gamma / norm
         if config.smoothing == "rsa" and norm
         else None,

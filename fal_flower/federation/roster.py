@@ -3,13 +3,13 @@
 import time
 from collections.abc import Iterable, Iterator
 
-from flwr.app import Error, Message, MessageType, Metadata, RecordDict
+from flwr.app import ArrayRecord, Error, Message, MessageType, Metadata, RecordDict
 from flwr.serverapp import Grid
 from pydantic import ValidationError
 
 from fal_flower.config.schema import Config
 from fal_flower.data.facts import DataFacts, SiteFacts
-from fal_flower.federation.messages import Code, read_description, site_record
+from fal_flower.federation.messages import FROZEN, Code, read_description, site_record
 from fal_flower.support.errors import InputError, RunError
 from fal_flower.support.events import Emit, Event
 from fal_flower.support.internals import EXPIRED
@@ -49,6 +49,8 @@ class Roster:
         self._nodes: dict[int, int] = {}
         self._met: set[int] = set()
         self.sites: dict[int, SiteFacts] = {}
+        self.frozen = ArrayRecord()
+        self._have_frozen: set[int] = set()
 
     def gather(self) -> None:
         """Wait for every client. A resumed deployment settles for a quorum when time is up."""
@@ -91,15 +93,35 @@ class Roster:
         clients = {node: client for client, node in self._nodes.items()}
         # A reply takes its sender from the message that it answers. These hold no arrays.
         asked: dict[int, Message] = {}
+        bare: dict[int, Message] = {}
+
+        def addressed(message: Message, node: int) -> Message:
+            content, kind = message.content, message.metadata.message_type
+            if self.frozen and node not in self._have_frozen:
+                content = RecordDict({**content, FROZEN: self.frozen})
+            elif self.frozen and not self.simulated:
+                bare[node] = message
+            return Message(content, node, kind, ttl=limit or _NO_LIMIT)
 
         def readdressed() -> Iterator[Message]:
             for message in messages:
                 client, kind = message.metadata.dst_node_id, message.metadata.message_type
                 asked[client] = Message(RecordDict(), client, kind, ttl=_NO_LIMIT)
                 if (node := self._nodes.get(client)) in online:
-                    yield Message(message.content, node, kind, ttl=limit or _NO_LIMIT)
+                    yield addressed(message, node)
 
-        for node, result in self._exchange(readdressed(), limit):
+        def results() -> Iterator[tuple[int, RecordDict | Error]]:
+            """A site that has restarted is asked again, with the frozen weights."""
+            again = []
+            for node, result in self._exchange(readdressed(), limit):
+                if isinstance(result, Error) and result.code == Code.FORGOTTEN and node in bare:
+                    self._have_frozen.discard(node)
+                    again.append(addressed(bare[node], node))
+                else:
+                    yield node, result
+            yield from self._exchange(again, limit)
+
+        for node, result in results():
             question = asked.pop(client := clients[node])
             if isinstance(result, Error):
                 yield Message(result, reply_to=question)
@@ -107,6 +129,7 @@ class Roster:
                 yield Message(Error(Code.REJECTED, "its data has changed"), reply_to=question)
             else:
                 metrics_of(result).pop("client", None)  # no site may speak for another
+                self._have_frozen.update([node] if self.frozen else [])
                 yield Message(result, reply_to=question)
         for question in asked.values():
             yield Message(Error(Code.ABSENT, "it is not connected"), reply_to=question)
@@ -181,6 +204,6 @@ _LATE = Error(Code.TIMEOUT, "it did not reply in time")
 
 
 def _as_ours(error: Error, node: int) -> Error:
-    if error.code in (Code.BAD_INPUT, Code.FAILED):
+    if error.code in (Code.FORGOTTEN, Code.BAD_INPUT, Code.FAILED):
         return error
     return _LATE if error.code in EXPIRED else Error(Code.FAILED, f"node {node}: {error.reason}")

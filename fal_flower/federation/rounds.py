@@ -12,17 +12,26 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from fal_flower.config.schema import Config
 from fal_flower.federation import failures, records
 from fal_flower.federation.breakdown import Breakdown, break_down
-from fal_flower.federation.messages import site_record
+from fal_flower.federation.messages import FROZEN, site_record, telling_task
 from fal_flower.federation.roster import Roster
 from fal_flower.federation.spool import spooling
 from fal_flower.federation.watch import Watch
 from fal_flower.runs.checkpoint import Checkpoint
 from fal_flower.runs.folder import RunFolder
-from fal_flower.runs.tables import CLASSES, CLIENTS, LOGGED, METRICS, SITES, Row, metric_columns
+from fal_flower.runs.tables import (
+    CLASSES,
+    CLIENTS,
+    LOGGED,
+    METRICS,
+    SITES,
+    Row,
+    metric_columns,
+    read_metrics,
+)
 from fal_flower.support.errors import RunError
 from fal_flower.support.events import Emit, Event
 from fal_flower.support.logged import collecting
-from strategies.arrays import weighted_mean
+from strategies.arrays import Arrays, weighted_mean
 from strategies.fedavg import ClientStates, WeightedFedAvg
 from strategies.replies import to_record
 from strategies.step import ServerState, StepError
@@ -37,7 +46,10 @@ _PROGRESS = (
 
 
 class Rounds:
-    """`parameters` names the model's trainable tensors, whose norm is recorded."""
+    """`parameters` names the model's trainable tensors, whose norm is recorded.
+
+    The checkpoint holds the whole model. The strategy never sees the `frozen` tensors.
+    """
 
     def __init__(
         self,
@@ -46,17 +58,20 @@ class Rounds:
         strategy: WeightedFedAvg,
         folder: RunFolder,
         parameters: list[str],
+        frozen: list[str],
         emit: Emit,
     ) -> None:
         self._config, self._roster, self._strategy = config, roster, strategy
         self._folder, self._parameters, self._emit = folder, parameters, emit
-        self._watch, saved = Watch(config, emit), folder.checkpoint
+        self._watch, saved = Watch(config, emit, read_metrics(folder.path)), folder.checkpoint
         self._sites = folder.manifest.sites
-        self._task = folder.manifest.model_dump_json(include={"input", "labels"})
+        self._frozen = {name: saved.model[name] for name in frozen}
+        self._task = telling_task(folder.manifest) | {FROZEN: bool(frozen)}
+        roster.frozen = to_record(self._frozen)
         self._origin = time.monotonic() - saved.elapsed_seconds
         if config.correction != "none":
             strategy.client_states = ClientStates(strategy.state.mean_state, folder.states)
-        strategy.state = ServerState(saved.model, saved.optimizer, saved.mean_state)
+        strategy.state = ServerState(self._moving(saved.model), saved.optimizer, saved.mean_state)
 
     def run(self) -> None:
         config, folder = self._config, self._folder
@@ -89,18 +104,21 @@ class Rounds:
         averaged = state.model if config.ema_decay else {}
         if before.averaged:
             shares = config.ema_decay, 1 - config.ema_decay
-            averaged = weighted_mean([before.averaged, state.model], shares)
+            averaged = weighted_mean([self._moving(before.averaged), state.model], shares)
         devices = {str(site_record(content).get("device")) for content in notes.values()}
+        counts = (site_record(content).get("flops") for _, content in sorted(notes.items()))
+        flops = next((n for n in counts if isinstance(n, float) and 0 <= n < math.inf), None)
         squares = (np.square(state.model[name], dtype=float).sum() for name in self._parameters)
         after = replace(
             before,
             round=number,
-            model=state.model,
+            model={**state.model, **self._frozen},
             optimizer=state.optimizer,
             mean_state=state.mean_state,
-            averaged=averaged,
+            averaged=averaged and {**averaged, **self._frozen},
             alpha=rule.alpha_for(result.reports) if isinstance(rule, Slack) else None,
             device=", ".join(sorted(devices)),
+            flops_per_example=before.flops_per_example or flops,
             weight_norm=float(np.sqrt(sum(squares))),
         )
         sound = {report.client: notes[report.client] for report in result.reports}
@@ -127,6 +145,7 @@ class Rounds:
             score = scores["validation_robust_accuracy"]
             if score > (-1 if state.best_score is None else state.best_score):
                 state = replace(state, best=state.model, best_round=number, best_score=score)
+        self._watch.overfitting(number, scores)
         self._watch.strange_cells(list(sound.values()))
         collapsed = self._watch.collapse(number, list(sound.values()))
         return replace(state, collapsed=collapsed), result._replace(scores=scores)
@@ -156,12 +175,11 @@ class Rounds:
                 f"Round {number}, {phase}: the clients worked for {worked:.3f} s in all"
             )
 
-        task = ConfigRecord({"task": self._task})
-        messages = configure(number, to_record(state.model), task, self._roster)
+        arrays = to_record(self._moving(state.model))
+        messages = configure(number, arrays, ConfigRecord(self._task), self._roster)
         try:
             return aggregate(number, noted(self._roster.send_and_receive(messages))), notes
         except QuorumError as error:
-            self._warn_of(error.failures, number, phase)
             simulated = self._roster.simulated
             raise failures.explained(
                 error, self._sites, number, phase, simulated=simulated
@@ -173,6 +191,9 @@ class Rounds:
         if not self._roster.simulated:
             for line in failures.lines(failed, self._sites, simulated=False):
                 self._emit(Event("warning", f"Round {number}, {phase}: {line}"))
+
+    def _moving(self, model: Arrays) -> Arrays:
+        return {name: array for name, array in model.items() if name not in self._frozen}
 
     def _elapsed(self) -> float:
         return round(time.monotonic() - self._origin, 3)

@@ -10,22 +10,22 @@ from flwr.serverapp import Grid, ServerApp
 
 from clients.borrow import named_trainable
 from fal_flower.assembly import plugins
-from fal_flower.assembly.model import build_checked_model
-from fal_flower.assembly.strategy import build_strategy, check_method
-from fal_flower.config.identity import changed_keys, run_path
+from fal_flower.assembly.strategy import build_strategy
+from fal_flower.config.identity import changed_keys, data_name, run_path
 from fal_flower.config.idle import idle_warnings
 from fal_flower.config.parse import paths, validate
 from fal_flower.config.schema import Config
 from fal_flower.data import facts
 from fal_flower.data.summary import summary
 from fal_flower.federation.figures import drawing
+from fal_flower.federation.opening import first_model
 from fal_flower.federation.records import findings
 from fal_flower.federation.roster import Roster
 from fal_flower.federation.rounds import Rounds
+from fal_flower.runs.checkpoint import CHECKPOINT
 from fal_flower.runs.folder import open_folder
 from fal_flower.runs.resuming import check_resumable
 from fal_flower.support import internals
-from fal_flower.support.compute import reproducibly
 from fal_flower.support.errors import InputError
 from fal_flower.support.events import Emit, Event
 
@@ -43,12 +43,12 @@ def make_server_app(emit: Emit, *, simulated: bool | None = None) -> ServerApp:
                     f"{key}={path} is a relative path, but Flower runs this app in a folder of "
                     f"its own; give an absolute one, such as $PWD/{path}"
                 )
-        folder = run_path(config, internals.flower_home())
+        in_simulation = internals.is_simulation(grid) if simulated is None else simulated
+        folder = run_path(config, internals.flower_home(), deployed=not in_simulation)
         if simulated is None and not folder.exists():
             # Flower passes every key, so the user's own are those that differ from the defaults.
             for warning in idle_warnings(changed_keys(config), config):
                 emit(Event("warning", warning))
-        in_simulation = internals.is_simulation(grid) if simulated is None else simulated
         _serve(grid, config, folder, emit, simulated=in_simulation)
 
     return app
@@ -72,22 +72,24 @@ def _serve(grid: Grid, config: Config, path: Path, show: Emit, *, simulated: boo
     for event in account:
         emit(event)
 
-    with reproducibly(config.threads):
-        model = build_checked_model(config, data.input.shape, len(data.classes))
-    for warning in check_method(config, model, len(data.classes)):
-        emit(Event("warning", warning))
+    begun = known if (path / CHECKPOINT).exists() else None
+    model, trial, remarks = first_model(config, data, roster, begun)
+    for event in remarks:
+        emit(event)
     strategy = build_strategy(config, model, quorum=roster.quorum)
+    fields = partial(findings, config, data, trial)
 
     with (
-        open_folder(path, config, data, strategy.state, partial(findings, config, data)) as folder,
-        drawing(folder, config) as redraw,
+        open_folder(path, config, data, strategy.state, fields) as folder,
+        drawing(folder, config, data_name(config, deployed=not simulated)) as redraw,
         plugins.blaming(config),
     ):
-        for event in account:
+        for event in account + remarks:
             folder.log(event)
         listeners += [folder.log, redraw]
         emit(Event("opened", str(path), folder.checkpoint.round, config.rounds))
-        Rounds(config, roster, strategy, folder, list(named_trainable(model)), emit).run()
+        parameters = list(named_trainable(model))
+        Rounds(config, roster, strategy, folder, parameters, trial.frozen, emit).run()
 
 
 def _log(event: Event) -> None:

@@ -1,6 +1,6 @@
 """Signs, in a run's evaluations, that its figures will mislead."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from flwr.app import RecordDict
 
@@ -11,13 +11,15 @@ from fal_flower.support.events import Emit, Event
 from strategies.replies import metrics_of
 
 _COLLAPSED = 0.99
+_ROBUST, _CLEAN = "train_robust_accuracy", "train_clean_accuracy"
 
 
 class Watch:
     """Warns of each sign when it first shows, and again if it is still there at the end."""
 
-    def __init__(self, config: Config, emit: Emit) -> None:
+    def __init__(self, config: Config, emit: Emit, earlier: Sequence[Mapping[str, float]]) -> None:
         self._config, self._emit = config, emit
+        self._history = [(row[_ROBUST], row[_CLEAN]) for row in earlier]
         self._seen: set[str] = set()
 
     def collapse(self, number: int, replies: Sequence[RecordDict]) -> bool:
@@ -35,6 +37,21 @@ class Watch:
                 "nothing. If that lasts, lower rho or lr, or set rho-warmup",
             )
         return collapsed
+
+    def overfitting(self, number: int, scores: Mapping[str, float]) -> None:
+        """Ordinary overfitting spares the training data. This does not (Wong et al. 2020)."""
+        robust, clean = scores[_ROBUST], scores[_CLEAN]
+        self._history.append((robust, clean))
+        best, clean_then = max(self._history)
+        fell = best - robust >= max(0.1, best / 4)
+        if fell and clean >= clean_then - 0.02 and self._config.attack != "none":
+            self._warn(
+                "overfitting",
+                number,
+                f"robust training accuracy has fallen from {best:.1%} to {robust:.1%}, while clean "
+                f"accuracy holds at {clean:.1%}. That is catastrophic overfitting: the training "
+                f"attack no longer works. Use attack=pgd or n-fgsm, or lower lr",
+            )
 
     def strange_cells(self, replies: Sequence[RecordDict]) -> None:
         """Count, once, the cells of a table's test rows that training did not prepare for."""

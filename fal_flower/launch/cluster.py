@@ -16,7 +16,6 @@ _PATIENCE = 20  # seconds; a cluster takes a moment to free what a killed run he
 
 
 def start_here(workers: int, scratch: Path) -> None:
-    os.environ.update(WORKER_ENVIRONMENT | os.environ)
     internals.keep_ray_on_loopback()
     import ray
 
@@ -93,5 +92,5 @@ def check_reachable(address: str) -> None:
 def _no_room(room: float, allocation: Allocation, config: Config) -> InputError:
     return InputError(
         f"the cluster has room for {room:.0f} workers of threads={config.threads}, not "
-        f"{allocation.workers}; lower --workers"
+        f"{allocation.workers}; lower --workers or --jobs"
     )

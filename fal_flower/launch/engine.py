@@ -10,16 +10,18 @@ import os
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import TextIO
+from typing import NoReturn, TextIO
 
 from fal_flower.assembly import plugins
 from fal_flower.config.parse import validate
 from fal_flower.config.schema import Config
 from fal_flower.data.shards import make_shards, with_clients
-from fal_flower.launch.grid import simulate
+from fal_flower.launch import shipping
+from fal_flower.launch.grid import in_this_process, simulate
 from fal_flower.launch.placement import Placement
 from fal_flower.launch.ray_pool import RayPool
 from fal_flower.runs.folder import LOG
@@ -28,7 +30,15 @@ from fal_flower.support.errors import InputError, RunError
 from fal_flower.support.events import Emit, Event
 
 
-def main() -> None:
+def serve(afterwards: Callable[[Config, Emit], None] | None = None) -> NoReturn:
+    try:
+        _serve(afterwards)
+    finally:  # an orderly exit would wait for ever on the thread that reads standard input
+        traceback.print_exc()
+        os._exit(1)
+
+
+def _serve(afterwards: Callable[[Config, Emit], None] | None) -> None:
     settings = json.loads(sys.stdin.readline())
     scratch, folders = Path(settings["scratch"]), settings["plugin_folders"]
     requests: SimpleQueue[int] = SimpleQueue()
@@ -39,12 +49,15 @@ def main() -> None:
     siblings.pin()
     plugins.search_in(folders)
     configs = [validate(keys) for keys in settings["configs"]]
-    pool = RayPool(configs, Placement(**settings["placement"]), folders, scratch, emit)
+    placement, parts = Placement(**settings["placement"]), shipping.unpack(scratch)
+    pool = RayPool(configs, placement, folders, parts, scratch, emit)
     while True:
         config = configs[requests.get()]
         error, text = None, ""
         try:
-            _run(config, pool, emit)
+            _run(config, pool if placement.engine == "ray" else None, emit)
+            if afterwards:
+                afterwards(config, emit)
         except (InputError, RunError) as failure:
             error, text = type(failure).__name__, str(failure)
         except Exception as failure:
@@ -53,10 +66,11 @@ def main() -> None:
         print(json.dumps({"error": error, "text": text}), file=pipe)
 
 
-def _run(config: Config, pool: RayPool, emit: Emit) -> None:
+def _run(config: Config, pool: RayPool | None, emit: Emit) -> None:
     shards = make_shards(config)
-    pool.prepare_for(with_clients(config, shards))
-    simulate(config, pool, emit, shards)
+    if pool:
+        pool.prepare_for(with_clients(config, shards))
+    simulate(config, pool or in_this_process, emit, shards)
 
 
 def _emit(pipe: TextIO, event: Event) -> None:
@@ -75,8 +89,4 @@ def _listen(requests: SimpleQueue[int], scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    finally:  # an orderly exit would wait for ever on the thread that reads standard input
-        traceback.print_exc()
-        os._exit(1)
+    serve()

@@ -11,19 +11,34 @@ import numpy as np
 
 from fal_flower.assembly import plugins
 from fal_flower.assembly.client import build_client
-from fal_flower.assembly.model import build_checked_model
+from fal_flower.assembly.soundness import build_checked_model
 from fal_flower.assembly.strategy import build_strategy, check_method
+from fal_flower.assembly.trial import needs_trial, try_model
 from fal_flower.config.schema import Config
 from fal_flower.data.facts import combine, facts_of
 from fal_flower.data.labelled import Splits
 from fal_flower.data.shards import with_clients
 from fal_flower.launch.placement import Placement
+from fal_flower.runs.starting import load_init
 from fal_flower.support.compute import reproducibly
 from strategies.sampling import participants
 
 START_SECONDS = {"ray": 14.0, "inline": 5.0}  # mostly imports; measured on two 2.5 GHz cores
 _SAMPLE_SECONDS = 1.0
 _SAMPLED_ROUNDS = 20
+
+
+def rehearse(config: Config, shards: list[Splits]) -> list[str]:
+    """Make the checks that a run makes before round 1, and return their warnings."""
+    config, task = with_clients(config, shards), combine(facts_of(shards), config)
+    with reproducibly(config.threads):
+        model = build_checked_model(config, task.input.shape, len(task.labels))
+        warnings = load_init(model, config, task) + check_method(config, model, len(task.labels))
+        if needs_trial(config):
+            weights = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
+            largest = max(shards, key=lambda shard: len(shard.train))
+            warnings += try_model(config, largest, task, weights).warnings
+    return warnings
 
 
 def estimate_seconds(config: Config, shards: list[Splits], placement: Placement) -> float:
@@ -36,7 +51,6 @@ def estimate_seconds(config: Config, shards: list[Splits], placement: Placement)
     config, task = with_clients(config, shards), combine(facts_of(shards), config)
     largest = max(shards, key=lambda shard: len(shard.train))
     model = build_checked_model(config, task.input.shape, len(task.labels))
-    check_method(config, model, len(task.labels))
     initial = build_strategy(config, model, quorum=1).state.mean_state
     batch = max(2, min(config.batch_size, len(largest.train)))
     scored = min(2 * batch, len(largest.train))

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count, groupby
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
-from flwr.app import Context, Message, MessageType, RecordDict
+from flwr.app import ArrayRecord, Context, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from fal_flower.config.schema import Config
 from fal_flower.data.labelled import Splits
 from fal_flower.data.shards import make_shards, with_clients
+from fal_flower.federation.messages import FROZEN
 from fal_flower.launch.worker import answer
 from fal_flower.support import internals
 from fal_flower.support.events import Emit
@@ -20,13 +21,14 @@ class Job(NamedTuple):
     message: Message
     context: Context
     shard: Splits
+    frozen: ArrayRecord | None
 
 
 Pool: TypeAlias = Callable[[Iterable[Job]], Iterable[Message]]
 
 
 def in_this_process(jobs: Iterable[Job]) -> Iterator[Message]:
-    return (answer(job.message, job.context, job.shard) for job in jobs)
+    return (answer(job.message, job.context, job.shard, job.frozen) for job in jobs)
 
 
 class VirtualGrid(Grid):
@@ -39,6 +41,7 @@ class VirtualGrid(Grid):
         self._run = internals.Run.create_empty(internals.RUN_ID)
         self._ids = map(str, count(1))
         self._replies: dict[str, Message] = {}
+        self._frozen: ArrayRecord | None = None
 
     @property
     def run(self) -> internals.Run:
@@ -73,7 +76,7 @@ class VirtualGrid(Grid):
     ) -> Iterator[Message]:
         """Take each message when a worker is free, and yield each reply as it comes."""
         for kind, group in groupby(messages, lambda message: message.metadata.message_type):
-            pool = in_this_process if kind == MessageType.QUERY else self._pool
+            pool = in_this_process if kind.startswith(MessageType.QUERY) else self._pool
             yield from pool(map(self._job, group))
 
     def context(self, node_id: int = 0, **node_config: int) -> Context:
@@ -84,7 +87,11 @@ class VirtualGrid(Grid):
         node = message.metadata.dst_node_id
         client = node - internals.FIRST_NODE_ID
         identity = {"partition-id": client, "num-partitions": self._config.clients}
-        return Job(client, message, self.context(node, **identity), self._shards[client])
+        # The virtual clients keep one copy of the frozen weights between them.
+        if FROZEN in message.content:
+            self._frozen = cast("ArrayRecord", message.content.pop(FROZEN))
+        context = self.context(node, **identity)
+        return Job(client, message, context, self._shards[client], self._frozen)
 
 
 def simulate(config: Config, pool: Pool, emit: Emit, shards: list[Splits] | None = None) -> None:

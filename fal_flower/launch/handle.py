@@ -13,7 +13,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from fal_flower.config.schema import Config
-from fal_flower.launch.placement import Placement
+from fal_flower.launch import shipping
+from fal_flower.launch.placement import WORKER_ENVIRONMENT, Placement
 from fal_flower.launch.processes import end_session
 from fal_flower.support import errors, siblings
 from fal_flower.support.events import Emit, Event
@@ -22,16 +23,22 @@ _LONGEST_TEMP = 24  # characters; Ray's socket paths beneath it must fit in abou
 
 
 class EngineHandle:
-    def __init__(self, configs: Sequence[Config], placement: Placement) -> None:
+    def __init__(self, configs: Sequence[Config], placement: Placement, main: str) -> None:
+        """`main` is the module that the process runs, which calls `engine.serve`."""
         base = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP else "/tmp"
         self._scratch = Path(tempfile.mkdtemp(prefix="fal", dir=base))
+        try:
+            shipping.pack(configs, self._scratch)
+        except BaseException:
+            shutil.rmtree(self._scratch)
+            raise
         self._early_output = self._scratch / "engine.log"
         reader, writer = os.pipe()
         self._events = os.fdopen(reader)
         with self._early_output.open("wb") as output:
             # Ray puts the working directory on its workers' import path, so it must not be theirs.
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "fal_flower.launch.engine"],
+                [sys.executable, "-m", main],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
@@ -65,8 +72,11 @@ class EngineHandle:
         ending = f"the engine ended with code {self._process.wait()}"
         raise errors.EngineError(": ".join([ending, *last_words]))
 
-    def close(self) -> None:
+    def kill(self) -> None:
         end_session(self._process.pid)
+
+    def close(self) -> None:
+        self.kill()
         self._process.communicate()
         self._events.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
@@ -79,7 +89,7 @@ class EngineHandle:
 
 
 def _environment() -> dict[str, str]:
-    environment = dict(os.environ, PYTHONUNBUFFERED="1", RAY_COLOR_PREFIX="0")
+    environment = dict(WORKER_ENVIRONMENT | os.environ, PYTHONUNBUFFERED="1", RAY_COLOR_PREFIX="0")
     environment["PYTHONUTF8"] = str(sys.flags.utf8_mode)
     environment.pop("RAY_ADDRESS", None)
     folders = environment.get("PYTHONPATH", "").split(os.pathsep)

@@ -1,7 +1,6 @@
 """Where a run's work is done. None of this changes what is computed."""
 
 import math
-import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -70,6 +69,8 @@ class Placement:
     def allocate_here(self, config: Config) -> Allocation:
         import torch
 
-        affinity = getattr(os, "sched_getaffinity", None)
-        cpus = len(affinity(0)) if affinity else os.cpu_count() or 1
-        return self.allocate(config, cpus, torch.cuda.device_count())
+        from fal_flower.support.cores import usable_cores
+
+        # `device_count` alone also counts cards that an old driver leaves unusable.
+        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        return self.allocate(config, usable_cores(), gpus)

@@ -27,19 +27,21 @@ class RayPool:
         configs: Sequence[Config],
         placement: Placement,
         plugin_folders: list[str],
+        parts: bytes,
         scratch: Path,
         emit: Emit,
     ) -> None:
         self._configs, self._placement, self._emit = configs, placement, emit
-        self._plugin_folders, self._scratch = plugin_folders, scratch
+        self._plugin_folders, self._parts, self._scratch = plugin_folders, parts, scratch
         self._started = False
         self._actors: list[Any] = []
         self._hired_for: tuple[Allocation, int] | None = None
         self._shards: dict[int, Any] = {}
+        self._frozen: Any = None
 
     def prepare_for(self, config: Config) -> None:
         """Begin a run, refusing an impossible placement before anything starts."""
-        self._config, self._shards = config, {}
+        self._config, self._shards, self._frozen = config, {}, None
         if self._placement.ray_address:
             cluster.check_reachable(self._placement.ray_address)
         else:
@@ -57,9 +59,10 @@ class RayPool:
             if job := next(waiting, None):
                 if job.client not in self._shards:
                     self._shards[job.client] = ray.put(job.shard)
-                busy[actor.answer.remote(job.message, job.context, self._shards[job.client])] = (
-                    actor
-                )
+                if job.frozen and self._frozen is None:
+                    self._frozen = ray.put(job.frozen)
+                kept = self._shards[job.client], self._frozen
+                busy[actor.answer.remote(job.message, job.context, *kept)] = actor
 
         try:
             for actor in self._actors:
@@ -100,7 +103,7 @@ class RayPool:
             num_cpus=cpus, num_gpus=allocation.gpu_share, scheduling_strategy="SPREAD"
         )
         folders = [] if address else self._plugin_folders
-        self._actors = [actor.remote(folders) for _ in range(allocation.workers)]
+        self._actors = [actor.remote(folders, self._parts) for _ in range(allocation.workers)]
         self._hired_for = allocation, config.threads
         where = f"{allocation.gpu_share:g} of a GPU each" if allocation.gpu_share else "CPU"
         self._emit(Event("note", f"Ray workers: {allocation.workers} ({where})"))

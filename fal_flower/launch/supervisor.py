@@ -14,17 +14,21 @@ from fal_flower.support.errors import EngineError, RunError
 from fal_flower.support.events import Emit, Event
 
 MAX_RESTARTS = 3
+ENGINE = "fal_flower.launch.engine"
 
 
 class Supervisor:
-    """Runs any of `configs`, one at a time, on one engine and so on one Ray head."""
+    """Runs any of `configs`, one at a time, on one engine and so on one Ray head.
 
-    def __init__(self, configs: Sequence[Config], placement: Placement) -> None:
+    `main` names an engine module of the caller's own. Then an inline run gets a process too.
+    """
+
+    def __init__(self, configs: Sequence[Config], placement: Placement, main: str = "") -> None:
         self._configs = [
             config.model_copy(update={"out": str(run_path(config, Path.cwd()))})
             for config in configs
         ]
-        self._placement = placement
+        self._placement, self._main, self._aborted = placement, main, False
         self._engine: EngineHandle | None = None
 
     def __enter__(self) -> Self:
@@ -38,7 +42,7 @@ class Supervisor:
         config = self._configs[index]
         path = Path(config.out)
         check_resumable(path, config)
-        if self._placement.engine == "inline":
+        if self._placement.engine == "inline" and not self._main:
             from fal_flower.launch.grid import in_this_process, simulate
 
             self._placement.allocate_here(config)
@@ -47,7 +51,10 @@ class Supervisor:
         restarts = 0
         while True:
             try:
-                self._engine = self._engine or EngineHandle(self._configs, self._placement)
+                main = self._main or ENGINE
+                self._engine = self._engine or EngineHandle(self._configs, self._placement, main)
+                if self._aborted:
+                    raise KeyboardInterrupt
                 self._engine.run(index, emit)
                 return path
             except KeyboardInterrupt:
@@ -56,6 +63,9 @@ class Supervisor:
                 raise
             except EngineError as error:
                 self._stop()
+                if self._aborted:
+                    mark_ended(path, "interrupted", None)
+                    raise KeyboardInterrupt from None
                 if (restarts := restarts + 1) > MAX_RESTARTS:
                     mark_ended(path, "failed", str(error))
                     raise RunError(
@@ -63,6 +73,12 @@ class Supervisor:
                         f"lower --workers or batch-size"
                     ) from None
                 emit(Event("warning", f"Restarting ({restarts} of {MAX_RESTARTS}): {error}"))
+
+    def abort(self) -> None:
+        """From another thread, make `run` end as on Ctrl-C."""
+        self._aborted = True
+        if engine := self._engine:
+            engine.kill()
 
     def _stop(self) -> None:
         if self._engine:

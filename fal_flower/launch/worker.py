@@ -1,28 +1,38 @@
 """What runs on a Ray worker."""
 
-from flwr.app import Context, Message
+import pickle
+
+from flwr.app import ArrayRecord, Context, Message
 
 from fal_flower.assembly import plugins
 from fal_flower.data.labelled import Splits
-from fal_flower.support import siblings
+from fal_flower.federation.messages import FROZEN
+from fal_flower.support import objects, siblings
 
 
-def answer(message: Message, context: Context, shard: Splits) -> Message:
-    """Give a message to the ClientApp, with the data already in hand."""
+def answer(
+    message: Message, context: Context, shard: Splits, frozen: ArrayRecord | None
+) -> Message:
+    """Give a message to the ClientApp, with the data and the frozen weights already in hand."""
     from fal_flower.federation.client_app import make_client_app
 
+    if frozen:
+        context.state[FROZEN] = frozen
     return make_client_app(lambda *_: shard)(message, context)
 
 
 class Worker:
-    """A Ray actor that serves any client."""
+    """A Ray actor that serves any client. `parts` is the caller's objects, from `shipping`."""
 
-    def __init__(self, plugin_folders: list[str]) -> None:
+    def __init__(self, plugin_folders: list[str], parts: bytes) -> None:
         siblings.pin()
         plugins.search_in(plugin_folders)
+        objects.HELD.update(pickle.loads(parts))
 
-    def answer(self, message: Message, context: Context, shard: Splits) -> Message:
-        reply = answer(message, context, shard)
-        for record in message.content.array_records.values():
+    def answer(
+        self, message: Message, context: Context, shard: Splits, frozen: ArrayRecord | None
+    ) -> Message:
+        reply = answer(message, context, shard, frozen)
+        for record in (*message.content.array_records.values(), frozen or ArrayRecord()):
             record.clear()  # it is in a reference cycle, and would hold a model until a collection
         return reply

@@ -44,6 +44,7 @@ class Checkpoint:
     device: str | None = None
     weight_norm: float | None = None
     collapsed: bool = False
+    flops_per_example: float | None = None
 
     def write(self, folder: Path) -> None:
         facts = vars(self).copy()

@@ -6,13 +6,11 @@ is replaced. Everything else is derived from those, and rebuilt when the folder 
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
-
-from filelock import FileLock, Timeout
 
 from fal_flower.config.identity import digest
 from fal_flower.config.parse import to_toml
@@ -21,8 +19,9 @@ from fal_flower.data.facts import DataFacts
 from fal_flower.runs import tables
 from fal_flower.runs.board import Board
 from fal_flower.runs.checkpoint import CHECKPOINT, Checkpoint, read_checkpoint
-from fal_flower.runs.manifest import Manifest, library_versions, read_manifest
-from fal_flower.runs.resuming import LOCK, check_resumable
+from fal_flower.runs.manifest import MANIFEST, Manifest, library_versions, read_manifest
+from fal_flower.runs.provenance import source_hashes
+from fal_flower.runs.resuming import check_resumable
 from fal_flower.runs.states import StateFiles
 from fal_flower.runs.tables import CLASSES, CLIENTS, LOGGED, METRICS, SITES, Row
 from fal_flower.support import files
@@ -33,8 +32,6 @@ from strategies.step import ServerState
 
 LOG = "run.log"
 
-_LOCK_PATIENCE = 2  # seconds; a run that was just killed takes a moment to let go
-
 
 Findings: TypeAlias = Callable[[Checkpoint], dict[str, Any]]
 
@@ -43,7 +40,13 @@ class RunFolder:
     """Made by `open_folder`, which holds the lock. `findings` gives more of `run.json`."""
 
     def __init__(
-        self, path: Path, config: Config, data: DataFacts, initial: ServerState, findings: Findings
+        self,
+        path: Path,
+        config: Config,
+        data: DataFacts,
+        initial: ServerState,
+        findings: Findings,
+        known: Manifest | None,
     ) -> None:
         self.path, self._config, self._findings = path, config, findings
         self._tables = {
@@ -56,6 +59,7 @@ class RunFolder:
         self._board = Board(path) if config.tensorboard else None
         self.manifest = Manifest(
             **data.model_dump(include=set(DataFacts.model_fields)),
+            sources=source_hashes(config) | (known.sources if known else {}),
             versions=library_versions(),
             keys=config.flat() | {"out": ""},
         )
@@ -149,8 +153,8 @@ def open_folder(
 ) -> Iterator[RunFolder]:
     """Begin or resume a run, and record in `run.json` how it ends."""
     with _locked(path), _explaining_disk_errors(path):
-        check_resumable(path, config)  # another run may have come and gone since the first check
-        folder = RunFolder(path, config, data, initial, findings)
+        known = check_resumable(path, config)  # another run may have come and gone meanwhile
+        folder = RunFolder(path, config, data, initial, findings, known)
         try:
             with _explaining_disk_errors(path):
                 yield folder
@@ -167,22 +171,16 @@ def open_folder(
 
 def mark_ended(path: Path, status: Literal["interrupted", "failed"], error: str | None) -> None:
     """Record the end of a run whose own process could not."""
+    if not (path / MANIFEST).exists():
+        return
     with suppress(InputError, OSError), _locked(path):
+        files.remove_partial(path)
         if (manifest := read_manifest(path)).status == "running":
             manifest.model_copy(update={"status": status, "error": error}).write(path)
 
 
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    with ExitStack() as stack:
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(path / LOCK, timeout=_LOCK_PATIENCE))
-        except Timeout:
-            raise InputError(f"another run is writing to {path}; choose another out") from None
-        except OSError as error:
-            raise InputError(f"cannot write to {path}: {error.strerror}") from None
-        yield
+def _locked(path: Path) -> AbstractContextManager[None]:
+    return files.locked(path, f"another run is writing to {path}; choose another out")
 
 
 @contextmanager

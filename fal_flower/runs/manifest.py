@@ -29,6 +29,9 @@ class Manifest(DataFacts):
     weight_norm: float | None = None
     gamma_over_weight_norm: float | None = None
     resolved: dict[str, Any] = Field(default_factory=dict)
+    sources: dict[str, str] = Field(default_factory=dict)
+    frozen: list[str] = Field(default_factory=list)
+    flops_per_example: float | None = None
     versions: dict[str, str]
     # Resuming compares against these, since `config.toml` is there for people to edit and rerun.
     keys: dict[str, Any]

@@ -4,13 +4,17 @@ from pathlib import Path
 
 from fal_flower.config.identity import compared_keys
 from fal_flower.config.schema import Config
+from fal_flower.config.values import OBJECT
 from fal_flower.runs.manifest import MANIFEST, Manifest, read_manifest
+from fal_flower.runs.provenance import source_hashes
 from fal_flower.support.errors import InputError
-from fal_flower.support.files import PARTIAL
-
-LOCK = ".lock"
+from fal_flower.support.files import LOCK, PARTIAL
 
 _HARMLESS = {LOCK, MANIFEST + PARTIAL, ".DS_Store", "lost+found"}
+_OBJECTS = (
+    ". An object's code, settings or weights have changed; a module gets new weights whenever it "
+    "is made, so to resume, give its class or seed torch first"
+)
 
 
 def check_resumable(folder: Path, config: Config) -> Manifest | None:
@@ -29,7 +33,17 @@ def check_resumable(folder: Path, config: Config) -> Manifest | None:
     old = manifest.config
     then, now = compared_keys(old), compared_keys(config)
     if changed := [f"{key}={then[key]} (now {now[key]})" for key in now if then[key] != now[key]]:
-        raise InputError(f"{folder} holds a run with {', '.join(changed)}; choose another out")
+        hint = _OBJECTS if OBJECT in "".join(changed) else ""
+        raise InputError(
+            f"{folder} holds a run with {', '.join(changed)}; choose another out{hint}"
+        )
+    hashes = source_hashes(config)
+    if edited := [key for key, old in manifest.sources.items() if hashes.get(key, old) != old]:
+        raise InputError(
+            f"{' and '.join(f'{key}={now[key]}' for key in edited)} has been edited since {folder} "
+            f"was begun. To train the new version, choose another out or delete that folder; to "
+            f"resume, undo the edit"
+        )
     if old.rounds != config.rounds and (key := config.depends_on_rounds):
         raise InputError(
             f"{folder} holds a run with rounds={old.rounds}, and {key} "

@@ -6,14 +6,18 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from fal_flower.config.identity import compared_keys
+from fal_flower.config.schema import Config
 from fal_flower.runs.checkpoint import WEIGHT_FILES
 from fal_flower.runs.manifest import AUDIT, MANIFEST, read_manifest
 from fal_flower.runs.tables import METRICS, metrics_table, read_metrics
+from fal_flower.studies.columns import AUDITED, COMPUTE
 from fal_flower.studies.index import SUFFIX, Arm, Index, read_index
+from fal_flower.studies.spending import teraflops_by_round
 from fal_flower.support.errors import InputError
 
 
@@ -24,6 +28,8 @@ class Results:
     """A row for each arm, seed and evaluated round, of the finished runs."""
     notes: list[str]
     """The runs that are left out or suspect, and why."""
+    settings: dict[str, dict[str, Any]]
+    """The keys of each arm that has a finished run."""
 
 
 def collect(folders: Iterable[Path]) -> list[Results]:
@@ -40,8 +46,8 @@ def collect(folders: Iterable[Path]) -> list[Results]:
     return found + ([_results(_group(list(dict.fromkeys(loose))), Path())] if loose else [])
 
 
-def read_audit(folder: Path) -> float | None:
-    """Return the audited robust test accuracy, if it is of the latest model on the run's data."""
+def read_audit(folder: Path) -> dict[str, Any] | None:
+    """Return `audit.json`, if it is of the latest model, at the run's radius, on its test data."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         audit = json.loads((folder / AUDIT).read_bytes())
         weights = hashlib.sha256((folder / WEIGHT_FILES["latest"]).read_bytes()).hexdigest()
@@ -50,18 +56,23 @@ def read_audit(folder: Path) -> float | None:
             len(audit["by_client"]) == len(manifest.sites)
             or audit["data"] == manifest.config.dataset
         )
-        if own and (audit["weights_sha256"], audit["split"]) == (weights, "test"):
-            return float(audit["robust_accuracy"])
+        found = [audit[name] for name in ("weights_sha256", "split", "rho", "norm")]
+        if own and found == [weights, "test", manifest.config.radius, manifest.config.norm]:
+            figure = float(audit["robust_accuracy"])
+            return {"level": "quick", "variant": "", **audit, "robust_accuracy": figure}
     return None
+
+
+def settings_of(config: Config) -> dict[str, Any]:
+    """Return all that sets an arm apart, which the seed does not."""
+    keys = {"dataset": config.dataset, **compared_keys(config), "rounds": config.rounds}
+    return {key: value for key, value in keys.items() if key != "seed"}
 
 
 def _group(runs: list[Path]) -> Index:
     """Runs that differ only in their seed form an arm, named by what sets it apart."""
     configs = [read_manifest(run).config for run in runs]
-    settings = [
-        compared_keys(config) | {"dataset": config.dataset, "rounds": config.rounds, "seed": 0}
-        for config in configs
-    ]
+    settings = list(map(settings_of, configs))
     varied = [key for key in settings[0] if len({setting[key] for setting in settings}) > 1]
     arms: dict[str, Arm] = {}
     seen = set()
@@ -76,7 +87,7 @@ def _group(runs: list[Path]) -> Index:
 
 
 def _results(index: Index, root: Path) -> Results:
-    rows, notes = [], []
+    rows, notes, settings = [], [], {}
     for arm in index.arms:
         for run in arm.runs:
             folder, name = root / run, f"{arm.name} ({Path(run).name})"
@@ -95,10 +106,19 @@ def _results(index: Index, root: Path) -> Results:
             except (ValueError, TypeError):
                 raise InputError(f"{folder / METRICS} is damaged") from None
             label = {"study": index.title, "arm": arm.name, "seed": config.seed}
-            rows += [label | row | {"heterogeneity": manifest.heterogeneity} for row in metrics]
-            rows[-1]["audited_robust_accuracy"] = read_audit(folder)
+            spent, skew = teraflops_by_round(folder, manifest), manifest.heterogeneity
+            rows += [
+                label | row | {"heterogeneity": skew, COMPUTE: spent.get(row["round"])}
+                for row in metrics
+            ]
+            audit = read_audit(folder)
+            rows[-1][AUDITED] = audit and audit["robust_accuracy"]
+            if audit and (odd := audit["variant"] or "quick" * (audit["level"] == "quick")):
+                notes.append(f"{name} has a lesser audit ({odd}); audit it again before publishing")
+            model = {"model": config.network_for(manifest.input.shape)}
+            settings[arm.name] = settings_of(config) | model
     table = pd.DataFrame(rows)
     if rows:
-        kinds = {"round": int, "clients_evaluated": int, "audited_robust_accuracy": float}
+        kinds = {"round": int, "clients_evaluated": int, AUDITED: float, COMPUTE: float}
         table = table.astype(kinds)
-    return Results(index, table, notes)
+    return Results(index, table, notes, settings)

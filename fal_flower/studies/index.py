@@ -22,13 +22,14 @@ class Arm(BaseModel):
 
 
 class Claim(BaseModel):
-    """That the gap is larger in one arm than in another."""
+    """That a column of `results.csv` is larger in one arm than in another."""
 
     model_config = ConfigDict(extra="forbid")
 
     text: str
     larger: str
     smaller: str
+    column: str = "robust_gap"
 
 
 class Index(BaseModel):

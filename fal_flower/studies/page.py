@@ -1,15 +1,15 @@
 """The report as one self-contained HTML page."""
 
 import base64
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from html import escape
 from pathlib import Path
 
 import pandas as pd
 
-from fal_flower.studies.compare import GAP, TEST, TRAIN
-from fal_flower.support.wording import duration
+from fal_flower.studies import cells
+from fal_flower.studies.collect import Results
+from fal_flower.studies.markup import html_table
 
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>fal-flower report</title>
@@ -23,101 +23,57 @@ img { max-width: 100% }
 div { overflow-x: auto }
 table { border-collapse: collapse; margin: 1rem 0; font-variant-numeric: tabular-nums }
 th, td { padding: .3rem .7rem; border-bottom: 1px solid #ddd; text-align: right }
-td { white-space: nowrap }
-th:first-child, td:first-child { text-align: left; white-space: pre-line }
+td:not(:last-child) { white-space: nowrap }
+tr > :first-child:is(th, td) { text-align: left; white-space: pre-line }
+code { overflow-wrap: anywhere }
 li { color: #9a3b00 }
 </style>
 <h1>Robust generalization</h1>
-<p>Figures are in percent: means over seeds at the last round, ± the 95% t interval. In the plots,
-a line is the mean and its band is the range over seeds. A model that learns little has a small
-gap, so read the gap beside the robust test accuracy.</p>
+<p>Figures are in percent: means over seeds at the last round. In the plots, a line is the mean and
+its band is the range over seeds. A model that learns little has a small gap, so read the gap beside
+the accuracies. TFLOP counts the convolutions and matrix products of training.</p>
 """
 _CLAIMS = """<h3>Claims</h3>
-<p>Each difference is the first arm minus the second, paired by seed. A claim is supported if the
-whole interval of the gap's difference is above zero, and contradicted if it is below. The
-intervals are not corrected for the number of claims.</p>
+<p>Δ is the first arm minus the second, paired by seed, in the gap or the column in brackets. {}
+An inconclusive claim shows the Δ that its interval rules out, and the seeds that would settle it
+four times in five if the Δ and spread seen here are the true ones.</p>
 """
-_COLUMNS = {
-    TRAIN: "Robust train",
-    TEST: "Robust test",
-    GAP: "Gap",
-    "validation_robust_accuracy": "Robust validation",
-    "audited_robust_accuracy": "Audited test",
-}
 
 
 def page(sections: Iterable[str]) -> str:
     return _HEAD + "".join(sections) + "</html>\n"
 
 
+def correction(claims: pd.DataFrame) -> str:
+    tests = claims["tests"].iloc[0]
+    if tests < 2:
+        return "Verdicts are at the 5% level."
+    return f"Verdicts are corrected for {tests} tests by Holm's method, at 5%; intervals are not."
+
+
 def section(
-    title: str,
-    notes: Sequence[str],
-    summary: pd.DataFrame,
-    claims: pd.DataFrame,
-    figures: list[Path],
+    study: Results, summary: pd.DataFrame, claims: pd.DataFrame, figures: list[Path]
 ) -> str:
-    parts = [f"<h2>{escape(title)}</h2>"]
-    if notes:
-        parts.append("<ul>" + "".join(f"<li>{escape(note)}</li>" for note in notes) + "</ul>")
+    parts = [f"<h2>{escape(study.index.title)}</h2>"]
+    if study.notes:
+        parts.append("<ul>" + "".join(f"<li>{escape(note)}</li>" for note in study.notes) + "</ul>")
     if len(summary):
-        parts.append(_table(summary_cells(summary)))
+        parts += ["<h3>Mean ± 95% t interval</h3>", html_table(cells.summary_cells(summary))]
+        if summary["seeds"].max() > 1:
+            deviations = html_table(cells.summary_cells(summary, "std"))
+            parts += ["<h3>Mean ± standard deviation</h3>", deviations]
+        shared = escape(cells.shared_settings(study.settings))
+        parts.append(
+            f"<h3>Settings</h3><p>Every arm has <code>{shared}</code>, and the defaults.</p>"
+        )
+        if len((differing := cells.settings_cells(study.settings))[0]) > 1:
+            parts.append(html_table(differing))
+        parts += ["<h3>Cost</h3>", html_table(cells.cost_cells(summary))]
     if len(claims):
-        parts += [_CLAIMS, _table(claim_cells(claims))]
+        parts += [_CLAIMS.format(correction(claims)), html_table(cells.claim_cells(claims))]
     for path in figures:
         source = "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode()
-        parts.append(f'<p><img alt="The gap and the robust test accuracy" src="{source}"></p>')
+        parts.append(
+            f'<p><img alt="The gap, and the robust and clean accuracy" src="{source}"></p>'
+        )
     return "\n".join(parts) + "\n"
-
-
-def summary_cells(summary: pd.DataFrame) -> list[list[str]]:
-    shown = [column for column in _COLUMNS if column in summary]
-    timed = "elapsed_seconds" in summary
-    cells = [["Arm", "Seeds", *(_COLUMNS[column] for column in shown), *["Time"] * timed]]
-    for arm in summary.to_dict("records"):
-        figures = (_with_margin(arm[column], arm[f"{column}_margin"]) for column in shown)
-        time = [duration(arm["elapsed_seconds"])] if timed else []
-        cells.append([arm["arm"], str(arm["seeds"]), *figures, *time])
-    return cells
-
-
-def claim_cells(claims: pd.DataFrame) -> list[list[str]]:
-    cells = [["Claim", "At equal", "Seeds", "Δ gap", "95% interval", "Δ robust test", "Verdict"]]
-    for row in claims.to_dict("records"):
-        gap, low, high, test = (
-            "" if math.isnan(row[name]) else f"{100 * row[name]:+.1f}"
-            for name in ("gap_difference", "low", "high", "test_robust_accuracy_difference")
-        )
-        first = row["at_equal"] == "rounds"
-        claim = row["claim"] if first else f"({_contrast(row['larger'], row['smaller'])})"
-        interval = low and f"{low} to {high}"
-        cells.append(
-            [claim, row["at_equal"], str(row["seeds"]), gap, interval, test, row["verdict"]]
-        )
-    return cells
-
-
-def _contrast(larger: str, smaller: str) -> str:
-    """Name two arms by the keys in which they differ.
-
-    >>> _contrast("rho=0.2 clients=5", "rho=0.1 clients=5")
-    'rho=0.2 minus rho=0.1'
-    """
-    shared = {word for word in larger.split() if "=" in word} & set(smaller.split())
-    names = (" ".join(w for w in n.split() if w not in shared) or n for n in (larger, smaller))
-    return " minus ".join(names)
-
-
-def _with_margin(mean: float, margin: float) -> str:
-    if math.isnan(mean):
-        return ""
-    return f"{100 * mean:.1f}" + ("" if math.isnan(margin) else f" ± {100 * margin:.1f}")
-
-
-def _table(cells: list[list[str]]) -> str:
-    tags = ["th"] + ["td"] * (len(cells) - 1)
-    lines = (
-        "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
-        for tag, row in zip(tags, cells, strict=True)
-    )
-    return "<div><table>\n" + "\n".join(lines) + "\n</table></div>"

@@ -14,8 +14,11 @@ from fal_flower.config.identity import run_path
 from fal_flower.config.idle import idle_warnings
 from fal_flower.config.schema import Config
 from fal_flower.config.values import match, suggestion
+from fal_flower.runs.tables import metric_columns
+from fal_flower.studies.columns import AUDITED, COMPUTE
 from fal_flower.studies.index import Arm, Claim, Index
 from fal_flower.support.errors import InputError
+from fal_flower.support.wording import joined
 
 MAX_RUNS = 10_000
 
@@ -46,9 +49,14 @@ class Study:
     warnings: list[str]
 
 
-def plan_study(path: Path, overrides: Mapping[str, Any], out: Path) -> Study:
-    """Check every config. `overrides` lie over the study's `[keys]`, and under its arms."""
-    study = _read(path)
+def plan_study(
+    path: Path, overrides: Mapping[str, Any], out: Path, entries: Mapping[str, Any] | None = None
+) -> Study:
+    """Check every config. `overrides` lie over the study's `[keys]`, and under its arms.
+
+    `entries` stand for the file's content.
+    """
+    study = _checked(parse.read_toml(path) if entries is None else entries, path)
     arms = list(_arms(study))
     base = study.base
     if base and not match(base, parse.PRESETS):
@@ -72,15 +80,30 @@ def plan_study(path: Path, overrides: Mapping[str, Any], out: Path) -> Study:
         raise InputError(f"{path} lists {max(names, key=names.count)} twice")
     for name in (name for claim in study.claims for name in (claim.larger, claim.smaller)):
         if name not in names:
-            raise InputError(f"a claim names {name!r}, which is no arm{suggestion(name, names, 0)}")
+            hint = suggestion(name, names) or f"; the arms are {joined(names, separator='; ')}"
+            raise InputError(f"a claim names {name!r}, which is no arm{hint}")
+    for claim in study.claims:
+        _check_column(claim, list(configs.values()), audited=study.audit)
     index = Index(title=study.title or path.stem, arms=[a for a, _ in arms], claims=study.claims)
     given = dict.fromkeys([*common, *(key for _, keys in arms for key in keys)])
     return Study(path.stem, index, configs, study.audit, idle_warnings(given, *configs.values()))
 
 
-def _read(path: Path) -> _StudyFile:
+def _check_column(claim: Claim, configs: list[Config], *, audited: bool) -> None:
+    known = {name for config in configs for name in metric_columns(config)} - {"round"}
+    known |= {AUDITED, COMPUTE, "heterogeneity"}
+    if claim.column not in known:
+        hint = suggestion(claim.column, known) or f"; they are {', '.join(sorted(known))}"
+        raise InputError(
+            f"a claim is about {claim.column}, which is no column of the results{hint}"
+        )
+    if claim.column == AUDITED and not audited:
+        raise InputError(f"a claim is about {AUDITED}, so the study needs audit = true")
+
+
+def _checked(entries: Mapping[str, Any], path: Path) -> _StudyFile:
     try:
-        study = _StudyFile.model_validate(parse.read_toml(path))
+        study = _StudyFile.model_validate(entries)
     except ValidationError as error:
         detail = error.errors()[0]
         place = ".".join(map(str, detail["loc"]))

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import matplotlib
 import pandas as pd
 
-from fal_flower.studies import page
-from fal_flower.studies.collect import Results, collect
+from fal_flower.studies import cells, markup, page
+from fal_flower.studies.collect import Results
 from fal_flower.studies.compare import summarise, weigh_claims
 from fal_flower.studies.figures import study_figures
 from fal_flower.support import files
@@ -24,40 +24,67 @@ class Tables(NamedTuple):
     results: pd.DataFrame
     summary: pd.DataFrame
     claims: pd.DataFrame
+    settings: pd.DataFrame
 
 
-def write_report(folders: Sequence[Path], out: Path) -> list[tuple[Results, Tables]]:
-    studies = collect(folders)
+def write_report(
+    studies: Sequence[Results], out: Path, target: float | None = None
+) -> list[Tables]:
+    """Return each study's tables. `target` is the robust test accuracy whose cost is given."""
+    if target is not None and not 0 < target <= 1:
+        raise InputError(f"the target is a share, such as 0.25 for 25%, not {target:g}")
     if all(study.rows.empty for study in studies):
         notes = [note for study in studies for note in study.notes]
         raise InputError("\n".join(["no run has finished, so there is nothing to report", *notes]))
-    out.mkdir(parents=True, exist_ok=True)
-    reported, sections = [], []
-    drawn: set[str] = set()
-    for study in studies:
-        tables, figures = Tables(study.rows, study.rows, study.rows), []
-        if len(study.rows):
-            tables = Tables(
-                study.rows, summarise(study.rows), weigh_claims(study.rows, study.index.claims)
-            )
-            with matplotlib.rc_context({"text.parse_math": False}):  # names are plain text
-                for factor, figure in study_figures(study):
-                    name = _file_name(f"{study.index.title} {factor}", drawn)
-                    figures.append(out / f"{name}.png")
-                    save(figure, out / f"{name}.png")
-                    save(figure, out / f"{name}.pdf")
-        reported.append((study, tables))
-        sections.append(
-            page.section(study.index.title, study.notes, tables.summary, tables.claims, figures)
-        )
-    for name in Tables._fields:
-        if parts := [part for _, tables in reported if len(part := getattr(tables, name))]:
-            table = pd.concat(parts).map(lambda c: inert(c) if isinstance(c, str) else c)
-            files.replace(
-                out / f"{name}.csv", table.to_csv(index=False, float_format="%.6g").encode()
-            )
-    files.replace(out / PAGE, page.page(sections).encode())
+    files.check_writable(out)
+    reported, sections, drawn = [_tables(study, target) for study in studies], [], set[str]()
+    with files.updating_folder(out) as folder:
+        for study, tables in zip(studies, reported, strict=True):
+            figures = _draw(study, folder, drawn) if len(study.rows) else []
+            sections.append(page.section(study, tables.summary, tables.claims, figures))
+        for name, table in together(reported)._asdict().items():
+            if len(table):
+                safe = table.map(lambda cell: inert(cell) if isinstance(cell, str) else cell)
+                text = safe.to_csv(index=False, float_format="%.6g")
+                files.replace(folder / f"{name}.csv", text.encode())
+        _write_for_papers(studies, reported, folder)
+        files.replace(folder / PAGE, page.page(sections).encode())
     return reported
+
+
+def together(reported: Sequence[Tables]) -> Tables:
+    return Tables(*(pd.concat(parts, ignore_index=True) for parts in zip(*reported, strict=True)))
+
+
+def _tables(study: Results, target: float | None) -> Tables:
+    if (rows := study.rows).empty:
+        return Tables(rows, rows, rows, rows)
+    settings = [{"study": study.index.title, "arm": a, **own} for a, own in study.settings.items()]
+    claims = weigh_claims(rows, study.index.claims)
+    return Tables(rows, summarise(rows, target), claims, pd.DataFrame(settings))
+
+
+def _draw(study: Results, folder: Path, taken: set[str]) -> list[Path]:
+    paths = []
+    with matplotlib.rc_context({"text.parse_math": False}):  # names are plain text
+        for factor, figure in study_figures(study):
+            name = _file_name(f"{study.index.title} {factor}", taken)
+            paths.append(folder / f"{name}.png")
+            save(figure, folder / f"{name}.png")
+            save(figure, folder / f"{name}.pdf")
+    return paths
+
+
+def _write_for_papers(studies: Sequence[Results], reported: Sequence[Tables], folder: Path) -> None:
+    latex, markdown = [], []
+    for study, tables in zip(studies, reported, strict=True):
+        if len(tables.summary):
+            table = cells.summary_cells(tables.summary, "std")
+            caption = f"{study.index.title}. In percent: mean ± standard deviation over seeds."
+            latex.append(markup.latex_table(table, caption))
+            markdown.append(f"Table: {markup.markdown(caption)}\n\n{markup.markdown_table(table)}")
+    files.replace(folder / "summary.tex", "\n".join(latex).encode())
+    files.replace(folder / "summary.md", "\n".join(markdown).encode())
 
 
 def _file_name(title: str, taken: set[str]) -> str:

@@ -1,23 +1,43 @@
 """Check, estimate and run a study."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TypeAlias
 
 from fal_flower.config.identity import digest
-from fal_flower.config.schema import Config
 from fal_flower.data import sources
 from fal_flower.data.labelled import Source
 from fal_flower.data.shards import make_shards
-from fal_flower.launch.estimate import START_SECONDS, estimate_seconds
+from fal_flower.launch.estimate import START_SECONDS, estimate_seconds, rehearse
 from fal_flower.launch.placement import Placement
-from fal_flower.launch.supervisor import Supervisor
+from fal_flower.launch.supervisor import ENGINE, Supervisor
 from fal_flower.runs.resuming import check_resumable
-from fal_flower.studies.collect import read_audit
+from fal_flower.studies import job
 from fal_flower.studies.index import SUFFIX
 from fal_flower.studies.plan import Study
 from fal_flower.support.errors import InputError, RunError, cause
 from fal_flower.support.events import Emit, Event
+from fal_flower.support.files import locked
+
+Watch: TypeAlias = Callable[[], AbstractContextManager[Emit]]
+
+
+def placement_of_a_job(placement: Placement, jobs: int) -> Placement:
+    """Side by side, each run is one process here, or by default one worker of a cluster."""
+    if not isinstance(jobs, int) or jobs < 1:
+        raise InputError(f"--jobs must be a whole number from 1, not {jobs}")
+    if jobs == 1:
+        return placement
+    if placement.ray_address:
+        return replace(placement, workers=placement.workers or 1)
+    if (placement.workers or 1) > 1 or placement.gpu_share:
+        raise InputError("with --jobs, each run is one process; drop --workers and --gpu-share")
+    return Placement("inline")
 
 
 def check_study(study: Study, placement: Placement) -> float:
@@ -35,6 +55,8 @@ def check_study(study: Study, placement: Placement) -> float:
             shards = make_shards(config, read[data])
             setting = config.dataset, config.rounds, digest(config.model_copy(update={"seed": 0}))
             if setting not in estimates:
+                if not known:
+                    rehearse(config, shards)
                 estimates[setting] = estimate_seconds(config, shards, placement)
         except InputError as error:
             raise InputError(f"arm {_arm_of(study, folder)}: {error}") from None
@@ -42,36 +64,77 @@ def check_study(study: Study, placement: Placement) -> float:
     return total
 
 
+def holding_folder(out: Path) -> AbstractContextManager[None]:
+    return locked(out, f"another sweep is writing to {out}; wait for it, or choose another --out")
+
+
 def run_study(
-    study: Study, out: Path, placement: Placement, watch: Callable[[], AbstractContextManager[Emit]]
+    study: Study, out: Path, placement: Placement, watch: Watch, jobs: int = 1
 ) -> dict[str, str]:
     """Run all that is left, carrying on past failures. Return those, by arm and seed."""
-    index, path, failures = study.index.model_copy(deep=True), out / (study.name + SUFFIX), {}
-    out.mkdir(parents=True, exist_ok=True)
-    index.write(path)
-    with Supervisor(list(study.configs.values()), placement) as supervisor:
-        for number, (folder, config) in enumerate(study.configs.items()):
-            name = f"{_arm_of(study, folder)}, seed {config.seed}"
+    queue, configs = _Queue(study, out), list(study.configs.values())
+    if jobs == 1:
+        with Supervisor(configs, placement) as supervisor:
+            queue.drain(supervisor, watch, audit=study.audit)
+        return queue.failures
+    main, count = job.__name__ if study.audit else ENGINE, min(jobs, len(configs))
+    with ExitStack() as stack, ThreadPoolExecutor(count) as pool:
+        supervisors = [
+            stack.enter_context(Supervisor(configs, placement, main)) for _ in range(count)
+        ]
+        emit = stack.enter_context(watch())
+        try:
+            briefly = partial(_briefly, emit)
+            for task in [pool.submit(queue.drain, each, briefly) for each in supervisors]:
+                task.result()
+        finally:
+            for supervisor in supervisors:
+                supervisor.abort()
+    return queue.failures
+
+
+class _Queue:
+    """The runs that no supervisor has taken yet."""
+
+    def __init__(self, study: Study, out: Path) -> None:
+        self._study, self._index = study, study.index.model_copy(deep=True)
+        self._path, self._lock = out / (study.name + SUFFIX), threading.Lock()
+        self._waiting = enumerate(list(study.configs.items()))
+        self.failures: dict[str, str] = {}
+        self._index.write(self._path)
+
+    def drain(self, supervisor: Supervisor, watch: Watch, *, audit: bool = False) -> None:
+        for number, (folder, config) in self._waiting:
+            name = f"{_arm_of(self._study, folder)}, seed {config.seed}"
             with watch() as emit:
-                emit(Event("note", f"[{number + 1}/{len(study.configs)}] {name}"))
+                emit(Event("note", f"[{number + 1}/{len(self._study.configs)}] {name}"))
                 try:
                     supervisor.run(number, emit)
-                    if study.audit:
-                        _audit(config, emit)
+                    if audit:
+                        job.audit(config, emit)
                 except (InputError, RunError) as error:
-                    failures[name] = index.failures[folder] = cause(error)
-                    emit(Event("warning", failures[name]))
-                    index.write(path)
-    return failures
+                    emit(Event("warning", "This run failed, and the others go on"))
+                    with self._lock:
+                        self.failures[name] = self._index.failures[folder] = cause(error)
+                        self._index.write(self._path)
 
 
-def _audit(config: Config, emit: Emit) -> None:
-    from fal_flower.audit.report import Options, audit_run
+@contextmanager
+def _briefly(emit: Emit) -> Iterator[Emit]:
+    """Among other runs, say only its start, its warnings and its end, under its name."""
+    name = ""
 
-    folder = Path(config.out)
-    if read_audit(folder) is None:
-        emit(Event("note", "Auditing"))
-        audit_run(folder, folder, Options(trust=True))
+    def tell(event: Event) -> None:
+        nonlocal name
+        if not name:
+            name = event.text
+            emit(event)
+        elif event.kind == "warning":
+            emit(Event("warning", f"{name}: {event.text}"))
+        elif event.kind == "round" and event.done == event.total:
+            emit(Event("note", f"{name}: {event.text}"))
+
+    yield tell
 
 
 def _arm_of(study: Study, folder: str) -> str:

@@ -22,3 +22,9 @@ class Event(NamedTuple):
 
 
 Emit: TypeAlias = Callable[[Event], None]
+Show: TypeAlias = Callable[[str, float], None]
+"""Told a task's name, and the share of it that is done."""
+
+
+def unseen(name: str, done: float) -> None:
+    """Show nothing."""

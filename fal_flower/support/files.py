@@ -2,15 +2,33 @@
 
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from filelock import FileLock, Timeout
+
 from fal_flower.support.errors import InputError
 
-PARTIAL = ".partial"
+PARTIAL, LOCK = ".partial", ".lock"
+
+_LOCK_PATIENCE = 2  # seconds; a process that was just killed takes a moment to let go
+
+
+@contextmanager
+def locked(folder: Path, if_taken: str) -> Iterator[None]:
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(folder / LOCK, timeout=_LOCK_PATIENCE))
+        except Timeout:
+            raise InputError(if_taken) from None
+        except OSError as error:
+            raise InputError(f"cannot write to {folder}: {error.strerror}") from None
+        yield
 
 
 @contextmanager
@@ -43,6 +61,30 @@ def creating_folder(path: Path) -> Iterator[Path]:
         path.mkdir(exist_ok=True)
         for entry in Path(scratch).iterdir():
             entry.rename(path / entry.name)
+
+
+@contextmanager
+def updating_folder(path: Path) -> Iterator[Path]:
+    """Yield a folder whose files replace their namesakes in `path`, once all are whole."""
+    path.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(PARTIAL, ".", path) as scratch:
+        yield Path(scratch)
+        for entry in Path(scratch).iterdir():
+            entry.replace(path / entry.name)
+
+
+def check_writable(folder: Path) -> None:
+    """Find out before long work, and leave nothing behind."""
+    try:
+        tempfile.TemporaryFile(dir=next(p for p in (folder, *folder.parents) if p.exists())).close()
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}; give --out") from None
+
+
+def remove_partial(folder: Path) -> None:
+    """Delete what a killed process was writing."""
+    for path in list(folder.rglob(f"*{PARTIAL}")):
+        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
 
 def replace(path: Path, content: bytes) -> None:

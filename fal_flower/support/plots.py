@@ -1,5 +1,6 @@
 """What all figures share: colour-blind safe colours, and no global matplotlib state."""
 
+import io
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,6 +16,14 @@ BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#444444"
 
 _PALETTE = (BLUE, ORANGE, "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito
 _NORMS = {"linf": "L∞", "l2": "L2", "l1": "L1"}
+
+
+class Shown(Figure):
+    """A notebook shows a plain figure only once pyplot has been imported."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(picture := io.BytesIO(), format="png")
+        return picture.getvalue()
 
 
 def radius_text(rho: float, norm: str) -> str:

@@ -1,19 +1,30 @@
 """Show a run's events: a bar with the time left on a terminal, and plain lines elsewhere."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
-from fal_flower.support.events import Emit, Event
+from fal_flower.support.events import Emit, Event, Show
 from fal_flower.support.wording import duration
+
+_PRINT_EVERY = 15  # seconds
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        _console().print(f"Warning: {warning}", style="yellow")
+
+
+def _console() -> Console:
+    return Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
 
 @contextmanager
 def showing_progress() -> Iterator[Emit]:
-    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    console = _console()
     bar = Progress(
         SpinnerColumn(),
         TextColumn("{task.description}"),
@@ -45,6 +56,35 @@ def showing_progress() -> Iterator[Emit]:
             if event.kind == "opened":
                 bar.update(task, description="Round", completed=event.done, total=event.total)
                 clock.left(event)
+
+    bar.start()
+    try:
+        yield show
+    finally:
+        if not bar.disable:
+            bar.stop()
+
+
+@contextmanager
+def showing_tasks() -> Iterator[Show]:
+    """Yield a function that shows the share done of a named task, and its time left."""
+    console = _console()
+    columns = TextColumn("{task.description}"), BarColumn(20), TextColumn("{task.fields[left]}")
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_interactive)
+    task, current = bar.add_task("Loading", total=1, left=""), ""
+    began = printed = time.monotonic()
+
+    def show(name: str, done: float) -> None:
+        nonlocal current, began, printed
+        now = time.monotonic()
+        if name != current:
+            current, began = name, now
+        known = done > 0 and now - began > 1
+        left = f"{done:.0%}, {duration((now - began) * (1 - done) / done)} left" if known else ""
+        bar.update(task, description=name, completed=done, left=left)
+        if bar.disable and known and now - printed > _PRINT_EVERY:
+            console.print(f"{name}: {left}")
+            printed = now
 
     bar.start()
     try:

@@ -29,7 +29,7 @@ from fal_flower.support.errors import InputError
 from fal_flower.support.events import Emit, Event
 from fal_flower.support.plots import BLUE, GREY, ORANGE, save, tidy, whole_ticks
 
-_BESIDE = ("loss_gap", "robust_gap", "test_robust_accuracy")
+_BESIDE = ("loss_gap", "robust_gap", "test_robust_accuracy", "test_clean_accuracy")
 
 
 class Neighbour(NamedTuple):
@@ -145,6 +145,7 @@ def draw_stability(path: Path, rows: pd.DataFrame) -> None:
     losses.plot(mean["loss_gap"], "s--", color=GREY, ms=3, label="Loss gap")
     losses.set(title="Stability and the gap", ylabel="Adversarial loss")
     weights.set(title="Distance between twins", ylabel="‖θ − θ′‖", ylim=(0, None))
+    accuracy.plot(100 * mean["test_clean_accuracy"], "^:", color=BLUE, ms=3, label="Clean test")
     accuracy.plot(100 * mean["test_robust_accuracy"], "o-", color=ORANGE, ms=3, label="Robust test")
     accuracy.plot(100 * mean["robust_gap"], "s--", color=GREY, ms=3, label="Robust gap")
     accuracy.set(title="The base run", ylabel="Accuracy (%)")

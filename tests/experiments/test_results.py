@@ -9,7 +9,8 @@ from experiments.publish import DOCUMENT
 from experiments.tables import RESULTS, VALIDATION, last_rounds, study_of, with_tables
 from fal_flower.config.identity import compared_keys
 from fal_flower.config.parse import load
-from fal_flower.studies.compare import GAP, TEST, TRAIN, summarise, weigh_claims
+from fal_flower.studies.columns import CLEAN, GAP, TEST, TRAIN
+from fal_flower.studies.compare import summarise, weigh_claims
 
 PUBLISHED = sorted(folder.name for folder in RESULTS.iterdir())
 SEARCHES = ("gamma", "search-parts", "search-budget")
@@ -78,7 +79,7 @@ def test_the_cost_of_a_one_matrix_network(keys, passes):
 def test_a_ranking_is_sorted_and_pairs_its_differences_by_seed(monkeypatch):
     audited = {"first": [0.2, 0.3, 0.4], "second": [0.25, 0.35, 0.45]}
     runs = pd.DataFrame(
-        {"arm": arm, "seed": seed, tables.AUDITED: share, TEST: 0.5, GAP: 0.1}
+        {"arm": arm, "seed": seed, tables.AUDITED: share, TEST: 0.5, CLEAN: 0.6, GAP: 0.1}
         for arm, shares in audited.items()
         for seed, share in enumerate(shares)
     )

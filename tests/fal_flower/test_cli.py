@@ -51,7 +51,7 @@ def test_partition_exports_every_example_once(tiny):
     assert cli("partition", *words(tiny), "--out", "sites").returncode == 2
 
 
-@pytest.mark.parametrize("module", ["cli.main", "api", "federation.client_app"])
+@pytest.mark.parametrize("module", ["cli.main", "api.running", "federation.client_app"])
 def test_start_up_needs_no_torch(module):
     heavy = {"torch", "torchvision", "ray", "pandas", "matplotlib", "sklearn", "scipy"}
     result = python(f"import sys, fal_flower.{module}; print({heavy} & sys.modules.keys())")

@@ -36,6 +36,7 @@ class _Read(NamedTuple):
     columns: tuple[Column, ...]
     texts: dict[str, Names]
     """The cells of the columns that are not features, by their purpose."""
+    places: NDArray[np.intp]
 
 
 def read_table(path: Path, reading: Reading) -> Source:
@@ -71,11 +72,11 @@ def read_sheet(sheet: Sheet, reading: Reading, label_column: str = "") -> Source
     )
 
 
-def read_unlabelled(sheet: Sheet, reading: Reading) -> Labelled:
-    """Read the `expected` columns of every row that is not empty."""
+def read_unlabelled(sheet: Sheet, reading: Reading) -> tuple[Labelled, NDArray[np.intp]]:
+    """Read the `expected` columns of the rows that have any of them, and return their places."""
     places = _feature_places(sheet, set(), reading)
     read = _read(sheet, features(sheet, places, sample_of(sheet, None), reading), {}, reading)
-    return Labelled(read.cells, np.zeros(len(read.cells), str), None, read.columns)
+    return Labelled(read.cells, np.zeros(len(read.cells), str), None, read.columns), read.places
 
 
 def _among(sheet: Sheet) -> str:
@@ -100,6 +101,7 @@ def _read(sheet: Sheet, fields: list[Field], special: dict[str, int], reading: R
     check_size(sheet.name, (count, len(fields)), 4)
     cells = np.empty((count, len(fields)), np.float32)
     codes = {purpose: np.empty(count, np.int32) for purpose in others}
+    kept = np.zeros(count, bool)
     chunks = sheet.chunks([each.sql for each in (*fields, *others.values(), *unnamed)])
 
     def refuse(column: Field, wrong: NDArray[np.bool_], why: str) -> None:
@@ -126,12 +128,15 @@ def _read(sheet: Sheet, fields: list[Field], special: dict[str, int], reading: R
                 f"different labels, which is the limit for classes; check label-column"
             )
         cells[used : used + keep.sum()] = block[keep]
+        kept[first : first + len(chunk)] = keep
         used, first = used + int(keep.sum()), first + len(chunk)
         skipped += int((written & ~keep).sum())
     if skipped and used:
         reading.unread.append(f"{counted(skipped, 'row')} of {Path(sheet.name).name} with no label")
     texts = {p: _names(each, codes[p][:used], sheet, p) for p, each in others.items()}
-    return _Read(cells[:used], tuple(map(_column, fields, cells[:used].T)), texts)
+    return _Read(
+        cells[:used], tuple(map(_column, fields, cells[:used].T)), texts, np.flatnonzero(kept)
+    )
 
 
 def _block(fields: Sequence[Field], series: Iterator["pd.Series[Any]"], rows: int) -> Cells:

@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import foolbox
@@ -12,15 +13,13 @@ import fal_flower
 from clients.examples import Examples
 from clients.streams import Streams
 from fal_flower.audit import methods
-from fal_flower.audit.autoattack import autoattacks
 from fal_flower.audit.masking import Probes
-from fal_flower.audit.report import Options, audit_run
-from fal_flower.audit.search import Search, predict
-from fal_flower.audit.verdict import judge, share
+from fal_flower.audit.record import share
+from fal_flower.audit.search import Search
+from fal_flower.audit.target import Target
+from fal_flower.audit.verdict import judge
 from fal_flower.support.errors import InputError
-from tests.helpers import cli
-
-QUICK = {"restarts": 1, "device": "cpu"}
+from tests.helpers import cli, start
 
 
 class Scaled(nn.Module):
@@ -33,14 +32,19 @@ class Scaled(nn.Module):
 
 
 def audit(folder, **options):
-    return audit_run(folder, Path("audit"), Options(**QUICK | options))
+    return vars(fal_flower.open_run(folder).audit(out="audit", quick=True, restarts=1, **options))
+
+
+def search_on(model, examples):
+    target = Target(model, examples, "linf")
+    return Search(target, target.predict() == examples.labels, torch.Generator().manual_seed(0))
 
 
 @pytest.fixture(scope="module")
 def verdict_at(trained, digits):
     def verdict(scale):
         model, examples = Scaled(fal_flower.load_model(trained), scale), Examples(*digits[:400])
-        return judge(model.eval(), examples, rho=0.1, norm="linf", classes=10, streams=Streams(0))
+        return judge(Target(model.eval(), examples, "linf"), 0.1, 10, Streams(0), 3, "quick")
 
     return verdict
 
@@ -83,11 +87,10 @@ def test_scaled_logits_do_not_fool_it_and_earn_a_warning(verdict, verdict_at, sc
 )
 def test_an_attack_without_a_scale_breaks_the_same_examples_at_any(method, trained, digits):
     model, examples = fal_flower.load_model(trained), Examples(*digits[:100])
-    right = predict(model, examples) == examples.labels
+    right = search_on(model, examples).robust
 
     def left(scale):  # a power of two changes no rounding
-        rng = torch.Generator().manual_seed(0)
-        search = Search(Scaled(model, scale).eval(), examples, right, "linf", rng)
+        search = search_on(Scaled(model, scale).eval(), examples)
         return search.run([method], 0.1).robust.tolist()
 
     assert left(2**10) == left(2**-10) == left(1) != right.tolist()
@@ -107,33 +110,17 @@ def test_each_sign_of_masking():
 
 def test_a_broken_example_is_not_attacked_again(trained, digits):
     model, examples, sizes = fal_flower.load_model(trained), Examples(*digits[:100]), []
-    search = Search(
-        model, examples, predict(model, examples) == examples.labels, "linf", torch.Generator()
-    )
+    search = search_on(model, examples)
     left = int(search.run([methods.FGSM], 0.1).robust.sum())
-    search.apply(lambda x, y: sizes.append(len(x)) or x)
+    search.apply(lambda _, x, y: sizes.append(len(x)) or x)
     assert sizes == [left]
-    assert left < (predict(model, examples) == examples.labels).sum()
+    assert left < search_on(model, examples).robust.sum()
 
 
 def test_the_interval_is_wilsons():
     assert share(np.arange(100) < 50)["confidence_interval"] == pytest.approx(
         [0.4038, 0.5962], abs=1e-4
     )
-
-
-@pytest.mark.parametrize(
-    ("classes", "dlr"), [(2, []), (3, ["apgd-dlr"]), (4, ["apgd-t"]), (10, ["apgd-t"])]
-)
-def test_autoattack_with_few_classes_leaves_the_global_generator_alone(classes, dlr):
-    model = nn.Sequential(nn.Flatten(), nn.Linear(16, classes)).eval().requires_grad_(False)
-    x, state = torch.rand(4, 1, 4, 4), torch.get_rng_state()
-    attacks = autoattacks(model, 0.9, "linf", classes, Streams(0))
-    assert list(attacks) == [f"autoattack-{name}" for name in ["apgd-ce", *dlr, "fab-t", "square"]]
-    y = model(x).argmax(1)
-    for attack in attacks.values():
-        assert (model(attack(x, y)).argmax(1) != y).all()
-    assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_the_command_with_autoattack_on_two_classes(train, digit_arrays):
@@ -143,6 +130,7 @@ def test_the_command_with_autoattack_on_two_classes(train, digit_arrays):
     result = cli("audit", folder, "--full", "--examples", 30)
     assert result.returncode == 0, result.stderr
     report = json.loads((folder / "audit.json").read_text())
+    assert "autoattack-fab-t" in report["attacks"]
     assert 0 < report["robust_accuracy"] < report["clean_accuracy"]
     assert report["robust_accuracy"] == report["attacks"]["autoattack-square"]
     assert all(name in result.stdout for name in report["attacks"])
@@ -177,3 +165,43 @@ def test_it_audits_the_weights_and_split_asked_for(train):
         (3, 12),
         (2, 12),
     ]
+
+
+def test_no_other_audit_overwrites_the_runs_own(train, digit_arrays):
+    run, (x, y) = fal_flower.open_run(train(model="mlp", attack="none", rho=0.4)), digit_arrays
+    run.audit(rho=0.3, quick=True)
+    assert not (run.path / "audit.json").exists()
+    run.audit(full=True)
+    own = (run.path / "audit.json").read_bytes()
+    others = [{}, {"quick": True}, {"examples": 9}, {"rho": "1/2", "norm": "l2", "quick": True}]
+    for options in [*others, {"data": (x[-9:], y[-9:]), "quick": True}]:
+        record = run.audit(**options)
+        path = run.path / "audits" / (record.variant or "default") / "audit.json"
+        assert json.loads(path.read_text()) == record.model_dump()
+    assert (run.path / "audit.json").read_bytes() == own
+    assert len(list(run.path.glob("audits/*"))) == 6
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"out": "/proc/audit"}, "cannot write to /proc/audit"),
+        ({"norm": "l2"}, "give --rho for l2 too"),
+        ({"rho": 8}, "did you mean 8/255"),
+        ({"quick": True, "full": True}, "not both"),
+        ({"exemples": 5}, "did you mean examples"),
+    ],
+)
+def test_bad_options_are_refused_before_any_attack(trained, monkeypatch, options, message):
+    monkeypatch.delattr("fal_flower.audit.examine.judge")
+    with pytest.raises(InputError, match=message):
+        fal_flower.open_run(trained).audit(**options)
+
+
+@pytest.mark.slow
+def test_a_terminated_audit_leaves_nothing(trained):
+    with start("audit", trained, "--full", "--out", "audit") as process:
+        assert "left" in process.stderr.readline()
+        process.send_signal(signal.SIGTERM)
+        assert process.wait() == 130
+    assert not list(Path().iterdir())

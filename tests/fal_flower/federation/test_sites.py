@@ -1,6 +1,7 @@
 """The server's handling of real sites, on a grid whose faults the test decides."""
 
 import json
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ class Sites:
     def __init__(self, keys, x, y):
         self.keys, self.faults, self.offline, self.events = keys, {}, {}, []
         self.round, self.sent, self.out = 0, [], Path.cwd() / "out"
+        self.states = defaultdict(RecordDict)
         self.nodes = {70 + i: {"partition-id": i, "data-path": f"{i}.npz"} for i in range(3)}
         for site, (labels, size) in enumerate([((0, 2), 30), ((0, 1, 2), 20), ((1, 2), 10)]):
             chosen = np.flatnonzero(np.isin(y, labels))[:size]
@@ -46,7 +48,7 @@ class Sites:
             self.sent.append((message.metadata.ttl, timeout))
             set_message_id(message, str(len(self.sent)))
             node = message.metadata.dst_node_id
-            context = Context(1, node, self.nodes[node], RecordDict(), self.config)
+            context = Context(1, node, self.nodes[node], self.states[node], self.config)
             fault = self.faults.get((node - 70, self.round), lambda reply, _: reply)
             if reply := fault(client_app.app(message, context), message):
                 yield reply
@@ -195,3 +197,20 @@ def test_a_relative_path_is_refused_under_flower(sites, key):
     context = Context(1, 0, {}, RecordDict(), sites.keys | {key: "some/where"})
     with pytest.raises(InputError, match=f"{key}=some/where is a relative path"):
         make_server_app(print)(sites, context)
+
+
+def test_a_site_that_restarts_is_sent_the_frozen_weights_again(sites):
+    sites.run(freeze="all-but-head", rounds=3)
+    expected, sent = outcome(sites.out), len(sites.sent)
+    sites.out, sites.round, sites.states = Path.cwd() / "again", 0, defaultdict(RecordDict)
+    sites.faults = {(1, 1): lambda reply, message: (sites.states.pop(71, None), reply)[1]}
+    sites.run(freeze="all-but-head", rounds=3)
+    assert outcome(sites.out) == expected
+    assert len(sites.sent) == 2 * sent + 2
+
+
+def test_a_deployed_run_is_not_named_after_the_digits(sites, monkeypatch):
+    monkeypatch.setenv("FLWR_HOME", str(Path.cwd()))
+    sites.config = load(None, sites.keys | {"dataset": "digits", "rounds": 1}).flat()
+    make_server_app(sites.listen)(sites, Context(1, 0, {}, RecordDict(), sites.config))
+    assert [path.name.partition("-")[0] for path in Path("runs").iterdir()] == ["federation"]

@@ -4,7 +4,8 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from fal_flower.studies.compare import estimate, gap_at, summarise, weigh_claims
+from fal_flower.studies.compare import summarise, value_at, weigh_claims
+from fal_flower.studies.estimates import estimate
 from fal_flower.studies.index import Claim
 
 
@@ -19,6 +20,8 @@ def run(arm, seed, *accuracies):
             "train_robust_accuracy": train,
             "test_robust_accuracy": test,
             "robust_gap": train - test,
+            "test_clean_accuracy": 2 * test,
+            "teraflops": 10 * (number + 1),
             "heterogeneity": 0,
             "elapsed_seconds": 1,
         }
@@ -42,7 +45,8 @@ def weigh(*runs):
     ],
 )
 def test_the_verdict_follows_the_interval(values, verdict):
-    assert estimate(values).verdict == verdict
+    found = estimate(values)
+    assert found.verdict(found.p_value) == verdict
 
 
 def test_the_interval_is_that_of_a_paired_t_test():
@@ -54,6 +58,7 @@ def test_the_interval_is_that_of_a_paired_t_test():
         stats.ttest_rel(a, b).confidence_interval()
     )
     assert found["test_robust_accuracy_difference"] == pytest.approx(-0.07 / 3)
+    assert found["p_value"] == pytest.approx(stats.ttest_rel(a, b).pvalue)
     assert (found["seeds"], found["verdict"]) == (3, "supported")
 
 
@@ -66,9 +71,9 @@ def test_a_slow_learner_has_the_smaller_gap_only_at_equal_rounds():
 
 def test_the_gap_at_an_accuracy_is_never_extrapolated():
     curve = run("a", 0, (0.2, 0.2), (0.6, 0.4), (0.3, 0.0))
-    assert [gap_at(curve, level) for level in (0.2, 0.3)] == pytest.approx([0, 0.05])
-    assert math.isnan(gap_at(curve, 0.1))
-    assert math.isnan(gap_at(curve, 0.7))
+    assert [value_at(curve, level) for level in (0.2, 0.3)] == pytest.approx([0, 0.05])
+    assert math.isnan(value_at(curve, 0.1))
+    assert math.isnan(value_at(curve, 0.7))
 
 
 def test_the_summary_takes_the_last_round_and_not_the_best():
@@ -76,3 +81,34 @@ def test_the_summary_takes_the_last_round_and_not_the_best():
     (arm,) = summarise(rows).to_dict("records")
     assert arm["test_robust_accuracy"] == pytest.approx(0.3)
     assert arm["test_robust_accuracy_margin"] == pytest.approx(12.706 * 0.1, abs=1e-3)
+    assert arm["test_robust_accuracy_std"] == pytest.approx(0.1 * 2**0.5)
+
+
+def test_a_claim_on_any_column_is_corrected_for_the_others():
+    gains = [0.03, 0.04, 0.055]
+    rows = pd.concat(
+        run(arm, seed, (0.9, 0.3 + gain * (arm == "a"))).assign(
+            audited_robust_accuracy=gain * (arm == "a")
+        )
+        for seed, gain in enumerate(gains)
+        for arm in "ab"
+    )
+    claim = Claim(text="", larger="a", smaller="b", column="audited_robust_accuracy")
+    (alone,) = weigh_claims(rows, [claim]).to_dict("records")
+    assert (alone["difference"], alone["verdict"]) == (pytest.approx(sum(gains) / 3), "supported")
+    among, *_ = weigh_claims(rows, [claim] * 3).to_dict("records")
+    assert among["corrected_p_value"] == pytest.approx(3 * alone["p_value"])
+    assert (among["verdict"], among["rules_out_above"]) == ("inconclusive", alone["high"])
+
+
+@pytest.mark.parametrize(("effect", "seeds"), [(0.5, 34), (1, 10)])
+def test_the_seeds_needed_are_those_of_the_textbooks(effect, seeds):
+    assert estimate([effect - 1, effect, effect + 1]).seeds_needed(tests=1) == seeds
+
+
+def test_the_compute_to_reach_an_accuracy():
+    rows = pd.concat([run("a", 0, (1, 0.1), (1, 0.3), (1, 0.5)), run("b", 0, (1, 0.3), (1, 0.2))])
+    assert list(summarise(rows)["teraflops_to_target"]) == [20, 10]
+    assert list(summarise(rows, 0.4)["teraflops_to_target"]) == pytest.approx(
+        [30, math.nan], nan_ok=True
+    )

@@ -1,32 +1,17 @@
 """`fal_flower.run`."""
 
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from fal_flower.api.adopting import adopted
+from fal_flower.api.result import RunResult
 from fal_flower.config.parse import load_noting_idle_keys
 from fal_flower.launch.placement import Placement
 from fal_flower.launch.supervisor import launch
-from fal_flower.runs.tables import METRICS
 from fal_flower.support.events import Event
+from fal_flower.support.objects import holding
 from fal_flower.support.progress import showing_progress
 from fal_flower.support.signals import unwinding_first
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-
-@dataclass(frozen=True)
-class RunResult:
-    path: Path
-
-    @cached_property
-    def metrics(self) -> "pd.DataFrame":
-        """The rows of `metrics.csv`."""
-        import pandas as pd
-
-        return pd.read_csv(self.path / METRICS)
 
 
 def run(
@@ -40,11 +25,17 @@ def run(
 ) -> RunResult:
     """Train, or resume, as `fal-flower run` does. Write `local-epochs` as `local_epochs`.
 
+    `model` may be an `nn.Module`, and any plug-in key a factory. `dataset` may be `(x, y)`, a
+    `Dataset`, a DataFrame, a dict of arrays, or a dict of sites. None of them is changed.
     Raises `InputError` for bad input and `RunError` for a run that fails.
     """
-    config, warnings = load_noting_idle_keys(preset_or_file, keys)
+    held: dict[str, Any] = {}
+    config, warnings = load_noting_idle_keys(preset_or_file, adopted(keys, held))
     placement = Placement(engine, workers, gpu_share, ray_address)
-    with unwinding_first(), showing_progress() as emit:
+    with holding(held), unwinding_first(), showing_progress() as emit:
         for warning in warnings:
             emit(Event("warning", warning))
-        return RunResult(launch(config, placement, emit))
+        path = launch(config, placement, emit)
+    return RunResult(
+        path, model=held.get(config.model), dataset=held.get(config.dataset), trust=True
+    )

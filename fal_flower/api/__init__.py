@@ -1,0 +1,1 @@
+"""The Python functions. Import their public names from `fal_flower`."""

@@ -1,0 +1,103 @@
+"""`fal_flower.audit_model`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from clients.examples import Examples
+from clients.streams import Streams
+from fal_flower.assembly.model import own_copy
+from fal_flower.assembly.soundness import logits_of
+from fal_flower.audit.examine import Effort, examine, threat
+from fal_flower.audit.record import Audit
+from fal_flower.audit.writing import write_audit
+from fal_flower.config.parse import absolute
+from fal_flower.data.arrays import clean
+from fal_flower.data.given import Pair, gathered
+from fal_flower.data.inputs import Input
+from fal_flower.support.errors import InputError
+from fal_flower.support.files import check_writable
+from fal_flower.support.progress import showing_tasks, warn
+from fal_flower.support.signals import unwinding_first
+
+
+def audit_model(
+    model: nn.Module,
+    data: Any,
+    rho: float | str,
+    norm: str = "linf",
+    *,
+    fixed_columns: Sequence[int] = (),
+    seed: int = 0,
+    out: str | Path | None = None,
+    **options: Any,
+) -> Audit:
+    """Audit any classifier, which is left unchanged. Nothing is written without `out`.
+
+    `data` is `(x, y)` or a `Dataset`: inputs in [0, 1] or as bytes, and the index of each one's
+    right output. `fixed_columns` are the places in a row that an attacker cannot change. The
+    `options` are `quick`, `full`, `examples`, `restarts`, `device` and `threads`.
+    """
+    if not isinstance(model, nn.Module):
+        raise InputError(f"the model must be an nn.Module, not a {type(model).__name__}")
+    (rho, norm), effort, copy = threat(rho, norm), Effort.checked(options), own_copy(model)
+    copy.eval()
+    with torch.no_grad(), Streams(seed).as_global("check"):
+        examples, classes = _examples(copy, data)
+    shape, movable = tuple(examples.images.shape[1:]), None
+    if len(fixed_columns):
+        if len(shape) != 1 or not set(fixed_columns) < set(range(shape[0])):
+            raise InputError(
+                f"fixed_columns must be some, not all, of the places in a row, and an input has "
+                f"the shape {shape}"
+            )
+        movable = sorted(set(range(shape[0])) - set(fixed_columns))
+    if out is not None:
+        check_writable(Path(absolute(out)))
+    with unwinding_first(), showing_tasks() as show:
+        record, verdict = examine(
+            copy,
+            Examples(*examples[torch.from_numpy(effort.rows(len(examples), seed))]),
+            range(classes),
+            rho=rho,
+            norm=norm,
+            movable=movable,
+            seed=seed,
+            effort=effort,
+            show=show,
+        )
+        if out is not None:
+            names = list(map(str, range(classes)))
+            write_audit(Path(absolute(out)), record, verdict, Input(shape=shape), names)
+    warn(record.warnings)
+    return record
+
+
+def _examples(model: nn.Module, data: Any) -> tuple[Examples, int]:
+    """Inputs go as they are or, if the model refuses those, in the layout that `run` gives them."""
+    if not isinstance(pair := gathered(data, "data"), Pair):
+        raise InputError("data must be (x, y), or a Dataset of such pairs")
+    x, y = np.asarray(pair.x), pair.y
+    if y.dtype.kind not in "biuf" or y.size != len(y) or (y % 1).any():
+        raise InputError("each label must be a whole number: the index of the model's right output")
+    try:
+        inputs = torch.tensor(x if x.dtype == np.uint8 else x.astype(np.float32))
+        examples = Examples(inputs, torch.tensor(y.reshape(-1).astype(np.int64)))
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    try:
+        classes = logits_of(model, examples[:2].x.clone(), None, "the model").shape[1]
+    except InputError:
+        if x.ndim not in (3, 4) or (laid_out := clean(x, y, "x").inputs).shape == x.shape:
+            raise
+        return _examples(model, (laid_out, y))
+    if not 0 <= y.min() <= y.max() < classes:
+        raise InputError(
+            f"the labels run from {y.min():g} to {y.max():g}, and the model's outputs from 0 to "
+            f"{classes - 1}"
+        )
+    return examples, classes

@@ -1,0 +1,128 @@
+"""A run folder, and all that can be done with it."""
+
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from html import escape
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fal_flower.api.adopting import adopted
+from fal_flower.config.identity import data_name
+from fal_flower.config.parse import absolute
+from fal_flower.runs.manifest import read_manifest
+from fal_flower.runs.tables import METRICS, read_metrics
+from fal_flower.support.errors import InputError
+from fal_flower.support.objects import holding
+from fal_flower.support.progress import showing_tasks, warn
+from fal_flower.support.signals import unwinding_first
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+    from torch import nn
+
+    from fal_flower.audit.record import Audit
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """`model` and `dataset` are the Python objects, if any, that the folder cannot hold."""
+
+    path: Path
+    _: KW_ONLY
+    model: Any = field(default=None, compare=False, repr=False)
+    dataset: Any = field(default=None, compare=False, repr=False)
+    trust: bool = field(default=False, compare=False, repr=False)
+
+    @cached_property
+    def metrics(self) -> "pd.DataFrame":
+        """The rows of `metrics.csv`."""
+        import pandas as pd
+
+        return pd.read_csv(self.path / METRICS)
+
+    def load_model(self, *, weights: str = "latest") -> "nn.Module":
+        """Return the `latest`, `averaged` or `best` model, on the CPU and in eval mode."""
+        from fal_flower.runs.loading import load_model
+
+        return load_model(self.path, weights=weights, trust=self.trust, model=self.model)
+
+    def plot(self) -> "Figure":
+        """Return the figure of `gap.png`, which a notebook shows."""
+        from fal_flower.federation.figures import gap_figure
+
+        if not (rows := read_metrics(self.path)):
+            raise InputError(f"{self.path} has no evaluated round to plot")
+        config = read_manifest(self.path).config
+        return gap_figure(rows, config, data_name(config))
+
+    def audit(self, *, data: Any = None, out: str | Path | None = None, **options: Any) -> "Audit":
+        """Audit as `fal-flower audit` does, with its options. `data` takes what `dataset` does."""
+        from fal_flower.audit.folder import Options, audit_run
+
+        held: dict[str, Any] = {}
+        if self.dataset is not None:
+            held[read_manifest(self.path).config.dataset] = self.dataset
+        if data is not None:
+            options["data"] = str(adopted({"dataset": data}, held)["dataset"])
+        settings = Options.checked({"trust": self.trust, "model": self.model} | options)
+        target = None if out is None else Path(absolute(out))
+        with holding(held), unwinding_first(), showing_tasks() as show:
+            record, _ = audit_run(self.path, target, settings, show)
+        warn(record.warnings)
+        return record
+
+    def export(self, path: str | Path | None = None, *, weights: str = "latest") -> Path:
+        """Write the model as ONNX, by default `model.onnx` in the run folder, and check it."""
+        from fal_flower.serving.export import export_onnx
+
+        target = Path(absolute(path or self.path / "model.onnx"))
+        export_onnx(self.load_model(weights=weights), read_manifest(self.path), target)
+        return target
+
+    def predict(
+        self, *sources: "str | Path | pd.DataFrame", weights: str = "latest"
+    ) -> "pd.DataFrame":
+        """Classify image files, folders of them, table files or a DataFrame."""
+        import pandas as pd
+
+        from fal_flower.serving.predict import predict
+
+        if odd := [each for each in sources if not isinstance(each, str | Path | pd.DataFrame)]:
+            raise InputError(
+                f"predict takes paths and DataFrames, not a {type(odd[0]).__name__}; give a batch "
+                f"of images to load_model(), and rows as a DataFrame"
+            )
+        given = [s if isinstance(s, pd.DataFrame) else Path(s).expanduser() for s in sources]
+        model, told = self.load_model(weights=weights), list[str]()
+        table = predict(model, read_manifest(self.path), given, told.append)
+        warn(dict.fromkeys(told))
+        return table
+
+    def _repr_html_(self) -> str:
+        manifest, rows = read_manifest(self.path), read_metrics(self.path)
+        head = (
+            f"<p><code>{escape(str(self.path))}</code>: {manifest.status}, with "
+            f"{manifest.rounds_completed} of {manifest.config.rounds} rounds done</p>"
+        )
+        if not rows:
+            return head
+        lines = (
+            f"<tr><th>{kind.capitalize()} accuracy</th>"
+            + "".join(f"<td>{rows[-1][f'{s}_{kind}_accuracy']:.1%}</td>" for s in ("train", "test"))
+            + "</tr>"
+            for kind in ("robust", "clean")
+        )
+        return f"{head}<table><tr><th></th><th>Train</th><th>Test</th></tr>{''.join(lines)}</table>"
+
+
+def open_run(
+    folder: str | Path, *, model: Any = None, dataset: Any = None, trust: bool = False
+) -> RunResult:
+    """Open any run folder. Give `model` and `dataset` again if they were Python objects."""
+    read_manifest(path := Path(absolute(folder)))
+    if dataset is not None:
+        from fal_flower.data.given import gathered
+
+        dataset = gathered(dataset)
+    return RunResult(path, model=model, dataset=dataset, trust=trust)

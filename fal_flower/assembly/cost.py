@@ -1,0 +1,45 @@
+"""The arithmetic that training takes, which no machine's load can change."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+from clients.borrow import named_trainable
+from clients.examples import Batch
+from clients.streams import Streams
+from clients.training import States, Trainer
+from fal_flower.assembly.model import build_model
+from fal_flower.assembly.recipe import build_recipe
+from fal_flower.config.schema import Config
+from fal_flower.data.labelled import Shape
+from fal_flower.support.logged import collecting
+
+
+@lru_cache(maxsize=256)
+def flops_per_example(config: Config, shape: Shape, classes: int) -> float:
+    """Count one step's convolutions and matrix products, as plain algorithms would do them."""
+    model, streams = build_model(config, shape, classes), Streams(config.seed)
+    batch = Batch(torch.full((2, *shape), 0.5), torch.arange(2))
+    with streams.as_global("cost"), collecting():
+        recipe = build_recipe(config, 1, torch.ones(classes))
+        with torch.no_grad():
+            state = recipe.correction.initial_state(named_trainable(model))
+        trainer = Trainer(model, recipe, streams, batch.x, States(state, state))
+        with _Counter() as counter:
+            trainer.step(batch)
+    return float(counter.total / len(batch.y))
+
+
+class _Counter(TorchDispatchMode):
+    """torch's own counter hooks every module, which fails under an attack's `autograd.grad`."""
+
+    total = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if formula := flop_registry.get(func.overloadpacket):
+            self.total += formula(*args, **(kwargs or {}), out_val=result)
+        return result

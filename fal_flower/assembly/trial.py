@@ -1,0 +1,192 @@
+"""Try a model on a real batch before round 1, for faults that training would hide or misreport."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from clients.attacks import PGD
+from clients.borrow import clone, eval_mode, frozen_layers, unobserved
+from clients.examples import Batch, Examples
+from clients.sgd import LocalSGD
+from clients.streams import Streams
+from clients.training import Recipe, train
+from fal_flower.assembly.client import to_examples
+from fal_flower.assembly.model import NETWORKS, build_model
+from fal_flower.assembly.soundness import logits_of
+from fal_flower.config.schema import Config
+from fal_flower.data.inputs import Task
+from fal_flower.data.labelled import Splits
+from fal_flower.support.errors import InputError
+from fal_flower.support.wording import joined
+from strategies.arrays import Arrays
+
+_EXAMPLES = 8
+_SQUASHED = ("Softmax", "Sigmoid", "Relu")
+
+
+class Findings(BaseModel):
+    warnings: list[str] = []
+    frozen: list[str] = []
+    """The tensors that training never changes, and so are sent only once."""
+
+
+def needs_trial(config: Config) -> bool:
+    """Our own networks are known to pass."""
+    return config.network not in NETWORKS or bool(config.freeze)
+
+
+def try_model(config: Config, shard: Splits, task: Task, weights: Arrays) -> Findings:
+    rows = np.linspace(0, len(shard.train) - 1, _EXAMPLES).astype(int)
+    examples, classes = to_examples(shard.train[rows], task), len(task.labels)
+    model = build_model(config, task.input.shape, classes)
+    model.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+    name, batch = f"model={config.network_for(task.input.shape)}", examples[:]
+    with Streams(config.seed).as_global("trial"):
+        with eval_mode(model):
+            warnings = list(doubts(model, batch.x, classes, name))
+        with unobserved(trained := clone(model), batch.x.device):
+            logits_of(trained, batch.x.clone(), classes, name)
+        trained = _briefly_trained(model, examples, name)
+        if config.radius:
+            warnings += _check_gradient([model, trained], batch, name)
+        warnings += _unsaved(model, trained, name)
+        frozen = _frozen(model, trained, name)
+    return Findings(warnings=warnings, frozen=frozen)
+
+
+def doubts(model: nn.Module, x: Tensor, classes: int | None, name: str) -> Iterator[str]:
+    """Yield what would make the figures of an eval-mode model mislead."""
+    with torch.no_grad():
+        logits = logits_of(model, given := x.clone(), classes, name)
+        if not torch.equal(given, x):
+            raise InputError(
+                f"{name} changes its input in place; write x = x - mean, not x -= mean"
+            )
+        if not logits.isfinite().all():
+            raise InputError(f"{name} gives NaN or infinite logits for inputs in [0, 1]")
+        if is_random(model, x):
+            yield (
+                f"{name} is random in eval mode. Attacks that take it for fixed overstate its "
+                f"robustness, as in metrics.csv; the audit allows for it. If a dropout is to "
+                f"blame, give it training=self.training"
+            )
+        elif len(x) > 1:
+            yield from _batch_doubts(model, x, logits, name)
+    last = model(x.clone().requires_grad_()).grad_fn
+    shares = bool((logits >= 0).all()) and torch.allclose(
+        logits.sum(1).float(), torch.ones(()).to(x)
+    )
+    if shares or (last and last.name().startswith(_SQUASHED)):
+        yield (
+            f"{name} returns probabilities or other squashed values, not logits. That weakens "
+            f"training and cross-entropy attacks; remove its last softmax, sigmoid or ReLU"
+        )
+
+
+@torch.no_grad()
+def is_random(model: nn.Module, x: Tensor) -> bool:
+    first = model(x)
+    return not all(torch.allclose(first, model(x), 1e-5, 1e-7) for _ in range(3))
+
+
+def _batch_doubts(model: nn.Module, x: Tensor, logits: Tensor, name: str) -> Iterator[str]:
+    try:
+        alone = logits_of(model, x[:1], logits.shape[1], name)
+    except InputError as error:
+        yield f"A batch of one, as evaluation may meet, would fail: {error}"
+        return
+    if (alone - logits[:1]).abs().max() > 0.01 * logits.abs().max():
+        yield (
+            f"{name} answers differently for an input alone and in a batch, so its figures depend "
+            f"on the batch. Give BatchNorm running statistics, and normalise by constants"
+        )
+
+
+def _briefly_trained(model: nn.Module, examples: Examples, name: str) -> nn.Module:
+    """Return a copy after two clean steps."""
+    recipe = Recipe(PGD(0), sgd=replace(LocalSGD(), steps=2, lr=1e-3))
+    try:
+        train(trained := clone(model), examples, recipe, Streams(0))
+    except RuntimeError as error:
+        raise InputError(f"{name} has no working backward pass: {error}") from error
+    return trained
+
+
+def _check_gradient(models: list[nn.Module], batch: Batch, name: str) -> list[str]:
+    """A head that begins at zero passes no gradient until it has taken a step."""
+    for model in models:
+        x = batch.x.clone().requires_grad_()
+        with eval_mode(model):
+            try:
+                loss = cross_entropy(model(x), batch.y)
+                (gradient,) = torch.autograd.grad(loss, x)
+            except RuntimeError as error:
+                raise InputError(
+                    f"{name} has no gradient for its input, which the attack needs. Remove any "
+                    f"detach, no_grad, NumPy or integer step on the input's way; to freeze layers, "
+                    f"use requires_grad_(False). ({str(error).partition('. ')[0]})"
+                ) from error
+        if gradient.nan_to_num(0, 0, 0).any():
+            broken = float((~gradient.isfinite()).float().mean())
+            told = (
+                f"{name} has a NaN or infinite gradient for {broken:.0%} of its input's values, "
+                f"which misleads attacks. Keep roots, powers and logarithms away from 0"
+            )
+            return [told] if broken else []
+    kind = "zero" if gradient.isfinite().all() else "NaN or infinite"
+    raise InputError(
+        f"{name} has a gradient for its input that is {kind} throughout, so the attack cannot "
+        f"move. Look for rounding, a threshold, a saturated layer or a root of 0 on its way"
+    )
+
+
+def _unsaved(model: nn.Module, trained: nn.Module, name: str) -> Iterator[str]:
+    known = set(model.modules())
+    for path, module in model.named_modules():
+        for attribute, value in vars(module).items():
+            items = value.values() if isinstance(value, dict) else value
+            if isinstance(value, list | tuple | dict) and any(
+                isinstance(item, nn.Module) and item not in known and list(item.parameters())
+                for item in items
+            ):
+                yield (
+                    f"{name} keeps layers in a plain {type(value).__name__}, "
+                    f"{f'{path}.{attribute}'.lstrip('.')}, so they are neither trained nor saved; "
+                    f"use nn.ModuleList or nn.ModuleDict"
+                )
+    saved, after = model.state_dict(), dict(trained.named_buffers())
+    buffers = {n: b for n, b in model.named_buffers() if n not in saved and n in after}
+    if lost := [n for n, b in buffers.items() if not _same(b, after[n])]:
+        yield f"{name} changes {joined(lost)} in training, but never saves it; make it persistent"
+
+
+def _frozen(model: nn.Module, trained: nn.Module, name: str) -> list[str]:
+    before, after = model.state_dict(keep_vars=True), trained.state_dict()
+    if odd := sorted({key for key, _, _ in _layout(before) ^ _layout(after)}):
+        raise InputError(
+            f"{name} cannot be averaged and saved: training changes the shape or type of "
+            f"{joined(odd)}; give it its final ones from the start"
+        )
+    held = {buffer for layer in frozen_layers(model) for buffer in layer.buffers()}
+    return [
+        key
+        for key, value in before.items()
+        if not value.requires_grad
+        and (isinstance(value, nn.Parameter) or value in held or not value.isfinite().all())
+        and _same(value, after[key])
+    ]
+
+
+def _layout(state: Mapping[str, Tensor]) -> set[tuple[str, torch.Size, torch.dtype]]:
+    return {(name, value.shape, value.dtype) for name, value in state.items()}
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    """An adapter that folds and unfolds leaves rounding errors in a frozen weight."""
+    a, b = a.to_dense().double(), b.to_dense().double()
+    return a.shape == b.shape and torch.allclose(a, b, 1e-6, 1e-8, equal_nan=True)

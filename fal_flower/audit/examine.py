@@ -1,0 +1,97 @@
+"""Audit a model on examples, wherever the two came from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from clients.examples import Examples
+from clients.seeds import stream
+from clients.streams import Streams
+from fal_flower.assembly.trial import doubts, is_random
+from fal_flower.audit.meter import Meter
+from fal_flower.audit.record import Audit, record_of
+from fal_flower.audit.target import Target
+from fal_flower.audit.verdict import Level, Verdict, judge
+from fal_flower.config.parse import validate
+from fal_flower.config.values import suggestion
+from fal_flower.support.compute import pick_device, reproducibly
+from fal_flower.support.cores import FreeCores
+from fal_flower.support.errors import InputError
+from fal_flower.support.events import Show
+
+RESTARTS = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Effort:
+    """With no number of `threads`, an audit takes the cores that are free."""
+
+    quick: bool = False
+    full: bool = False
+    examples: int = 0
+    restarts: int = RESTARTS
+    device: str = "auto"
+    threads: int = 0
+
+    def __post_init__(self) -> None:
+        if self.quick and self.full:
+            raise InputError("give quick or full, not both")
+        for name, least in (("examples", 0), ("restarts", 1), ("threads", 0)):
+            if not isinstance(value := getattr(self, name), int) or value < least:
+                raise InputError(f"{name} must be a whole number from {least}, not {value!r}")
+        validate({"device": self.device})
+
+    @classmethod
+    def checked(cls, options: Mapping[str, Any]) -> Self:
+        known = [field.name for field in fields(cls)]
+        if odd := [name for name in options if name not in known]:
+            raise InputError(f"an audit has no option {odd[0]}{suggestion(odd[0], known)}")
+        return cls(**options)
+
+    @property
+    def level(self) -> Level:
+        return "quick" if self.quick else "full" if self.full else "default"
+
+    def rows(self, count: int, seed: int) -> NDArray[np.intp]:
+        """Return the seeded sample of `count` examples that is audited."""
+        return np.sort(stream(seed, "audit").permutation(count)[: self.examples or count])
+
+
+def threat(rho: float | str, norm: str) -> tuple[float, str]:
+    """Read a radius and a norm, as the keys of those names are read."""
+    config = validate({"rho": rho, "norm": norm, "dataset": "audited"})
+    if not config.radius:
+        raise InputError("there is nothing to attack at rho=0; give a radius, as in --rho 8/255")
+    return config.radius, config.norm
+
+
+def examine(
+    model: nn.Module,
+    examples: Examples,
+    classes: Sequence[object],
+    *,
+    rho: float,
+    norm: str,
+    movable: list[int] | None,
+    seed: int,
+    effort: Effort,
+    show: Show,
+) -> tuple[Audit, Verdict]:
+    """`model` is the audit's own copy, in eval mode."""
+    streams = Streams(seed, device=pick_device(effort.device))
+    model, examples = model.to(streams.device), examples.to(streams.device)
+    model.requires_grad_(False)
+    threads = None if effort.threads else FreeCores(torch.get_num_threads())
+    with reproducibly(threads() if threads else effort.threads), streams.as_global("audit"):
+        sample = examples[:8].x
+        told = list(doubts(model, sample, len(classes), "The model"))
+        meter = Meter(show, threads)
+        target = Target(model, examples, norm, movable, is_random(model, sample), meter)
+        verdict = judge(target, rho, len(classes), streams, effort.restarts, effort.level)
+    settings = {"rho": rho, "restarts": effort.restarts, "level": effort.level}
+    return record_of(verdict, classes, told, **settings), verdict

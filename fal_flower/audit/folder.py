@@ -1,0 +1,114 @@
+"""Audit a run folder, and write `audit.json` with its figures."""
+
+import hashlib
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from fal_flower.assembly.client import to_examples
+from fal_flower.audit import evidence
+from fal_flower.audit.examine import RESTARTS, Effort, examine, threat
+from fal_flower.audit.record import Audit, by_group, worst
+from fal_flower.audit.writing import write_audit
+from fal_flower.config.values import OBJECT
+from fal_flower.runs.checkpoint import WEIGHT_FILES
+from fal_flower.runs.loading import Architecture, load_model
+from fal_flower.runs.manifest import AUDIT, Manifest, read_manifest
+from fal_flower.support.errors import InputError
+from fal_flower.support.events import Show, unseen
+from fal_flower.support.files import check_writable
+
+OTHERS = "audits"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Effort):
+    rho: float | str | None = None
+    norm: str | None = None
+    data: str | None = None
+    weights: str = "latest"
+    split: str = "test"
+    trust: bool = False
+    model: Architecture | None = None
+
+
+def audit_run(
+    folder: Path, out: Path | None, options: Options, show: Show = unseen
+) -> tuple[Audit, Path]:
+    """Return the audit, and the folder that it was written to."""
+    manifest = read_manifest(folder)
+    config = manifest.config
+    rho, norm = threat(
+        config.radius if options.rho is None else options.rho, options.norm or config.norm
+    )
+    if norm != config.norm and options.rho is None:
+        raise InputError(f"the run's radius is for norm={config.norm}; give --rho for {norm} too")
+    if manifest.input.movable == []:
+        raise InputError("an attacker can change no column of this run's table")
+    model = load_model(folder, weights=options.weights, trust=options.trust, model=options.model)
+    digest = hashlib.sha256((folder / WEIGHT_FILES[options.weights]).read_bytes()).hexdigest()
+    found = evidence.gather(manifest, options.data, options.split)
+    rows = options.rows(len(found.examples), config.seed)
+    variant = _variant(manifest, options, rho, norm, found, len(rows))
+    same_threat = (rho, norm) == (config.radius, config.norm)
+    places = [out] if out else _places(folder, variant, options, digest, same_threat=same_threat)
+    for place in places:
+        check_writable(place)
+    record, verdict = examine(
+        model,
+        to_examples(found.examples[rows], manifest),
+        manifest.classes,
+        rho=rho,
+        norm=norm,
+        movable=manifest.input.movable,
+        seed=config.seed,
+        effort=options,
+        show=show,
+    )
+    if found.clients is not None:
+        sites = by_group(verdict, found.clients[rows], "client", range(len(manifest.sites)))
+        record.by_client = [entry | {"site": manifest.sites[entry["client"]]} for entry in sites]
+        record.worst_client = worst(record.by_client)
+    record.variant, record.weights, record.weights_sha256 = variant, options.weights, digest
+    record.round = manifest.best_round if options.weights == "best" else manifest.rounds_completed
+    record.data, record.split = options.data or config.dataset, options.split
+    for place in places:
+        write_audit(place, record, verdict, manifest.input, manifest.class_names)
+    return record, places[0]
+
+
+def _variant(
+    manifest: Manifest, options: Options, rho: float, norm: str, found: evidence.Evidence, size: int
+) -> str:
+    """Name what sets an audit apart from the run's own."""
+    config, data = manifest.config, options.data or ""
+    stem = re.sub(r"\W+", "-", Path(data.removeprefix(OBJECT)).stem)[:40]
+    differences = {
+        f"{norm}-{rho:.6g}": (rho, norm) != (config.radius, config.norm),
+        f"{stem}-{found.fingerprint[:6]}": not found.whole,
+        options.weights: options.weights != "latest",
+        options.split: options.split != "test",
+        f"{size}-examples": size < len(found.examples),
+        f"{options.restarts}-restarts": options.restarts != RESTARTS,
+        "quick": options.quick,
+    }
+    return "_".join(name for name, differs in differences.items() if differs)
+
+
+def _places(
+    folder: Path, variant: str, options: Options, digest: str, *, same_threat: bool
+) -> list[Path]:
+    """The run's own audit gives way only to one as strong, or to one of newer weights."""
+    earlier = {}
+    with suppress(OSError, ValueError, TypeError):
+        earlier = dict(json.loads((folder / AUDIT).read_bytes()))
+    if not variant:
+        kept = (earlier.get("level"), earlier.get("variant"), earlier.get("weights_sha256"))
+        weaker = kept == ("full", "", digest) and not options.full
+        return [folder / OTHERS / "default" if weaker else folder]
+    # Programs written for release 0.1.0 look for any audit in the run folder.
+    has_own = earlier and not earlier.get("variant")
+    name = variant + "_full" * options.full
+    return [folder / OTHERS / name, *([] if has_own or not same_threat else [folder])]

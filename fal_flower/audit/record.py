@@ -1,0 +1,131 @@
+"""`audit.json`: an audit's figures, and what is wrong with them."""
+
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field
+from scipy.stats import binomtest
+
+from fal_flower.audit.masking import SIGN
+from fal_flower.audit.verdict import SQUARE, Level, Verdict
+
+_ONE_CLASS = 0.99
+
+
+def _long(**options: Any) -> Any:
+    return Field(repr=False, **options)
+
+
+class Audit(BaseModel):
+    """The fields from `variant` on are those of a run's audit."""
+
+    clean_accuracy: float
+    robust_accuracy: float
+    confidence_interval: list[float]
+    examples: int
+    balanced_clean_accuracy: float
+    balanced_robust_accuracy: float
+    warnings: list[str]
+    rho: float
+    norm: str
+    level: Level
+    restarts: int = _long()
+    attacks: dict[str, float] = _long()
+    coverage: dict[str, dict[str, int | float]] = _long()
+    random: bool = _long()
+    worst_class: dict[str, Any] = _long()
+    by_class: list[dict[str, Any]] = _long()
+    by_radius: list[dict[str, float]] = _long()
+    masking_probes: dict[str, float] = _long()
+    variant: str = _long(default="")
+    worst_client: dict[str, Any] | None = _long(default=None)
+    by_client: list[dict[str, Any]] = _long(default=[])
+    weights: str | None = _long(default=None)
+    weights_sha256: str | None = _long(default=None)
+    round: int | None = _long(default=None)
+    data: str | None = _long(default=None)
+    split: str | None = _long(default=None)
+
+
+def record_of(
+    verdict: Verdict, classes: Sequence[object], doubts: list[str], **settings: Any
+) -> Audit:
+    target = verdict.search.target
+    labels = target.examples.labels.cpu().numpy()
+    by_class = by_group(verdict, labels, "class", classes)
+    reaches_all = target.movable is None or len(target.movable) == len(target.examples.images[0])
+    useless = list(_uselessness(verdict.predicted.cpu().numpy(), labels, classes))
+    signs = verdict.probes.warnings(can_reach_all=reaches_all and not useless)
+    square = verdict.coverage.get(SQUARE)
+    if square and square.broke > max(1, 0.01 * len(labels)):
+        signs.append(
+            f"{SIGN}: Square, which needs no gradient, took {100 * square.broke / len(labels):.1f} "
+            f"points that every gradient attack left"
+        )
+    return Audit(
+        **_figures(verdict, np.ones(len(labels), bool)),
+        **{
+            f"balanced_{kind}": np.mean([entry[kind] for entry in by_class])
+            for kind in ("clean_accuracy", "robust_accuracy")
+        },
+        warnings=useless + doubts + signs,
+        norm=target.norm,
+        attacks=verdict.attacks,
+        coverage={name: each._asdict() for name, each in verdict.coverage.items()},
+        random=target.random,
+        worst_class=worst(by_class),
+        by_class=by_class,
+        by_radius=[{"rho": r, "robust_accuracy": a} for r, a in verdict.curve.items()],
+        masking_probes=verdict.probes._asdict(),
+        **settings,
+    )
+
+
+def share(robust: NDArray[np.bool_]) -> dict[str, Any]:
+    """Return the accuracy with its 95% Wilson interval."""
+    interval = binomtest(int(robust.sum()), len(robust)).proportion_ci(method="wilson")
+    return {
+        "robust_accuracy": float(robust.mean()),
+        "confidence_interval": [float(interval.low), float(interval.high)],
+        "examples": len(robust),
+    }
+
+
+def by_group(
+    verdict: Verdict, groups: NDArray[Any], key: str, names: Sequence[object]
+) -> list[dict[str, Any]]:
+    return [
+        {key: names[group], **_figures(verdict, groups == group)} for group in np.unique(groups)
+    ]
+
+
+def worst(entries: list[dict[str, Any]]) -> dict[str, Any]:
+    return min(entries, key=itemgetter("robust_accuracy"))
+
+
+def _figures(verdict: Verdict, rows: NDArray[np.bool_]) -> dict[str, Any]:
+    right = (verdict.predicted == verdict.search.target.examples.labels).cpu().numpy()
+    robust = verdict.search.robust.cpu().numpy()
+    return {"clean_accuracy": float(right[rows].mean()), **share(robust[rows])}
+
+
+def _uselessness(
+    predicted: NDArray[np.int64], labels: NDArray[np.int64], classes: Sequence[object]
+) -> Iterator[str]:
+    votes, counts = np.bincount(predicted), np.bincount(labels)
+    clean, commonest = (predicted == labels).mean(), counts.max() / len(labels)
+    if commonest == 1:
+        yield f"Every example is of class {classes[labels[0]]}, so these figures speak of it alone"
+    elif votes.max() >= _ONE_CLASS * len(labels) and clean <= commonest + 0.1 * (1 - commonest):
+        yield (
+            f"The model predicts one class, {classes[int(votes.argmax())]}, for nearly every "
+            f"example, so its robust accuracy means nothing; see the balanced accuracy"
+        )
+    elif clean <= commonest:
+        yield (
+            f"The model's clean accuracy of {clean:.1%} is no better than always answering the "
+            f"commonest class ({commonest:.1%}); see the balanced accuracy"
+        )

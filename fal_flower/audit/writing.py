@@ -1,0 +1,54 @@
+"""An audit's three files, written together or not at all."""
+
+from pathlib import Path
+
+import torch
+
+from fal_flower.audit import pictures
+from fal_flower.audit.record import Audit
+from fal_flower.audit.search import Search
+from fal_flower.audit.verdict import Verdict
+from fal_flower.data.inputs import Input
+from fal_flower.runs.manifest import AUDIT
+from fal_flower.support.files import replace_json, updating_folder
+
+CURVE, EXAMPLES = "audit-radius.png", "audit-examples.png"
+
+_PAIRS = 8
+
+
+def write_audit(out: Path, record: Audit, verdict: Verdict, kind: Input, names: list[str]) -> None:
+    rho, norm, search = record.rho, record.norm, verdict.search
+    with updating_folder(out) as folder:
+        pictures.draw_curve(folder / CURVE, verdict.curve, rho, norm)
+        if len(kind.shape) == 3:
+            pictures.draw_examples(folder / EXAMPLES, _pairs(search, names), rho, norm)
+        else:
+            pictures.draw_changes(folder / EXAMPLES, _changes(search, kind), rho, norm)
+        replace_json(folder / AUDIT, record.model_dump())
+
+
+def _changes(search: Search, table: Input) -> dict[str, float]:
+    """Return how far the attack moved each column, on average over the broken rows kept."""
+    if not search.found:
+        return {}
+    clean = search.target.examples[torch.tensor(list(search.found))].x
+    moved = (torch.stack(list(search.found.values())) - clean).mean(0).flatten().tolist()
+    if not table.columns:
+        return {f"value {place}": change for place, change in enumerate(moved)}
+    return {column.name: moved[place] for place, column in table.places() if table.moves(column)}
+
+
+@torch.no_grad()
+def _pairs(search: Search, labels: list[str]) -> list[pictures.Pair]:
+    """Pick broken examples evenly from those kept."""
+    rows, target = sorted(search.found), search.target
+    if not (rows := rows[:: max(1, len(rows) // _PAIRS)][:_PAIRS]):
+        return []
+    x, y = target.examples[torch.tensor(rows)]
+    x_adv = torch.stack([search.found[row] for row in rows])
+    mistakes = target.model(x_adv).scatter(1, y[:, None], -torch.inf).argmax(1)
+    return [
+        pictures.Pair(clean.cpu().numpy(), attacked.cpu().numpy(), labels[right], labels[wrong])
+        for clean, attacked, right, wrong in zip(x, x_adv, y, mistakes, strict=True)
+    ]

@@ -1,0 +1,47 @@
+"""`fal-flower export` and `fal-flower predict`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fal_flower.cli.common import RunDir, Trust, Weights, WhichWeights, console, short
+from fal_flower.support.wording import inert
+
+
+def export(
+    run_dir: RunDir,
+    out: Annotated[
+        Path | None, typer.Option(help="By default, model.onnx in the run folder.")
+    ] = None,
+    weights: WhichWeights = Weights.latest,
+    trust: Trust = False,
+) -> None:
+    """Write the model as ONNX, which needs no fal-flower, and check it against torch."""
+    from fal_flower.api.result import open_run
+
+    with console.status("Exporting"):
+        path = open_run(run_dir, trust=trust).export(out, weights=str(weights))
+    console.print(
+        f"Wrote {short(path)}. Its logits agree with torch's, in batches of several sizes."
+    )
+
+
+def predict(
+    run_dir: RunDir,
+    files: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="FILE ...", help="Images, folders of them, or tables.", show_default=False
+        ),
+    ],
+    weights: WhichWeights = Weights.latest,
+    trust: Trust = False,
+) -> None:
+    """Classify raw files, and print CSV: the file or row, the label and the confidence."""
+    from fal_flower.api.result import open_run
+
+    table = open_run(run_dir, trust=trust).predict(*files, weights=str(weights))
+    table = table.map(lambda cell: inert(cell) if isinstance(cell, str) else cell)
+    table.to_csv(sys.stdout, index=False, float_format="%.4f")

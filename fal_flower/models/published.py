@@ -1,0 +1,55 @@
+"""timm's networks, and their published weights."""
+
+from types import ModuleType
+
+import torch
+from torch import Tensor, nn
+
+from fal_flower.config.values import suggestion
+from fal_flower.support.errors import InputError
+
+
+class Normalised(nn.Module):
+    """Takes inputs in [0, 1], and gives `net` what it was pretrained on."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, net: nn.Module, mean: Tensor, std: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("mean", mean.view(-1, 1, 1), persistent=False)
+        self.register_buffer("std", std.view(-1, 1, 1), persistent=False)
+        self.net = net
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits: Tensor = self.net((x - self.mean) / self.std)
+        return logits
+
+
+def timm_network(name: str, shape: tuple[int, ...], classes: int, *, pretrained: bool) -> nn.Module:
+    """The head is always new. Only `pretrained` downloads anything."""
+    timm, channels = _timm(), shape[0]
+    if not timm.is_model(name):
+        raise InputError(f"timm has no model {name}{suggestion(name, timm.list_models())}")
+    try:
+        facts = timm.get_pretrained_cfg(name)
+        size = {"img_size": shape[1:]} if facts and facts.fixed_input_size else {}
+        net = timm.create_model(name, pretrained, num_classes=classes, in_chans=channels, **size)
+        if pretrained and facts.num_classes == classes:
+            net.reset_classifier(classes)
+    except Exception as error:  # the hub's client has error types of its own
+        raise InputError(
+            f"cannot {'load' if pretrained else 'build'} timm:{name}: {error}"
+        ) from None
+    mean, std = (torch.tensor(net.pretrained_cfg[key]) for key in ("mean", "std"))
+    if len(mean) != channels:
+        mean, std = mean.mean(), std.mean()
+    return Normalised(net, mean, std)
+
+
+def _timm() -> ModuleType:
+    try:
+        import timm
+    except ImportError:
+        raise InputError("timm is missing; install fal-flower with its `timm` extra") from None
+    return timm

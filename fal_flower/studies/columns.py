@@ -1,0 +1,20 @@
+"""The columns of `results.csv` that reports speak of."""
+
+TRAIN, TEST, GAP = "train_robust_accuracy", "test_robust_accuracy", "robust_gap"
+CLEAN, AUDITED, COMPUTE = "test_clean_accuracy", "audited_robust_accuracy", "teraflops"
+
+HEADINGS = {
+    "train_clean_accuracy": "Clean train",
+    TRAIN: "Robust train",
+    CLEAN: "Clean test",
+    TEST: "Robust test",
+    AUDITED: "Audited test",
+    GAP: "Gap",
+    "validation_clean_accuracy": "Clean validation",
+    "validation_robust_accuracy": "Robust validation",
+}
+
+
+def is_share(column: str) -> bool:
+    """Whether it is shown in percent."""
+    return column == GAP or column.endswith("_accuracy")

@@ -1,0 +1,70 @@
+"""Which code is the user's own, and a hash of it."""
+
+import ast
+import hashlib
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec, resolve_name
+from pathlib import Path
+
+from fal_flower.support.siblings import SIBLINGS
+
+_LIBRARIES = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+
+
+def is_installed(path: str | Path) -> bool:
+    return any(map(Path(path).is_relative_to, _LIBRARIES))
+
+
+def is_own(module: str | None) -> bool:
+    """Whether an imported module is a script, a notebook or other code that its user edits."""
+    if module == "__main__":
+        return True
+    file = getattr(sys.modules.get(module or ""), "__file__", None)
+    return bool(file and not is_installed(file) and not _is_ours(module or ""))
+
+
+def source_hash(module: str) -> str:
+    """Cover the module's file, and those of the user's own that it imports. Nothing is run."""
+    sources: dict[str, bytes] = {}
+    waiting = [module]
+    while waiting:
+        name = waiting.pop()
+        if name in sources or _is_ours(name) or not (spec := _find(name)) or not spec.has_location:
+            continue
+        path = Path(str(spec.origin))
+        if name == module or not is_installed(path):
+            sources[name] = path.read_bytes().replace(b"\r\n", b"\n")
+            waiting += [spec.parent or name, *_imports(sources[name], spec.parent)]
+    return hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()[:16]
+
+
+def _is_ours(module: str) -> bool:
+    return module.partition(".")[0] in ("fal_flower", *SIBLINGS)
+
+
+def _find(name: str) -> ModuleSpec | None:
+    """Unlike `find_spec`, this imports no parent package."""
+    with suppress(ImportError, ValueError, KeyError):
+        top, *parts = name.split(".")
+        spec = find_spec(top)
+        for part in parts:
+            if spec is None or spec.submodule_search_locations is None:
+                return None
+            spec = PathFinder.find_spec(f"{spec.name}.{part}", spec.submodule_search_locations)
+        return spec
+    return None
+
+
+def _imports(source: bytes, package: str | None) -> Iterator[str]:
+    with suppress(SyntaxError, ValueError, ImportError):
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield (base := resolve_name("." * node.level + (node.module or ""), package))
+                yield from (f"{base}.{alias.name}" for alias in node.names)
