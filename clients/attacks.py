@@ -33,7 +33,7 @@ class PGD:
     steps: int = 10
     step_size: float = 0.25
     start: Start = "uniform"
-    trusted: bool = field(default=False, kw_only=True)
+    trusted: bool = field(default=False, kw_only=True, compare=False)
 
     def __post_init__(self) -> None:
         if self.norm not in BALLS:

@@ -87,7 +87,7 @@ def _network(config: Config, shape: Shape, classes: int, pretrained: bool) -> nn
     if isinstance(given := objects.HELD.get(name), nn.Module):
         return clone(given)
     model: nn.Module = plugins.make(config, "model", shape, classes, kind=nn.Module)
-    return model
+    return own_copy(model) if given else model  # `lambda: net` returns the caller's own
 
 
 def _freeze(model: nn.Module, patterns: list[str]) -> None:

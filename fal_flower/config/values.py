@@ -52,6 +52,7 @@ def suggestion(word: str, names: Iterable[str]) -> str:
     """
     known = {squeezed(name): name for name in names}
     near = difflib.get_close_matches(squeezed(word), known, n=1, cutoff=0.75)
+    near += [name for name in known if sorted(name) == sorted(squeezed(word))]  # swapped letters
     return f"; did you mean {known[near[0]]}?" if near else ""
 
 

@@ -16,6 +16,7 @@ _PATIENCE = 20  # seconds; a cluster takes a moment to free what a killed run he
 
 
 def start_here(workers: int, scratch: Path) -> None:
+    os.environ.update(WORKER_ENVIRONMENT | os.environ)
     internals.keep_ray_on_loopback()
     import ray
 

@@ -43,7 +43,7 @@ class EngineHandle:
                 stdout=output,
                 stderr=output,
                 cwd=self._scratch,
-                env=_environment(),
+                env=(WORKER_ENVIRONMENT if placement.engine == "inline" else {}) | _environment(),
                 pass_fds=[writer],
                 start_new_session=True,
             )
@@ -89,7 +89,7 @@ class EngineHandle:
 
 
 def _environment() -> dict[str, str]:
-    environment = dict(WORKER_ENVIRONMENT | os.environ, PYTHONUNBUFFERED="1", RAY_COLOR_PREFIX="0")
+    environment = dict(os.environ, PYTHONUNBUFFERED="1", RAY_COLOR_PREFIX="0")
     environment["PYTHONUTF8"] = str(sys.flags.utf8_mode)
     environment.pop("RAY_ADDRESS", None)
     folders = environment.get("PYTHONPATH", "").split(os.pathsep)

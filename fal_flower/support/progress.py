@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
@@ -57,12 +57,8 @@ def showing_progress() -> Iterator[Emit]:
                 bar.update(task, description="Round", completed=event.done, total=event.total)
                 clock.left(event)
 
-    bar.start()
-    try:
+    with nullcontext() if bar.disable else bar:
         yield show
-    finally:
-        if not bar.disable:
-            bar.stop()
 
 
 @contextmanager
@@ -86,12 +82,8 @@ def showing_tasks() -> Iterator[Show]:
             console.print(f"{name}: {left}")
             printed = now
 
-    bar.start()
-    try:
+    with nullcontext() if bar.disable else bar:
         yield show
-    finally:
-        if not bar.disable:
-            bar.stop()
 
 
 class _Clock:

@@ -165,7 +165,9 @@ def test_evaluation_never_augments_and_uses_ten_steps(model, data):
 @pytest.mark.parametrize("step", STEPS)
 def test_a_step_never_reads_from_the_device(model, data, step, norm):
     """A meta tensor has no values, so whatever would make a GPU wait for the host raises."""
-    recipe = replace(EVERYTHING, attack=ff.PGD(0.1, norm, 1), smoothing=step, penalties=())
+    recipe = replace(
+        EVERYTHING, attack=ff.PGD(0.1, norm, 1, trusted=True), smoothing=step, penalties=()
+    )
     trainer = Trainer(model, recipe, Streams(0), data[:2].x)
     model.to("meta")
     trainer.optimiser = type(trainer.optimiser)(model, recipe.sgd)

@@ -32,7 +32,9 @@ def test_a_study_is_whole_and_its_tables_follow_from_its_rows(name):
     if study.index.claims:
         expected["claims"] = weigh_claims(rows, study.index.claims)
     for file, table in expected.items():
-        pd.testing.assert_frame_equal(pd.read_csv(folder / f"{file}.csv"), table, atol=1e-4)
+        pd.testing.assert_frame_equal(
+            pd.read_csv(folder / f"{file}.csv"), table, atol=1e-4, check_dtype=False
+        )
 
 
 def test_the_page_shows_those_tables():

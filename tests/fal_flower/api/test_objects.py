@@ -61,6 +61,7 @@ def test_a_module_is_the_start_and_is_left_unchanged(train, few):
     module = Net().eval()
     before = {name: value.clone() for name, value in module.state_dict().items()}
     folder = train(model=module, dataset=few, lr=1e-9)
+    train(model=lambda: module, dataset=few)
     assert not module.training
     assert all(value.equal(before[name]) for name, value in module.state_dict().items())
     torch.testing.assert_close(fal_flower.load_model(folder, model=Net).state_dict(), before)

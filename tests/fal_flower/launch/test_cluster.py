@@ -31,6 +31,8 @@ def test_two_nodes_that_have_neither_our_code_nor_the_data(train, tiny, tmp_path
     node = f"{hide} && {BIN}/ray start --num-cpus=2 --disable-usage-stats"
     options = f"""'plugin-options={{"smoothing": {{"folder": "{tmp_path}/seen"}}}}'"""
     run = " ".join([*COMMAND, "run", *words(tiny), "smoothing=witness:step", options])
+    sweep = " ".join([*COMMAND, "sweep", "../study.toml", *words(tiny), "smoothing=ssa"])
+    Path("study.toml").write_text("seeds = [0, 1]")
     script = f"""
         set -e
         export HOME={tmp_path}/home RAY_TMPDIR=/dev/shm
@@ -41,9 +43,13 @@ def test_two_nodes_that_have_neither_our_code_nor_the_data(train, tiny, tmp_path
         cd driver
         {run} out=../out --ray-address 10.9.0.1:6379 --workers 2 2> ../said.txt
         {run} out=../greedy --ray-address 10.9.0.1:6379 --workers 3 threads=2 2> ../refused.txt || :
+        {sweep} --out ../swept --ray-address 10.9.0.1:6379 --jobs 2
     """
     subprocess.run(sandboxed("sh", "-c", script), check=True, timeout=400)
     assert {path.name for path in Path("seen").iterdir()} == {"head", "other"}
     assert "Ray workers: 2" in Path("said.txt").read_text()
     assert "lower --workers" in Path("refused.txt").read_text()
-    assert outcome(Path("out")) == outcome(train(smoothing="ssa"))
+    expected = [outcome(train(smoothing="ssa", seed=seed)) for seed in (0, 1)]
+    assert outcome(Path("out")) == expected[0]
+    swept = [outcome(folder) for folder in Path("swept/runs").iterdir()]
+    assert swept in (expected, expected[::-1])

@@ -37,6 +37,7 @@ def test_the_folder_and_its_config_can_be_run_again(train):
     assert set(snapshot(folder)) == {
         *("config.toml", "run.json", "metrics.csv", "clients.csv", "run.log"),
         *("checkpoint.safetensors", "model.safetensors", "gap.png"),
+        *("sites.csv", "classes.csv", "breakdown.png"),
     }
     result = fal_flower.run(folder / "config.toml", engine="inline")
     assert result.path.parent == Path.cwd() / "runs"
