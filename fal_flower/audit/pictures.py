@@ -68,4 +68,5 @@ def draw_changes(path: Path, changes: Mapping[str, float], rho: float, norm: str
     verdict = "How rows were broken" if most else "No correctly classified row was broken"
     figure.suptitle(f"{verdict} at {radius_text(rho, norm)}")
     tidy(axes, grid="x")
+    axes.set_visible(bool(most))
     save(figure, path)

@@ -100,9 +100,8 @@ def _summarise(path: Path) -> None:
     from fal_flower.runs.tables import read_metrics, sites_table
 
     last = read_metrics(path)[-1]
-    console.print(
-        f"\nFinished round {last['round']:.0f} in {duration(last['elapsed_seconds'])}. Means over the clients:"
-    )
+    took = duration(last["elapsed_seconds"])
+    console.print(f"\nFinished round {last['round']:.0f} in {took}. Means over the clients:")
     console.print(f"  {'':16}{'train':>8}{'test':>8}{'gap':>8}", style="bold")
     for kind in ("robust", "clean"):
         train, test = last[f"train_{kind}_accuracy"], last[f"test_{kind}_accuracy"]

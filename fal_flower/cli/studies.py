@@ -85,7 +85,7 @@ def _show(result: "StudyResult") -> None:
             print_table(
                 cells.summary_cells(tables.summary.drop(columns=_ONLY_ON_THE_PAGE, errors="ignore"))
             )
-            console.print()
+            console.print("In percent: means over seeds ± the 95% t interval\n")
             print_table(cells.cost_cells(tables.summary))
         if len(tables.claims):
             _print_claims(cells.claim_cells(tables.claims)[1:])
@@ -101,4 +101,6 @@ def _print_claims(rows: list[list[str]]) -> None:
         if basis != "training accuracy":
             console.print(f"\n{claim}")
         figures = f"{change} ({interval or 'one seed'}), robust test {robust}, clean test {clean}"
-        console.print(f"  at equal {basis}: {figures if change else 'no pairs'}: {verdict}")
+        console.print(
+            f"  at equal {basis}: {figures if change else 'no pairs of runs to compare'}: {verdict}"
+        )

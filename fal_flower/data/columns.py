@@ -28,6 +28,8 @@ class Column(BaseModel):
     low: FiniteFloat | None = None
     high: FiniteFloat | None = None
     gaps: bool = False
+    decimal_mark: str = ""
+    """As the file wrote it. It settles a later file's `2.950`, where nothing in that file does."""
 
     @property
     def key(self) -> str:
@@ -53,7 +55,7 @@ def _observed(values: Cells, column: Column) -> Column:
         used = sorted(column.categories[code] for code in np.unique(known.astype(int)))
         return Column(name=column.name, kind="category", categories=tuple(used), gaps=gaps)
     low, high = float(known.min()), float(known.max())
-    return Column(name=column.name, kind="number", low=low, high=high, gaps=gaps)
+    return column.model_copy(update={"kind": "number", "low": low, "high": high, "gaps": gaps})
 
 
 def merged(tables: Mapping[str, Sequence[Column]]) -> tuple[Column, ...]:
@@ -82,6 +84,7 @@ def _merged(versions: Mapping[str, Column]) -> Column:
         )
     categories = sorted({category for column in columns for category in column.categories})
     check_categories(name, len(categories))
+    marks = {column.decimal_mark for column in columns if column.kind == "number"}
     return Column(
         name=name,
         kind=next((kind for kind in where if kind != "empty"), "empty"),
@@ -89,6 +92,7 @@ def _merged(versions: Mapping[str, Column]) -> Column:
         low=min((column.low for column in columns if column.low is not None), default=None),
         high=max((column.high for column in columns if column.high is not None), default=None),
         gaps=any(column.gaps for column in columns),
+        decimal_mark=marks.pop() if len(marks) == 1 else "",
     )
 
 

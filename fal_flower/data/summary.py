@@ -11,6 +11,7 @@ from fal_flower.support.events import Event
 from fal_flower.support.wording import counted, joined, listed
 
 _LOPSIDED = 0.9
+_UNEVEN = 30  # times
 
 
 def summary(sites: Sequence[SiteFacts], data: DataFacts, config: Config) -> list[Event]:
@@ -29,6 +30,7 @@ def summary(sites: Sequence[SiteFacts], data: DataFacts, config: Config) -> list
     if unread := [text for site in sites for text in site.unread]:
         lines.append(f"Not read: {joined(unread, separator='; ')}")
     warnings = [*(text for site in sites for text in site.warnings), *_doubts(classes)]
+    warnings += _uneven(sizes, config)
     if data.input.columns and (config.image_size or config.pixel_max):
         warnings.append("image-size and pixel-max have no effect on a table")
     return [Event("note", "\n".join(lines)), *(Event("warning", text) for text in warnings)]
@@ -75,6 +77,17 @@ def _origins(sites: Sequence[SiteFacts]) -> str:
         + f" at {listed('site', names, most=5)}" * (len(groups) > 1)
         for origin, names in groups.items()
     )
+
+
+def _uneven(sizes: Mapping[str, int], config: Config) -> Iterator[str]:
+    small, large = (pick(sizes, key=sizes.__getitem__) for pick in (min, max))
+    if config.partition == "natural" and sizes[large] >= _UNEVEN * sizes[small]:
+        equal = config.strategy in ("vfal", "sfal")
+        say = ", and so does training, unless strategy=fedavg" * equal
+        yield (
+            f"Site {large} has {sizes[large] // sizes[small]:,} times the examples of site {small}. "
+            f"The run's figures count every site alike{say}. The audit pools the examples"
+        )
 
 
 def _doubts(classes: Mapping[str, int]) -> Iterator[str]:

@@ -68,7 +68,7 @@ def gap_figure(rows: Sequence[Mapping[str, float]], config: Config, data: str) -
         axes.fill_between(rounds, train, test, color=GREY, alpha=0.1, linewidth=0)
         axes.plot(rounds, train, "s--", color=BLUE, ms=size, label=f"Train: {train[-1]:.1f}%")
         axes.plot(rounds, test, "o-", color=ORANGE, ms=size, label=f"Test: {test[-1]:.1f}%")
-        axes.set(title=f"{kind.capitalize()} accuracy", ylabel="Accuracy (%)")
+        axes.set(title=f"{kind.capitalize()} accuracy", ylabel="Mean over clients (%)")
         axes.legend(frameon=False)
     for axes in (left, *others):
         tidy(axes)

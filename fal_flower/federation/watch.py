@@ -33,7 +33,7 @@ class Watch:
             self._warn(
                 "collapse",
                 number,
-                "the model predicts one class for nearly every example, so its small gap means "
+                "the model predicts one class for nearly every example, so its gap means "
                 "nothing. If that lasts, lower rho or lr, or set rho-warmup",
             )
         return collapsed

@@ -74,7 +74,9 @@ def _read(path: Path) -> dict[str, Tensor]:
 def _other_task(folder: Path, data: DataFacts) -> list[str]:
     earlier = read_manifest(folder)
     differences = {
-        "other classes, which its head is for": earlier.class_names != data.class_names,
-        "other columns or ranges": earlier.input.columns != data.input.columns,
+        "other classes. Its head is kept, and must learn these": earlier.class_names
+        != data.class_names,
+        "other columns or ranges, so its weights may mean little here": earlier.input.columns
+        != data.input.columns,
     }
     return [f"The run in init had {what}" for what, differs in differences.items() if differs]

@@ -90,7 +90,7 @@ def _results(index: Index, root: Path) -> Results:
     rows, notes, settings = [], [], {}
     for arm in index.arms:
         for run in arm.runs:
-            folder, name = root / run, f"{arm.name} ({Path(run).name})"
+            folder, name = root / run, " in ".join(dict.fromkeys([arm.name, Path(run).name]))
             manifest = read_manifest(folder) if (folder / MANIFEST).exists() else None
             if run in index.failures or manifest is None or manifest.status != "finished":
                 state = (manifest.error or manifest.status) if manifest else "not begun"

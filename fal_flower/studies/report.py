@@ -81,6 +81,7 @@ def _write_for_papers(studies: Sequence[Results], reported: Sequence[Tables], fo
         if len(tables.summary):
             table = cells.summary_cells(tables.summary, "std")
             caption = f"{study.index.title}. In percent: mean ± standard deviation over seeds."
+            caption += "".join(f" Note: {note}." for note in study.notes)
             latex.append(markup.latex_table(table, caption))
             markdown.append(f"Table: {markup.markdown(caption)}\n\n{markup.markdown_table(table)}")
     files.replace(folder / "summary.tex", "\n".join(latex).encode())

@@ -29,6 +29,7 @@ class Field:
     kind: Literal["number", "category", "id"]
     sql: str
     texts: dict[str, int] = field(default_factory=dict)
+    decimal_mark: str = ""
 
     @classmethod
     def of_text(cls, sheet: Sheet, place: int) -> "Field":
@@ -74,10 +75,12 @@ def features(
         fields.append(Field(place, name, kind, "NULL::DOUBLE" if kind == "id" else text(place)))
     numeric = [each for each in fields if each.kind == "number"]
     as_text = {f.name: set(sample[f.place]) for f in numeric if not sheet.holds_numbers(f.place)}
-    marks = numbers.decimal_marks(as_text, sheet.name)
+    known = {column.key: column.decimal_mark for column in reading.expected}
+    trained = {name: mark for name in as_text if (mark := known.get(column_key(name)))}
+    marks = numbers.decimal_marks(as_text, sheet.name, trained)
     for each in numeric:
         cell = f"c{each.place}::VARCHAR"
-        mark = marks.get(each.name)
+        mark = each.decimal_mark = marks.get(each.name, "")
         each.sql = numbers.number_sql(cell, mark) if mark else f"c{each.place}::DOUBLE"
     return fields
 

@@ -58,20 +58,29 @@ def doubt_about(counts: Mapping[str, int], column: str) -> str | None:
     return f"T{column[1:]} holds values such as {similar[0]!r}, and is read as categories"
 
 
-def decimal_marks(columns: Mapping[str, Collection[str]], where: str) -> dict[str, str]:
-    """Return each column's mark: the one that its own cells show, or else the table's."""
+def decimal_marks(
+    columns: Mapping[str, Collection[str]], where: str, trained: Mapping[str, str]
+) -> dict[str, str]:
+    """Return each column's mark: what its own cells show, or else the table's, or training's."""
     votes = {name: _votes(cells) for name, cells in columns.items()}
     overall, marks = sum(votes.values(), Counter[str]()), {}
     for name, cells in columns.items():
         shown = votes[name] or (overall if len(overall) == 1 else Counter())
-        grouped = [cell for cell in cells if "," in cell and len(marks_of(cell)) == 2]
-        if not shown and grouped:
+        if not shown and name not in trained and (cell := _ambiguous(cells)):
+            sign = "comma" if "," in cell else "point"
             raise InputError(
-                f"the column {name} of {where} holds {grouped[0]!r}, whose comma may be a decimal "
-                f"mark or separate thousands; write it with a decimal point, or with no separator"
+                f"the column {name} of {where} holds {cell!r}, whose {sign} may be a decimal mark "
+                f"or separate thousands; write it with no separator, or with more or fewer decimals"
             )
-        marks[name] = shown.most_common(1)[0][0] if shown else "."
+        marks[name] = shown.most_common(1)[0][0] if shown else trained.get(name, ".")
     return marks
+
+
+def _ambiguous(cells: Collection[str]) -> str | None:
+    """No program writes 2.690 beside 121, unless the point separates thousands."""
+    either = sorted(cell for cell in cells if len(marks_of(cell)) == 2)
+    bare = any(cell.lstrip("+-").isdecimal() for cell in either)
+    return next((c for c in either if "," in c or (bare and "." in c and c.endswith("0"))), None)
 
 
 def _votes(cells: Collection[str]) -> Counter[str]:

@@ -164,7 +164,8 @@ def _bad_cell(sheet: Sheet, column: Field, row: int, why: str) -> InputError:
 
 def _column(read: Field, values: Cells) -> Column:
     empty = read.kind != "id" and np.isnan(values).all()
-    return Column(name=read.name, kind="empty" if empty else read.kind, categories=(*read.texts,))
+    kind, mark = "empty" if empty else read.kind, read.decimal_mark
+    return Column(name=read.name, kind=kind, categories=(*read.texts,), decimal_mark=mark)
 
 
 def _names(read: Field, codes: NDArray[np.int32], sheet: Sheet, purpose: str) -> Names:

@@ -157,3 +157,9 @@ def test_the_example_notebook_runs():
     }
     assert {"text/html", "image/png"} <= shown
     assert Path("digits.onnx").exists()
+
+
+def test_a_tiny_site_with_an_equal_say_is_warned_of(train, few, capsys):
+    x, y = few
+    train(dataset={"city": (x[2:], y[2:]), "village": (x[:2], y[:2])}, rounds=1)
+    assert "Site city has 78 times the examples of site village" in capsys.readouterr().err

@@ -79,3 +79,16 @@ def test_an_image_of_another_size_is_refused(trained):
     Image.new("L", (9, 8)).save("wide.png")
     with pytest.raises(fal_flower.InputError, match=r"wide\.png is 9 x 8"):
         fal_flower.open_run(trained).predict("wide.png")
+
+
+def test_a_point_that_may_separate_thousands_is_read_as_in_training(train, payments):
+    payments = payments.assign(amount=payments["amount"].round(-1).astype(int))
+    european = payments.assign(amount=[f"{n:,}".replace(",", ".") for n in payments["amount"]])
+    european.drop(columns="hour").to_csv("unclear.csv", sep=";", index=False)
+    with pytest.raises(fal_flower.InputError, match="whose point may be a decimal mark"):
+        train(dataset="unclear.csv")
+    european.to_csv("clear.csv", sep=";", decimal=",", index=False)
+    run = fal_flower.open_run(train(dataset="clear.csv"))
+    Path("one.csv").write_text("amount;age;hour;bank;online\n2.950;20;3;east;True")
+    expected = run.predict(pd.read_csv("one.csv", sep=";", thousands=".", decimal=","))
+    assert run.predict("one.csv").equals(expected)
