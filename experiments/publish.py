@@ -11,7 +11,7 @@ from experiments.cost import training_flops
 from experiments.ranking import ranking_figure
 from experiments.tables import RESULTS, last_rounds, study_of, with_tables
 from fal_flower.studies.collect import Results, collect, settings_of
-from fal_flower.studies.columns import AUDITED, COMPUTE
+from fal_flower.studies.columns import AUDITED, AUDITED_CLEAN, COMPUTE
 from fal_flower.studies.index import SUFFIX
 from fal_flower.studies.report import write_report
 from fal_flower.support.errors import InputError
@@ -28,7 +28,7 @@ def finished_rows(index: Path, name: str) -> pd.DataFrame:
     if planned.audit and (audited := study.rows[AUDITED].count()) < runs:
         raise InputError(f"{audited} of its {runs} runs are audited")
     # Another study may have audited a run that both share.
-    return study.rows if planned.audit else study.rows.drop(columns=AUDITED)
+    return study.rows if planned.audit else study.rows.drop(columns=[AUDITED, AUDITED_CLEAN])
 
 
 def publish(name: str, rows: pd.DataFrame) -> None:

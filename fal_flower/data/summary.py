@@ -84,8 +84,9 @@ def _uneven(sizes: Mapping[str, int], config: Config) -> Iterator[str]:
     if config.partition == "natural" and sizes[large] >= _UNEVEN * sizes[small]:
         equal = config.strategy in ("vfal", "sfal")
         say = ", and so does training, unless strategy=fedavg" * equal
+        ratio = sizes[large] // sizes[small]
         yield (
-            f"Site {large} has {sizes[large] // sizes[small]:,} times the examples of site {small}. "
+            f"Site {large} has {ratio:,} times the examples of site {small}. "
             f"The run's figures count every site alike{say}. The audit pools the examples"
         )
 

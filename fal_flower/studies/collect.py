@@ -15,7 +15,7 @@ from fal_flower.config.schema import Config
 from fal_flower.runs.checkpoint import WEIGHT_FILES
 from fal_flower.runs.manifest import AUDIT, MANIFEST, read_manifest
 from fal_flower.runs.tables import METRICS, metrics_table, read_metrics
-from fal_flower.studies.columns import AUDITED, COMPUTE
+from fal_flower.studies.columns import AUDITED, AUDITED_CLEAN, COMPUTE
 from fal_flower.studies.index import SUFFIX, Arm, Index, read_index
 from fal_flower.studies.spending import teraflops_by_round
 from fal_flower.support.errors import InputError
@@ -58,8 +58,8 @@ def read_audit(folder: Path) -> dict[str, Any] | None:
         )
         found = [audit[name] for name in ("weights_sha256", "split", "rho", "norm")]
         if own and found == [weights, "test", manifest.config.radius, manifest.config.norm]:
-            figure = float(audit["robust_accuracy"])
-            return {"level": "quick", "variant": "", **audit, "robust_accuracy": figure}
+            figures = {name: float(audit[name]) for name in ("clean_accuracy", "robust_accuracy")}
+            return {"level": "quick", "variant": "", **audit, **figures}
     return None
 
 
@@ -113,12 +113,14 @@ def _results(index: Index, root: Path) -> Results:
             ]
             audit = read_audit(folder)
             rows[-1][AUDITED] = audit and audit["robust_accuracy"]
+            rows[-1][AUDITED_CLEAN] = audit and audit["clean_accuracy"]
             if audit and (odd := audit["variant"] or "quick" * (audit["level"] == "quick")):
                 notes.append(f"{name} has a lesser audit ({odd}); audit it again before publishing")
             model = {"model": config.network_for(manifest.input.shape)}
             settings[arm.name] = settings_of(config) | model
     table = pd.DataFrame(rows)
     if rows:
-        kinds = {"round": int, "clients_evaluated": int, AUDITED: float, COMPUTE: float}
+        kinds = {"round": int, "clients_evaluated": int, COMPUTE: float}
+        kinds |= {AUDITED: float, AUDITED_CLEAN: float}
         table = table.astype(kinds)
     return Results(index, table, notes, settings)

@@ -2,12 +2,14 @@
 
 TRAIN, TEST, GAP = "train_robust_accuracy", "test_robust_accuracy", "robust_gap"
 CLEAN, AUDITED, COMPUTE = "test_clean_accuracy", "audited_robust_accuracy", "teraflops"
+AUDITED_CLEAN = "audited_clean_accuracy"  # an audit pools the examples, and the others do not
 
 HEADINGS = {
     "train_clean_accuracy": "Clean train",
     TRAIN: "Robust train",
     CLEAN: "Clean test",
     TEST: "Robust test",
+    AUDITED_CLEAN: "Audited clean",
     AUDITED: "Audited test",
     GAP: "Gap",
     "validation_clean_accuracy": "Clean validation",
