@@ -3,6 +3,7 @@
 import csv
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -44,7 +45,15 @@ def cli(*arguments, **options):
 def start(*arguments, **options):
     command = [*COMMAND, *map(str, arguments)]
     pipe = subprocess.PIPE
-    return subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, **options)
+    return subprocess.Popen(
+        command, stdout=pipe, stderr=pipe, text=True, preexec_fn=_heed_signals, **options
+    )
+
+
+def _heed_signals():
+    """Under `nohup`, or in the background of a script, a run would inherit deafness to these."""
+    for number in (signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)
 
 
 def rows(folder, name):

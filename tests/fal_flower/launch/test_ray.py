@@ -137,11 +137,7 @@ def test_a_plugin_that_exits_fails_the_run(tiny, key, engine):
 
 @pytest.mark.parametrize("engine", ["inline", pytest.param("ray", marks=pytest.mark.slow)])
 def test_a_closed_terminal_marks_the_run_interrupted(tiny, engine):
-    arguments = [*words(tiny), "rounds=9999", "out=out", "--engine", engine]
-    # Under `nohup` the run would inherit deafness to the signal, and rightly go on.
-    process = start(
-        "run", *arguments, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)
-    )
+    process = start("run", *words(tiny), "rounds=9999", "out=out", "--engine", engine)
     wait_for(lambda: log_has(Path("out"), "Round 1/"))
     process.send_signal(signal.SIGHUP)
     process.communicate()
