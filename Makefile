@@ -10,7 +10,7 @@ test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-slow: .venv/.dev
-	$(BIN)/pytest -m slow -n 2 --dist worksteal
+	$(BIN)/pytest -m slow
 
 check: .venv/.dev
 	$(BIN)/ruff check .
