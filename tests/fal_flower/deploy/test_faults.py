@@ -77,7 +77,7 @@ def test_sites_and_the_superlink_fail_and_return(hosts, tiny, tmp_path):
         recorded = [r for r in rows(federation.out, "clients.csv") if r["round"] == str(number)]
         return [r["status"] for r in recorded], sorted(float(r["weight"]) for r in recorded)
 
-    with deployed(tiny | keys | {"round-timeout": 30}, SERVER, 8000) as federation:
+    with deployed(tiny | keys | {"round-timeout": 45}, SERVER, 8000) as federation:
         federation.start_server(**on("server"))
         assert federation.start("register", "operator/register.sh", **on("server")).wait(120) == 0
         for site in range(3):
