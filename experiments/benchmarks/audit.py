@@ -22,7 +22,12 @@ _OURS: dict[str, dict[str, Any]] = {
     "TRADES": {"objective": "trades"},
     "CalFAT": {"objective": "calfat"},
 }
-_SMALL = {"image-size": 8, "model": "shallow-cnn", "smoothing": "ssa", "strategy": "vfal"}
+_SMALL: dict[str, Any] = {
+    "image-size": 8,
+    "model": "shallow-cnn",
+    "smoothing": "ssa",
+    "strategy": "vfal",
+}
 
 
 def compare(name: str, model: nn.Module, x: torch.Tensor, y: torch.Tensor, rho: float) -> None:
@@ -49,8 +54,8 @@ def ours(
 ) -> None:
     """Train `cifar10-small` at 8 x 8 by four methods, and audit each."""
     for name in arms or _OURS:
-        keys = _SMALL | _OURS[name] | {"dataset": dataset, "test-size": examples, "eval-every": 20}
-        run = fal_flower.run("cifar10-small", engine="inline", **keys)
+        keys: dict[str, Any] = {"dataset": dataset, "test-size": examples, "eval-every": 20}
+        run = fal_flower.run("cifar10-small", engine="inline", **_SMALL | _OURS[name] | keys)
         manifest = read_manifest(run.path)
         x, y = to_examples(gather(manifest, None, "test").examples, manifest)[:]
         compare(name, run.load_model(), x, y, manifest.config.radius)

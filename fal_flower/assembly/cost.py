@@ -28,7 +28,7 @@ def flops_per_example(config: Config, shape: Shape, classes: int) -> float:
         with torch.no_grad():
             state = recipe.correction.initial_state(named_trainable(model))
         trainer = Trainer(model, recipe, streams, batch.x, States(state, state))
-        with _Counter() as counter:
+        with _Counter() as counter:  # type: ignore[no-untyped-call]
             trainer.step(batch)
     return float(counter.total / len(batch.y))
 
