@@ -53,9 +53,7 @@ def deploy(
     for site in range(config.clients):
         console.print(f"  at site {site}:  {path(f'site-{site}/start.sh')} DATA_PATH")
     console.print(f"  here:  {path('operator/run.sh')}")
-    console.print(
-        f"\nWhoever can reach port {port} can run code at every site. Firewall it.", style="yellow"
-    )
+    console.print(f"\nKeep {path('operator/secret')} to yourself: it is what lets you start runs.")
 
 
 def _public_keys(entries: list[str]) -> dict[int, Path]:

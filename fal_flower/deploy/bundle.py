@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import re
+import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,10 @@ from fal_flower import __version__
 from fal_flower.assembly import plugins
 from fal_flower.config.schema import Config
 from fal_flower.deploy import credentials, scripts
+from fal_flower.deploy.gate import digest
+from fal_flower.deploy.operating import SECRET
+from fal_flower.deploy.server import OPERATOR
+from fal_flower.deploy.site.terms import CLIENT_APP, PLUGINS, TERMS, terms_text
 from fal_flower.support.errors import InputError
 from fal_flower.support.files import creating_folder
 
@@ -27,7 +32,7 @@ def write_federation(
 ) -> None:
     """A site in `public_keys` keeps its private key to itself. The others get a new pair."""
     address, tls = _address(host, port), credentials.make_tls(host)
-    keys = _node_keys(config.clients, public_keys)
+    keys, secret = _node_keys(config.clients, public_keys), secrets.token_hex()
     connection = {"address": address, "root-certificates": str(target / "operator" / "ca.crt")}
     settings = {"superlink": {"default": scripts.CONNECTION, scripts.CONNECTION: connection}}
     contents: dict[str, tuple[str | bytes, int]] = {
@@ -35,6 +40,9 @@ def write_federation(
         "server/server.pem": (tls.certificate, _PUBLIC),
         "server/server.key": (tls.key, _PRIVATE),
         "server/start.sh": (scripts.superlink(host, port), _SCRIPT),
+        f"server/{OPERATOR}": (digest(secret.encode()) + "\n", _PUBLIC),
+        f"operator/{SECRET}": (secret + "\n", _PRIVATE),
+        "operator/flwr.sh": (scripts.flwr(), _SCRIPT),
         "operator/ca.crt": (tls.authority, _PUBLIC),
         "operator/config.toml": (tomli_w.dumps(settings), _PUBLIC),
         "operator/register.sh": (scripts.register(config.clients), _SCRIPT),
@@ -44,7 +52,8 @@ def write_federation(
     for site, key in enumerate(keys):
         contents[f"operator/site-{site}.pub"] = key.public, _PUBLIC
         contents[f"site-{site}/ca.crt"] = tls.authority, _PUBLIC
-        contents[f"site-{site}/start.sh"] = scripts.supernode(site, address), _SCRIPT
+        contents[f"site-{site}/start.sh"] = scripts.supernode(site), _SCRIPT
+        contents[f"site-{site}/{TERMS}"] = terms_text(config, site, address), _PUBLIC
         if key.private:
             contents[f"site-{site}/key"] = key.private, _PRIVATE
     with creating_folder(target) as folder:
@@ -53,6 +62,8 @@ def write_federation(
             with os.fdopen(os.open(folder / name, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
                 file.write(content.encode() if isinstance(content, str) else content)
         plugins.copy_sources(config, folder / "operator" / "app")
+        for site in range(config.clients):
+            plugins.copy_sources(config, folder / f"site-{site}" / PLUGINS)
 
 
 def _node_keys(sites: int, public_keys: Mapping[int, Path]) -> list[credentials.NodeKey]:
@@ -90,7 +101,7 @@ def _app_project(config: Config) -> str:
         "publisher": "fal-flower",
         "components": {
             "serverapp": "fal_flower.federation.server_app:app",
-            "clientapp": "fal_flower.federation.client_app:app",
+            "clientapp": CLIENT_APP,
         },
         "config": config.flat(),
     }

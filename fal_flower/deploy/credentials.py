@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives.serialization import (
     NoEncryption,
     PrivateFormat,
     PublicFormat,
+    load_ssh_private_key,
     load_ssh_public_key,
 )
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -22,6 +23,10 @@ from fal_flower.support.errors import InputError
 
 VALID_DAYS = 825
 
+_UNUSED = (
+    *("content_commitment", "key_encipherment", "data_encipherment", "key_agreement"),
+    *("encipher_only", "decipher_only"),
+)
 _MAKE_KEY = "make one with: ssh-keygen -t ecdsa -b 384 -N '' -f key"
 
 
@@ -56,7 +61,12 @@ def make_tls(host: str) -> Tls:
             not_valid_before=now - timedelta(days=1),  # for sites whose clocks run behind
             not_valid_after=now + timedelta(days=VALID_DAYS - 1),
         )
-        usage = x509.KeyUsage(True, False, False, False, False, signs, signs, False, False)
+        usage = x509.KeyUsage(
+            digital_signature=True,
+            key_cert_sign=signs,
+            crl_sign=signs,
+            **dict.fromkeys(_UNUSED, False),
+        )
         for critical in (x509.BasicConstraints(signs, 0 if signs else None), usage):
             builder = builder.add_extension(critical, critical=True)
         for extension in (
@@ -93,6 +103,16 @@ def read_public_key(path: Path) -> NodeKey:
     if not isinstance(key, ec.EllipticCurvePublicKey):
         raise InputError(f"{path} is not an ECDSA key, which Flower needs; {_MAKE_KEY}")
     return NodeKey(_openssh(key), None)
+
+
+def read_private_key(path: Path) -> ec.EllipticCurvePrivateKey:
+    try:
+        key = load_ssh_private_key(path.read_bytes(), None)
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        key = None
+    if not isinstance(key, ec.EllipticCurvePrivateKey):
+        raise InputError(f"{path} is not an ECDSA private key with no passphrase; {_MAKE_KEY}")
+    return key
 
 
 def _openssh(key: ec.EllipticCurvePublicKey) -> bytes:

@@ -1,4 +1,4 @@
-"""The ClientApp. It imports torch only to train or evaluate, as each message starts a process."""
+"""The ClientApp. It imports torch late, since a stock SuperNode starts a process a message."""
 
 import logging
 import traceback
@@ -15,6 +15,7 @@ from fal_flower.data.facts import SiteFacts
 from fal_flower.data.labelled import Splits
 from fal_flower.data.shards import cached_shards, site_shard
 from fal_flower.federation.messages import FROZEN, TRIAL, Code, describing
+from fal_flower.federation.packing import STAMP, packed, unpacked
 from fal_flower.support import internals
 from fal_flower.support.errors import InputError, RunError
 from fal_flower.support.wording import counted
@@ -22,23 +23,31 @@ from fal_flower.support.wording import counted
 LoadShard: TypeAlias = Callable[[Config, UserConfig], Splits]
 
 
-def make_client_app(load_shard: LoadShard) -> ClientApp:
-    def handle(message: Message, context: Context) -> Message:
-        node, config = context.node_config, Config()
-        try:
-            config, client = validate(context.run_config), _client_number(node)
-            shard = load_shard(config, node)
-            if message.metadata.message_type == MessageType.QUERY:
-                return Message(describing(_facts(shard, client, node)), reply_to=message)
-            from fal_flower.federation.work import trial, work
+def make_client_app(shard_of: LoadShard) -> ClientApp:
+    def answer(message: Message, context: Context, config: Config) -> Message:
+        node, kind = context.node_config, message.metadata.message_type
+        client, shard = _client_number(node), shard_of(config, node)
+        if kind == MessageType.QUERY:
+            return Message(describing(_facts(shard, client, node)), reply_to=message)
+        from fal_flower.federation.work import trial, work
 
-            if message.metadata.message_type == TRIAL:
-                return trial(message, config, shard)
-            if FROZEN in message.content:
-                context.state[FROZEN] = message.content[FROZEN]
-            return work(message, config, shard, client, context.state.array_records.get(FROZEN))
+        if kind == TRIAL:
+            return trial(message, config, shard)
+        if FROZEN in message.content:
+            context.state[FROZEN] = message.content[FROZEN]
+        return work(message, config, shard, client, context.state.array_records.get(FROZEN))
+
+    def handle(message: Message, context: Context) -> Message:
+        config = Config()
+        try:
+            if linked := STAMP in message.content:
+                message.content = unpacked(message.content)
+            reply = answer(message, context, config := validate(context.run_config))
+            if linked and reply.has_content():
+                reply.content = packed(reply.content)
         except (Exception, SystemExit) as error:  # Flower's own reply would lose the type and site
-            return Message(_report(error, config, node), reply_to=message)
+            return Message(_report(error, config, context.node_config), reply_to=message)
+        return reply
 
     app = ClientApp()
     for register in (app.query, app.train, app.evaluate):
@@ -47,7 +56,7 @@ def make_client_app(load_shard: LoadShard) -> ClientApp:
     return app
 
 
-def _load_shard(config: Config, node: UserConfig) -> Splits:
+def load_shard(config: Config, node: UserConfig) -> Splits:
     if not _holds_a_partition(node):
         if not node.get("data-path"):
             raise InputError("""its node config has no data-path; add data-path="/path/to/data" """)
@@ -100,4 +109,4 @@ def _report(error: BaseException, config: Config, node: UserConfig) -> Error:
 if internals.in_flower_simulation():
     internals.keep_ray_on_loopback()
 
-app = make_client_app(_load_shard)
+app = make_client_app(load_shard)

@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Iterable, Iterator
+from typing import Protocol
 
 from flwr.app import ArrayRecord, Error, Message, MessageType, Metadata, RecordDict
-from flwr.serverapp import Grid
 from pydantic import ValidationError
 
 from fal_flower.config.schema import Config
@@ -21,6 +21,16 @@ _NO_LIMIT = 1e9  # seconds; without a time to live, Flower drops a message after
 _REMIND_EVERY = 30
 
 
+class Nodes(Protocol):
+    """What is needed of a Flower `Grid`."""
+
+    def get_node_ids(self) -> Iterable[int]: ...
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]: ...
+
+
 class Roster:
     """`known` is the data of a run that is being resumed.
 
@@ -29,7 +39,7 @@ class Roster:
 
     def __init__(
         self,
-        grid: Grid,
+        grid: Nodes,
         config: Config,
         emit: Emit,
         known: DataFacts | None,

@@ -18,9 +18,10 @@ from fal_flower.config.schema import Config
 from fal_flower.data import facts
 from fal_flower.data.summary import summary
 from fal_flower.federation.figures import drawing
+from fal_flower.federation.link import Link
 from fal_flower.federation.opening import first_model
 from fal_flower.federation.records import findings
-from fal_flower.federation.roster import Roster
+from fal_flower.federation.roster import Nodes, Roster
 from fal_flower.federation.rounds import Rounds
 from fal_flower.runs.checkpoint import CHECKPOINT
 from fal_flower.runs.folder import open_folder
@@ -49,12 +50,13 @@ def make_server_app(emit: Emit, *, simulated: bool | None = None) -> ServerApp:
             # Flower passes every key, so the user's own are those that differ from the defaults.
             for warning in idle_warnings(changed_keys(config), config):
                 emit(Event("warning", warning))
-        _serve(grid, config, folder, emit, simulated=in_simulation)
+        nodes: Nodes = Link(grid) if simulated is None and not in_simulation else grid
+        _serve(nodes, config, folder, emit, simulated=in_simulation)
 
     return app
 
 
-def _serve(grid: Grid, config: Config, path: Path, show: Emit, *, simulated: bool) -> None:
+def _serve(grid: Nodes, config: Config, path: Path, show: Emit, *, simulated: bool) -> None:
     listeners: list[Callable[[Event], None]] = [show]
 
     def emit(event: Event) -> None:

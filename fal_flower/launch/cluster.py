@@ -1,9 +1,10 @@
 """Starting Ray on this machine, or joining a cluster."""
 
+import math
 import os
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fal_flower.assembly import plugins
@@ -20,16 +21,8 @@ def start_here(workers: int, scratch: Path) -> None:
     internals.keep_ray_on_loopback()
     import ray
 
-    ray.init(
-        address="local",
-        num_cpus=workers,
-        include_dashboard=False,
-        _temp_dir=str(scratch),
-        _system_config={
-            "preload_python_modules": ["torch", "flwr.client"],
-            "free_objects_period_milliseconds": 0,  # or a second's worth of models stays in memory
-        },
-    )
+    options = internals.local_ray_options(scratch)
+    ray.init(address="local", num_cpus=workers, include_dashboard=False, **options)
 
 
 def join(address: str, configs: Sequence[Config], scratch: Path) -> None:
@@ -52,11 +45,31 @@ def allocate_on_cluster(config: Config, placement: Placement) -> Allocation:
     import ray
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    slots = sum(int(node.get("CPU", 0)) // config.threads for node in nodes)
-    gpus = sum(int(node.get("GPU", 0)) for node in nodes)
-    allocation = placement.allocate(config, slots * config.threads, gpus)
-    if allocation.workers > slots:
-        raise _no_room(slots, allocation, config)
+    return allocate_on(nodes, config, placement)
+
+
+def allocate_on(
+    nodes: Sequence[Mapping[str, float]], config: Config, placement: Placement
+) -> Allocation:
+    """A worker needs its cores and its share of a GPU on one node."""
+    slots = [int(node.get("CPU", 0)) // config.threads for node in nodes]
+    cards = [int(node.get("GPU", 0)) * (n > 0) for node, n in zip(nodes, slots, strict=True)]
+    on_gpus = config.device == "cuda" or placement.gpu_share
+    if on_gpus and not any(cards) and any(node.get("GPU") for node in nodes):
+        raise InputError(
+            f"no node of the cluster has both a GPU and threads={config.threads} CPUs, which a "
+            f"worker needs; start the GPU nodes with --num-cpus, or lower threads"
+        )
+    if any(cards) and config.device != "cpu":
+        slots = [count * bool(own) for count, own in zip(slots, cards, strict=True)]
+    allocation = placement.allocate(config, sum(slots) * config.threads, sum(cards))
+    if allocation.gpu_share:
+        each = math.floor(1 / allocation.gpu_share + 1e-9)
+        slots = [min(count, each * own) for count, own in zip(slots, cards, strict=True)]
+    if allocation.workers > sum(slots):
+        if placement.workers or not sum(slots):
+            raise _no_room(sum(slots), allocation, config)
+        return allocation._replace(workers=sum(slots))
     return allocation
 
 

@@ -1,4 +1,3 @@
-import shutil
 import stat
 import tomllib
 from pathlib import Path
@@ -14,7 +13,7 @@ from fal_flower.deploy.bundle import write_federation
 from fal_flower.deploy.credentials import make_node_key
 from fal_flower.support.errors import InputError
 from tests.fal_flower.deploy.federation import deployed
-from tests.helpers import STATEFUL, free_port, outcome
+from tests.helpers import ROOT, STATEFUL, free_port, outcome
 
 PLUGIN = """
 def by_number():
@@ -30,21 +29,33 @@ def write(host="fl.example.org", public_keys=None, **keys):
 
 @pytest.mark.slow
 def test_three_real_supernodes_give_the_bytes_of_the_simulation(train, tiny):
-    keys = {"rounds": 2, "train-size": 100, "image-size": 9} | STATEFUL
+    keys = {"rounds": 2, "train-size": 100, "image-size": 9, "freeze": "1"} | STATEFUL
     with deployed(tiny | keys, "127.0.0.1", free_port()) as federation:
-        shutil.copytree("federation/site-0", "federation/stranger")
-        Path("federation/stranger/key").write_bytes(make_node_key().private)
         federation.start_server()
-        assert federation.start("register", "operator/register.sh").wait(120) == 0
-        stranger = federation.start(
-            "stranger", "stranger/start.sh", "sites/site-0.npz", PORT=str(free_port())
-        )
+        federation.register()
         for site in range(3):
-            federation.start_site(site, PORT=str(free_port()))
-        federation.start("run", "operator/run.sh").wait(400)
+            federation.start_site(site)
+        assert federation.run().wait(400) == 0
         assert "Round 2/2" in federation.said("run")
-        assert stranger.wait(60) != 0
-        assert "Failed to activate SuperNode" in federation.said("stranger")
+        lines = federation.said("site-0").splitlines()[1:]
+    assert outcome(federation.out) == outcome(train(**keys))
+    assert [line.split(", ")[1].partition(":")[0] for line in lines] == [
+        *("query", "query.trial", "train", "train", "evaluate")
+    ]
+    assert "sent arrays and state (" in lines[2]
+
+
+@pytest.mark.slow
+def test_the_scripts_of_release_0_1_0_still_run(train, tiny):
+    keys, port = {"clients": 1, "rounds": 1}, free_port()
+    with deployed(tiny | keys, "127.0.0.1", port) as federation:
+        for script in (ROOT / "tests/release/federation").rglob("*.sh"):
+            target = Path("federation", script.parent.name, script.name)
+            target.write_text(script.read_text().replace("8000", str(port)))
+        federation.start_server()
+        federation.register()
+        federation.start_site(0, PORT=str(free_port()))
+        federation.run().wait(400)
     assert outcome(federation.out) == outcome(train(**keys))
 
 
@@ -53,7 +64,10 @@ def test_private_files_are_private_and_a_site_may_keep_its_own_key():
     target = write(public_keys={1: Path("mine.pub")})
     secrets = [p for p in target.rglob("*") if p.is_file() and b"PRIVATE KEY" in p.read_bytes()]
     assert {str(p.relative_to(target)) for p in secrets} == {"server/server.key", "site-0/key"}
-    assert {stat.S_IMODE(path.stat().st_mode) for path in secrets} == {0o600}
+    secret = target / "operator/secret"
+    assert {stat.S_IMODE(path.stat().st_mode) for path in [*secrets, secret]} == {0o600}
+    text = secret.read_bytes().strip()
+    assert [p for p in target.rglob("*") if p.is_file() and text in p.read_bytes()] == [secret]
     assert (target / "operator/site-1.pub").read_bytes()[:-1] in Path("mine.pub").read_bytes()
     with pytest.raises(InputError, match="already exists"):
         write()
@@ -74,6 +88,7 @@ def test_the_app_holds_the_config_and_the_plugin_sources(monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
     app = write(strategy="my_rules:by_number") / "operator/app"
     assert (app / "my_rules.py").read_text() == PLUGIN
+    assert Path("bundle/site-1/plug-ins/my_rules.py").read_text() == PLUGIN
     declared = tomllib.loads((app / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
     assert validate(declared) == load(None, {"clients": 2, "strategy": "my_rules:by_number"})
 

@@ -33,7 +33,9 @@ class Sites:
     def run(self, **keys):
         config = load(None, self.keys | {"out": self.out, "wait-timeout": 0.01} | keys)
         self.config = config.flat()
-        make_server_app(self.listen)(self, Context(1, 0, {}, RecordDict(), self.config))
+        make_server_app(self.listen, simulated=False)(
+            self, Context(1, 0, {}, RecordDict(), self.config)
+        )
         return rows(self.out, "clients.csv")
 
     def listen(self, event):
@@ -212,5 +214,7 @@ def test_a_site_that_restarts_is_sent_the_frozen_weights_again(sites):
 def test_a_deployed_run_is_not_named_after_the_digits(sites, monkeypatch):
     monkeypatch.setenv("FLWR_HOME", str(Path.cwd()))
     sites.config = load(None, sites.keys | {"dataset": "digits", "rounds": 1}).flat()
-    make_server_app(sites.listen)(sites, Context(1, 0, {}, RecordDict(), sites.config))
+    make_server_app(sites.listen, simulated=False)(
+        sites, Context(1, 0, {}, RecordDict(), sites.config)
+    )
     assert [path.name.partition("-")[0] for path in Path("runs").iterdir()] == ["federation"]

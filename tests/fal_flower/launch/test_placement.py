@@ -5,6 +5,8 @@ import torch
 
 import fal_flower
 from fal_flower.config.parse import load
+from fal_flower.config.schema import Config
+from fal_flower.launch.cluster import allocate_on
 from fal_flower.launch.placement import Placement
 from fal_flower.support.errors import InputError
 from tests.helpers import outcome, rows
@@ -68,3 +70,21 @@ def test_gpu_memory_is_flat_over_rounds(train):
         train(device="cuda", rounds=rounds)
         peaks.append(torch.cuda.max_memory_allocated())
     assert 0 < peaks[1] <= 1.1 * peaks[0]
+
+
+def test_a_worker_needs_its_cores_and_its_gpu_on_one_node():
+    apart, mixed = [{"CPU": 8}, {"GPU": 1}], [{"CPU": 8}, {"CPU": 2, "GPU": 1}]
+    with pytest.raises(InputError, match="no node of the cluster has both"):
+        allocate_on(apart, Config(device="cuda"), Placement())
+    assert allocate_on(apart, Config(), Placement()) == (8, 0)
+    assert allocate_on(mixed, Config(), Placement()) == (2, 0.5)
+    with pytest.raises(InputError, match="has room for 2 workers"):
+        allocate_on(mixed, Config(), Placement(workers=3))
+
+
+def test_the_default_workers_are_the_cores_that_were_granted(monkeypatch):
+    monkeypatch.setattr("joblib.cpu_count", lambda: 6)  # which knows of a container's quota
+    monkeypatch.delenv("SLURM_CPUS_PER_TASK", raising=False)
+    assert Placement().allocate_here(Config(device="cpu")).workers == 6
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "3")
+    assert Placement().allocate_here(Config(device="cpu")).workers == 3

@@ -1,10 +1,15 @@
-"""Every use of a private API of Flower or Ray. Flower 1.42 pins the Ray that this is for."""
+"""Every use of a private API of Flower or Ray is in this package.
+
+This module has what simulations need, `fleet` a site's end of a deployment, `superlink` the
+server's, and `cli` the operator's.
+"""
 
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from flwr.app import Message
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
@@ -48,6 +53,14 @@ def is_simulation(grid: Grid) -> bool:
 
 def in_flower_simulation() -> bool:
     return bool(sys.argv) and Path(sys.argv[0]).name == "flwr-simulation"
+
+
+def local_ray_options(scratch: Path) -> dict[str, Any]:
+    settings = {
+        "preload_python_modules": ["torch", "flwr.client"],
+        "free_objects_period_milliseconds": 0,  # or a second's worth of models stays in memory
+    }
+    return {"_temp_dir": str(scratch), "_system_config": settings}
 
 
 def keep_ray_on_loopback() -> None:

@@ -1,0 +1,1 @@
+"""A site's program, which `site-N/start.sh` runs in its folder."""

@@ -1,0 +1,85 @@
+"""Take messages from the SuperLink, one at a time, and answer those that the terms allow."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any, NoReturn
+
+import httpx
+from flwr.app import Error, Message, MessageType, UserConfig
+
+from fal_flower.deploy.site.journal import asked, left, log
+from fal_flower.deploy.site.presence import patiently
+from fal_flower.deploy.site.terms import Terms, declared_keys
+from fal_flower.deploy.site.worker import Worker
+from fal_flower.federation.messages import TRIAL, Code
+from fal_flower.federation.packing import check_stamp
+from fal_flower.support.errors import InputError
+from fal_flower.support.internals.fleet import Envelope, Fleet
+
+_KINDS = (MessageType.QUERY, TRIAL, MessageType.TRAIN, MessageType.EVALUATE)
+_SOONEST, _LATEST = 0.25, 3.0  # seconds between polls, which grow while nothing comes
+
+
+class Node:
+    def __init__(self, fleet: Fleet, terms: Terms, worker: Worker) -> None:
+        self._fleet, self._terms, self._worker = fleet, terms, worker
+        self._keys = lru_cache(maxsize=4)(self._admit)
+
+    def serve(self) -> NoReturn:
+        last = time.monotonic()
+        while True:
+            if envelope := patiently(self._fleet.poll):
+                self.handle(envelope)
+                last = time.monotonic()
+            else:
+                time.sleep(min(_LATEST, max(_SOONEST, (time.monotonic() - last) / 10)))
+
+    def handle(self, envelope: Envelope) -> None:
+        message, began = envelope.head, time.monotonic()
+        about = message.metadata
+        deadline = began + min(about.ttl, about.created_at + about.ttl - time.time())
+
+        def retrying(call: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda *arguments: patiently(partial(call, *arguments), deadline)
+
+        try:
+            try:
+                keys = retrying(self._keys)(about.run_id)
+                if about.message_type not in _KINDS:
+                    raise InputError(f"it answers no message of type {about.message_type}")
+                message = retrying(self._fleet.open)(envelope)
+                check_stamp(message.content)
+                reply = self._work(message, keys, deadline)
+            except InputError as error:
+                reply = self._failure(message, Code.BAD_INPUT, str(error))
+            if reply is None:
+                log(f"{asked(message)}: dropped, since it expired or its run ended; nothing left")
+                return
+            log(f"{asked(message)}: after {time.monotonic() - began:.1f} s, {left(reply)}")
+            self._fleet.send(reply, time.monotonic() - began, retrying)
+        except Exception as error:  # Flower's transfers have error types of their own
+            log(f"{asked(message)}: the exchange broke off: {error!r}")
+
+    def _admit(self, run_id: int) -> UserConfig:
+        bundle, overrides = self._fleet.run(run_id)
+        return self._terms.admit(declared_keys(bundle) | overrides).flat()
+
+    def _work(self, message: Message, keys: UserConfig, deadline: float) -> Message | None:
+        try:
+            self._worker.ask(message, keys)
+            while (remaining := deadline - time.monotonic()) > 0:
+                if reply := self._worker.reply(min(remaining, _LATEST)):
+                    return reply
+                with suppress(httpx.HTTPError):
+                    if not self._fleet.is_running(message.metadata.run_id):
+                        break
+        except (EOFError, OSError):
+            code = self._worker.replace()
+            return self._failure(message, Code.FAILED, f"its worker died, with code {code}")
+        self._worker.replace()
+        return None
+
+    def _failure(self, message: Message, code: Code, reason: str) -> Message:
+        return Message(Error(code, f"site {self._terms.site}: {reason}"), reply_to=message)

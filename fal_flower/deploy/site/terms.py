@@ -1,0 +1,85 @@
+"""`site.toml`: where a site connects, and what it lets a run do."""
+
+import io
+import tomllib
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
+
+from fal_flower.assembly import plugins
+from fal_flower.config.parse import canonical, read_toml, validate
+from fal_flower.config.schema import Config
+from fal_flower.config.values import PLUGIN_KEYS
+from fal_flower.support.errors import InputError
+
+TERMS, PLUGINS = "site.toml", "plug-ins"
+CLIENT_APP = "fal_flower.federation.client_app:app"
+
+_MOST_BYTES = 2**20
+# With these a server could make a plug-in read a path, or a site name the values of any column.
+_PINNED = ("plugin-options", "label-column", "site-column", "drop-columns", "category-columns")
+_HEADING = """\
+# A run may name only the plug-ins under [allowed], and must match the other keys there.
+# The plug-ins' sources are in plug-ins/, unless they are installed. Read them before you start.
+"""
+
+
+class Terms(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    site: NonNegativeInt
+    superlink: str
+    allowed: dict[str, Any] = {}
+
+    def admit(self, keys: Mapping[str, Any]) -> Config:
+        """Return a run's config, or say what in it is not allowed. Nothing is imported."""
+        config = validate(keys)
+        for key, reference in plugins.references(config).items():
+            if reference not in self._listed(key):
+                raise InputError(f"{key}={reference} is not a plug-in that its {TERMS} lists")
+        wanted, found = self._pinned().flat(), config.flat()
+        if odd := [key for key in _PINNED if found[key] != wanted[key]]:
+            raise InputError(f"{odd[0]}={found[odd[0]]} is not the value that its {TERMS} allows")
+        return config
+
+    def _listed(self, key: str) -> list[str]:
+        value = self.allowed.get(key, [])
+        return value if isinstance(value, list) else [value]
+
+    def _pinned(self) -> Config:
+        return validate({key: self.allowed[key] for key in _PINNED if key in self.allowed})
+
+
+def terms_text(config: Config, site: int, address: str) -> str:
+    listed = {key: [reference] for key, reference in plugins.references(config).items()}
+    allowed = listed | {key: config.flat()[key] for key in _PINNED}
+    return _HEADING + tomli_w.dumps({"site": site, "superlink": address, "allowed": allowed})
+
+
+def read_terms(path: Path) -> Terms:
+    try:
+        terms = Terms.model_validate(read_toml(path))
+    except ValidationError as error:
+        detail = error.errors()[0]
+        raise InputError(f"{path}: {detail['loc'][0]}: {detail['msg']}") from None
+    terms.allowed = canonical(terms.allowed)
+    if odd := [key for key in terms.allowed if key not in (*PLUGIN_KEYS, *_PINNED)]:
+        raise InputError(f"{path}: [allowed] takes plug-ins and {', '.join(_PINNED)}, not {odd[0]}")
+    terms._pinned()
+    return terms
+
+
+def declared_keys(bundle: bytes) -> dict[str, Any]:
+    """Read the config of a run's bundle, in memory. Nothing else in it is looked at."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(bundle)) as archive, archive.open("pyproject.toml") as file:
+            app = tomllib.loads(file.read(_MOST_BYTES).decode())["tool"]["flwr"]["app"]
+        if app["components"]["clientapp"] == CLIENT_APP:
+            return dict(app["config"])
+    except (zipfile.BadZipFile, KeyError, TypeError, ValueError):
+        pass
+    raise InputError("the run's app is not fal-flower's, and it runs no other")

@@ -1,0 +1,130 @@
+"""A site's connection to a SuperLink's Fleet API."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import httpx
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
+from flwr.app import Message, UserConfig
+from flwr.app.message import remove_content_from_message
+from flwr.common import serde
+from flwr.common.constant import (
+    HEARTBEAT_DEFAULT_INTERVAL,
+    SYSTEM_TIME_TOLERANCE,
+    TIMESTAMP_TOLERANCE,
+)
+from flwr.proto import fleet_pb2
+from flwr.proto.fab_pb2 import GetFabRequest
+from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
+from flwr.proto.node_pb2 import Node
+from flwr.proto.run_pb2 import GetRunRequest
+from flwr.supercore.inflatable import inflatable_object as objects
+from flwr.supercore.inflatable import inflatable_protobuf_utils as calls
+from flwr.supercore.inflatable import inflatable_utils as transfer
+from flwr.supercore.interceptors.http.runtime_version import RuntimeVersionHttpInterceptor
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+from flwr.supernode.fleet_http_client import FleetHttpClient
+from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
+
+from fal_flower.support.internals import set_message_id
+
+HEARTBEAT_SECONDS = HEARTBEAT_DEFAULT_INTERVAL / 3
+MOST_FAST, MOST_SLOW = SYSTEM_TIME_TOLERANCE, SYSTEM_TIME_TOLERANCE + TIMESTAMP_TOLERANCE
+"""How many seconds a site's clock may be off."""
+
+
+class Envelope(NamedTuple):
+    """A message whose content is still at the SuperLink."""
+
+    head: Message
+    tree: Any
+
+
+class Fleet:
+    """Each method raises httpx's errors."""
+
+    def __init__(self, address: str, authority: Path, key: EllipticCurvePrivateKey) -> None:
+        interceptors: list[Any] = [
+            RuntimeVersionHttpInterceptor(component_name="SuperNode"),
+            NodeAuthHttpInterceptor(key, key.public_key()),
+        ]
+        self._client = FleetHttpClient.from_server_address(
+            address, False, authority.read_bytes(), interceptors
+        )
+        self._public_key, self._node = public_key_to_bytes(key.public_key()), Node()
+
+    def activate(self) -> int:
+        request = fleet_pb2.ActivateNodeRequest(
+            public_key=self._public_key, heartbeat_interval=HEARTBEAT_DEFAULT_INTERVAL
+        )
+        self._node = Node(node_id=self._client.ActivateNode(request).node_id)
+        return self._node.node_id
+
+    def deactivate(self, node_id: int) -> None:
+        self._client.DeactivateNode(fleet_pb2.DeactivateNodeRequest(node_id=node_id))
+
+    def beat(self) -> None:
+        self._client.SendNodeHeartbeat(
+            SendNodeHeartbeatRequest(node=self._node, heartbeat_interval=HEARTBEAT_DEFAULT_INTERVAL)
+        )
+
+    def poll(self) -> Envelope | None:
+        found = self._client.PullMessages(fleet_pb2.PullMessagesRequest(node=self._node))
+        if not found.messages_list:
+            return None
+        head = serde.message_from_proto(found.messages_list[0])
+        return Envelope(head, found.message_object_trees[0])
+
+    def is_running(self, run_id: int) -> bool:
+        try:
+            self._client.GetRun(GetRunRequest(node=self._node, run_id=run_id))
+        except httpx.HTTPStatusError as error:
+            if error.response.status_code in (httpx.codes.FORBIDDEN, httpx.codes.NOT_FOUND):
+                return False
+            raise
+        return True
+
+    def run(self, run_id: int) -> tuple[bytes, UserConfig]:
+        """Return a run's bundle, unopened, and the keys that were laid over its config."""
+        request = GetRunRequest(node=self._node, run_id=run_id)
+        run = serde.run_from_proto(self._client.GetRun(request).run)
+        bundle = GetFabRequest(node=self._node, hash_str=run.fab_hash, run_id=run_id)
+        return self._client.GetFab(bundle).fab.content, run.override_config
+
+    def open(self, envelope: Envelope) -> Message:
+        place = self._node, envelope.head.metadata.run_id
+        message: Message = transfer.pull_and_inflate_object_from_tree(
+            envelope.tree,
+            calls.make_pull_object_fn_protobuf(self._client.PullObject, *place),
+            calls.make_confirm_message_received_fn_protobuf(
+                self._client.ConfirmMessageReceived, *place
+            ),
+            return_type=Message,
+        )
+        set_message_id(message, envelope.tree.object_id)
+        return message
+
+    def send(self, reply: Message, seconds: float, retrying: Callable[[Any], Any]) -> None:
+        """`retrying` wraps each request, since the SuperLink takes a reply only once."""
+        set_message_id(reply, reply.object_id)
+        with objects.no_object_id_recompute():
+            head = remove_content_from_message(reply) if reply.has_content() else reply
+            request = fleet_pb2.PushMessagesRequest(
+                node=self._node,
+                messages_list=[serde.message_to_proto(head)],
+                message_object_trees=[objects.get_object_tree(reply)],
+                clientapp_runtime_list=[seconds],
+            )
+            wanted = retrying(self._client.PushMessages)(request)
+            push = calls.make_push_object_fn_protobuf(
+                retrying(self._client.PushObject),
+                self._node,
+                reply.metadata.run_id,
+                wanted.session_id,
+            )
+            transfer.push_objects(
+                objects.get_all_nested_objects(reply),
+                push,
+                object_ids_to_push=set(wanted.objects_to_push),
+            )

@@ -1,0 +1,11 @@
+#!/bin/sh
+# Start site 0's SuperNode. Usage: start.sh DATA_PATH
+set -eu
+data=$(realpath "${1:?give the path of the data of this site}")
+[ -e "$data" ] || { echo "There is no data at $data" >&2; exit 2; }
+cd "$(dirname "$0")"
+export FLWR_HOME="$PWD" FLWR_TELEMETRY_ENABLED=0 FLWR_DISABLE_UPDATE_CHECK=1
+[ -f key ] || { echo "Copy this site's private key to $PWD/key" >&2; exit 2; }
+exec flower-supernode --superlink '127.0.0.1:8000' --root-certificates ca.crt \
+  --auth-supernode-private-key key --host 127.0.0.1 --port "${PORT:-9094}" \
+  --node-config "partition-id=0 data-path=\"$data\""
