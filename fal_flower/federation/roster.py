@@ -12,7 +12,7 @@ from fal_flower.data.facts import DataFacts, SiteFacts
 from fal_flower.federation.messages import FROZEN, Code, read_description, site_record
 from fal_flower.support.errors import InputError, RunError
 from fal_flower.support.events import Emit, Event
-from fal_flower.support.internals import EXPIRED
+from fal_flower.support.internals import EXPIRED, NODE_GONE
 from fal_flower.support.wording import listed
 from strategies.replies import metrics_of
 from strategies.sampling import quorum_count
@@ -216,4 +216,6 @@ _LATE = Error(Code.TIMEOUT, "it did not reply in time")
 def _as_ours(error: Error, node: int) -> Error:
     if error.code in (Code.FORGOTTEN, Code.BAD_INPUT, Code.FAILED):
         return error
+    if error.code == NODE_GONE:
+        return Error(Code.TIMEOUT, "it went offline before it replied")
     return _LATE if error.code in EXPIRED else Error(Code.FAILED, f"node {node}: {error.reason}")

@@ -21,6 +21,7 @@ from flwr.supercore.utils import get_flwr_home
 __all__ = ["Run"]
 
 EXPIRED = (ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE)
+NODE_GONE = ErrorCode.NODE_UNAVAILABLE
 RUN_ID = 1
 FIRST_NODE_ID = SUPERLINK_NODE_ID + 1
 

@@ -12,7 +12,7 @@ from fal_flower.config.parse import load
 from fal_flower.federation import client_app
 from fal_flower.federation.server_app import make_server_app
 from fal_flower.support.errors import InputError, RunError
-from fal_flower.support.internals import set_message_id
+from fal_flower.support.internals import NODE_GONE, set_message_id
 from tests.helpers import STATEFUL, outcome, rows
 
 pytestmark = pytest.mark.usefixtures("messages")
@@ -218,3 +218,10 @@ def test_a_deployed_run_is_not_named_after_the_digits(sites, monkeypatch):
         sites, Context(1, 0, {}, RecordDict(), sites.config)
     )
     assert [path.name.partition("-")[0] for path in Path("runs").iterdir()] == ["federation"]
+
+
+def test_a_site_that_has_just_died_does_not_stop_a_resumption(sites):
+    sites.run(rounds=1)
+    sites.round = 0
+    sites.faults = {(2, n): lambda _, m: Message(Error(NODE_GONE, ""), reply_to=m) for n in (0, 2)}
+    assert [row["status"] for row in sites.run(rounds=2)[3:]] == ["ok", "ok", "absent"]
