@@ -47,6 +47,7 @@ def serve(host: str, port: int) -> None:
         ws="none",
         proxy_headers=False,
         access_log=False,
+        timeout_graceful_shutdown=3,  # a streamed log would keep it waiting
         ssl_certfile=tls["certfile"],
         ssl_keyfile=tls["keyfile"],
     )

@@ -28,6 +28,8 @@ def left(reply: Message) -> str:
     records: dict[str, Any] = {**content.config_records, **content.metric_records}
     arrays = records.pop(STAMP)["records"]
     parts = [f"{key} ({', '.join(record)})" for key, record in records.items()]
+    if "description" in records.get("site", ()):
+        parts = [f"this description of its data: {records['site']['description']}"]
     if arrays:
         size = sum(record.count_bytes() for record in content.array_records.values())
         parts.insert(0, f"{' and '.join(map(str, arrays))} ({size:,} bytes)")

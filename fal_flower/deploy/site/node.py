@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import httpx
 from flwr.app import Error, Message, MessageType, UserConfig
 
+from fal_flower.config.identity import changed_keys
 from fal_flower.deploy.site.journal import asked, left, log
 from fal_flower.deploy.site.presence import patiently
 from fal_flower.deploy.site.terms import Terms, declared_keys
@@ -64,7 +65,10 @@ class Node:
 
     def _admit(self, run_id: int) -> UserConfig:
         bundle, overrides = self._fleet.run(run_id)
-        return self._terms.admit(declared_keys(bundle) | overrides).flat()
+        config = self._terms.admit(declared_keys(bundle) | overrides)
+        chosen = " ".join(f"{key}={value}" for key, value in changed_keys(config).items())
+        log(f"Run {run_id} is allowed, with rounds={config.rounds} {chosen}")
+        return config.flat()
 
     def _work(self, message: Message, keys: UserConfig, deadline: float) -> Message | None:
         try:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from http import HTTPStatus
 from importlib import import_module
 from typing import Any
 from unittest.mock import patch
@@ -16,12 +17,17 @@ _PATIENCE = 15  # seconds, from the end of a run's log to its final status
 
 
 def flwr(arguments: list[str], headers: dict[str, str], failed: Callable[[str], object]) -> None:
-    """`failed` is told why, if a run whose log was streamed has not completed."""
+    """`failed` is told why, if the gate refuses or a streamed run has not completed."""
     intercept = CliClientHttpInterceptor.intercept
 
     def with_headers(self: Any, context: Any, call_next: Any) -> Any:
         context.request.headers.update(headers)
-        return intercept(self, context, call_next)
+        response = intercept(self, context, call_next)
+        if response.status_code == HTTPStatus.NOT_FOUND and "content-type" not in response.headers:
+            failed(
+                "Error: the server does not accept this secret; are both folders from one deploy?"
+            )
+        return response
 
     def stream(run_id: int, client: Any) -> None:
         start_stream(run_id, client)
@@ -32,7 +38,8 @@ def flwr(arguments: list[str], headers: dict[str, str], failed: Callable[[str], 
                 break
             time.sleep(0.25)
         if status.sub_status != SubStatus.COMPLETED:
-            failed(f"Run {run_id}: {status.sub_status or f'still {status.status}'}")
+            state = status.sub_status or f"is still {status.status}"
+            failed(f"Error: run {run_id} {state}. {status.details}")
 
     with (
         patch.object(CliClientHttpInterceptor, "intercept", with_headers),

@@ -37,11 +37,12 @@ def test_three_real_supernodes_give_the_bytes_of_the_simulation(train, tiny):
             federation.start_site(site)
         assert federation.run().wait(400) == 0
         assert "Round 2/2" in federation.said("run")
-        lines = federation.said("site-0").splitlines()[1:]
+        lines = federation.said("site-0").splitlines()[2:]
     assert outcome(federation.out) == outcome(train(**keys))
     assert [line.split(", ")[1].partition(":")[0] for line in lines] == [
         *("query", "query.trial", "train", "train", "evaluate")
     ]
+    assert '"train_counts":{' in lines[0]
     assert "sent arrays and state (" in lines[2]
 
 

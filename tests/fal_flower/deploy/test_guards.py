@@ -103,6 +103,10 @@ def test_a_registered_site_cannot_act_as_the_operator(federation):
             response_type=ListRunsResponse,
         )
     assert federation.start("ls", "operator/flwr.sh", "ls", "federation").wait(60) == 0
+    shutil.copytree("federation/operator", "federation/guesser")
+    Path("federation/guesser/secret").write_text("guess")
+    assert federation.start("guess", "guesser/run.sh").wait(60) == 1
+    assert "does not accept this secret" in federation.said("guess")
 
 
 def test_a_foreign_bundle_is_never_unpacked(federation):

@@ -1,16 +1,20 @@
-"""What a site and the gate allow, without a network."""
+"""What a site and the gate allow, and how messages cross, without a network."""
 
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from flwr.app import ArrayRecord, ConfigRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 
 from fal_flower import InputError
 from fal_flower.config.parse import load
 from fal_flower.deploy.gate import HEADER, Gate, digest
 from fal_flower.deploy.site.terms import declared_keys, read_terms, terms_text
+from fal_flower.federation.link import Link
 from fal_flower.federation.packing import STAMP, packed, unpacked
+from fal_flower.support.internals import set_message_id
 from strategies.replies import to_arrays, to_record
 
 CONFIG = load(None, {"model": "mine:net", "drop-columns": "name"})
@@ -86,3 +90,23 @@ def test_arrays_cross_as_one_and_arrive_whole_from_the_same_version():
     sent[STAMP]["version"] = "9.9"
     with pytest.raises(InputError, match=r"the other end 9\.9"):
         unpacked(sent)
+
+
+def test_a_half_uploaded_reply_holds_up_neither_the_others_nor_the_deadline(messages):
+    stuck, questions = threading.Event(), {}
+
+    def push(sent):
+        set_message_id(sent[0], name := str(sent[0].metadata.dst_node_id))
+        questions[name] = sent[0]
+        return [name]
+
+    def pull(names):
+        if "2" in names:
+            stuck.wait()
+        return [Message(packed(RecordDict()), reply_to=questions[name]) for name in names]
+
+    link = Link(SimpleNamespace(push_messages=push, pull_messages=pull))
+    asked = [Message(RecordDict(), node, "query") for node in (2, 3)]
+    replies = list(link.send_and_receive(asked, timeout=2))
+    stuck.set()
+    assert [reply.metadata.src_node_id for reply in replies] == [3]
