@@ -18,7 +18,8 @@ def difference(array: NDArray[Any], base: NDArray[Any]) -> NDArray[np.float64]:
     """An infinite constant, as in an attention mask, does not differ from itself."""
     with np.errstate(invalid="ignore"):
         change = np.asarray(np.subtract(array, base, dtype=np.float64))
-    change[np.isnan(change) & (array == base)] = 0
+    if (undefined := np.isnan(change)).any():
+        change[undefined & (array == base)] = 0
     return change
 
 

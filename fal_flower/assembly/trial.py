@@ -1,7 +1,6 @@
 """Try a model on a real batch before round 1, for faults that training would hide or misreport."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -109,7 +108,7 @@ def _batch_doubts(model: nn.Module, x: Tensor, logits: Tensor, name: str) -> Ite
 
 def _briefly_trained(model: nn.Module, examples: Examples, name: str) -> nn.Module:
     """Return a copy after two clean steps."""
-    recipe = Recipe(PGD(0), sgd=replace(LocalSGD(), steps=2, lr=1e-3))
+    recipe = Recipe(PGD(0), sgd=LocalSGD(steps=2, lr=1e-3))
     try:
         train(trained := clone(model), examples, recipe, Streams(0))
     except RuntimeError as error:

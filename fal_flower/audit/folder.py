@@ -85,9 +85,10 @@ def _variant(
     """Name what sets an audit apart from the run's own."""
     config, data = manifest.config, options.data or ""
     stem = re.sub(r"\W+", "-", Path(data.removeprefix(OBJECT)).stem)[:40]
+    fingerprint = "" if found.whole else found.fingerprint[:6]
     differences = {
         f"{norm}-{rho:.6g}": (rho, norm) != (config.radius, config.norm),
-        f"{stem}-{found.fingerprint[:6]}": not found.whole,
+        f"{stem}-{fingerprint}": not found.whole,
         options.weights: options.weights != "latest",
         options.split: options.split != "test",
         f"{size}-examples": size < len(found.examples),

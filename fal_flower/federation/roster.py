@@ -139,7 +139,8 @@ class Roster:
                 yield Message(Error(Code.REJECTED, "its data has changed"), reply_to=question)
             else:
                 metrics_of(result).pop("client", None)  # no site may speak for another
-                self._have_frozen.update([node] if self.frozen else [])
+                if self.frozen:
+                    self._have_frozen.add(node)
                 yield Message(result, reply_to=question)
         for question in asked.values():
             yield Message(Error(Code.ABSENT, "it is not connected"), reply_to=question)

@@ -23,8 +23,7 @@ _TOLERANCE = 1e-4  # of the largest logit
 _NAMES: dict[str, Any] = {"input_names": ["input"], "output_names": ["logits"]}
 
 
-def export_onnx(model: nn.Module, manifest: Manifest, path: Path) -> float:
-    """Return the largest difference between the file's logits and torch's."""
+def export_onnx(model: nn.Module, manifest: Manifest, path: Path) -> None:
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise InputError("export needs ONNX; install fal-flower with its `export` extra")
     if path.suffix.lower() != ".onnx" or path.is_dir():
@@ -41,10 +40,10 @@ def export_onnx(model: nn.Module, manifest: Manifest, path: Path) -> float:
     for key, value in _metadata(manifest).items():
         graph.metadata_props.add(key=key, value=value)
     content = graph.SerializeToString()
-    worst = max(_difference(content, model, x) for x in (*others, traced.round()))
+    for x in (*others, traced.round()):
+        _check_logits(content, model, x)
     path.parent.mkdir(parents=True, exist_ok=True)
     files.replace(path, content)
-    return worst
 
 
 def _converted(model: nn.Module, x: torch.Tensor) -> Any:
@@ -95,7 +94,7 @@ def _metadata(manifest: Manifest) -> dict[str, str]:
 
 
 @torch.no_grad()
-def _difference(content: bytes, model: nn.Module, x: torch.Tensor) -> float:
+def _check_logits(content: bytes, model: nn.Module, x: torch.Tensor) -> None:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
@@ -111,4 +110,3 @@ def _difference(content: bytes, model: nn.Module, x: torch.Tensor) -> float:
             f"the exported model's logits differ from torch's by {worst:.2g}, so nothing was "
             f"written. Look for Python branches on the input, or on the batch's size"
         )
-    return worst

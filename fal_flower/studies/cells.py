@@ -67,7 +67,8 @@ def claim_cells(claims: pd.DataFrame) -> Cells:
 def shared_settings(settings: Settings) -> str:
     """Leave out the keys at their defaults, which never change."""
     first, defaults = next(iter(settings.values())), compared_keys(Config())
-    shared = [key for key in first if key not in _differing(settings)]
+    differing = _differing(settings)
+    shared = [key for key in first if key not in differing]
     wanted = [k for k in shared if k in ("model", "rho", "norm") or first[k] != defaults.get(k)]
     return " ".join(f"{key}={_spelled(first[key])}" for key in wanted)
 
