@@ -1,7 +1,7 @@
 """Ways to use a model and leave it as it was."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
 
 import torch
@@ -20,13 +20,17 @@ def restored(tensors: Iterable[Tensor]) -> Iterator[None]:
                 tensor.copy_(value)
 
 
+def same_draws(device: torch.device) -> AbstractContextManager[None]:
+    """Put torch's global generators back afterwards, so that they draw the same again."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda")
+
+
 @contextmanager
 def unobserved(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Make a pass that leaves no trace: no graph, no running statistics, no random draws."""
-    gpus = [device] if device.type == "cuda" else []
     # Through `.data`, since an earlier pass may still need these buffers for its backward pass.
     buffers = [buffer.data for buffer in model.buffers()]
-    with torch.no_grad(), restored(buffers), torch.random.fork_rng(gpus, device_type="cuda"):
+    with torch.no_grad(), restored(buffers), same_draws(device):
         yield
     torch.clear_autocast_cache()  # it would hand the next pass weights that have no gradient
 

@@ -123,6 +123,10 @@ def as_objective(part: MinMax) -> Objective:
     return _LossOnly(part)
 
 
+def is_built_in(objective: Objective) -> bool:
+    return type(objective) in (CrossEntropy, Trades, Mart, BalancedSoftmax, CalFat)
+
+
 class _LossOnly(Objective):
     def __init__(self, part: MinMax) -> None:
         self._part = part

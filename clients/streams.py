@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from clients.borrow import same_draws
 from clients.seeds import seed_sequence
 
 CPU = torch.device("cpu")
@@ -27,11 +28,10 @@ class Streams:
     @contextmanager
     def as_global(self, purpose: str) -> Iterator[None]:
         """Lend a stream to code that takes no generator, such as dropout and initialisers."""
-        gpus = [self.device] if self.device.type == "cuda" else []
-        with torch.random.fork_rng(gpus, device_type="cuda"):
+        with same_draws(self.device):
             torch.default_generator.manual_seed(self._seed(purpose))
-            for gpu in gpus:
-                with torch.cuda.device(gpu):
+            if self.device.type == "cuda":
+                with torch.cuda.device(self.device):
                     torch.cuda.manual_seed(self._seed(purpose))
             yield
 

@@ -15,7 +15,7 @@ from clients.borrow import frozen_layers, named_trainable
 from clients.corrections import Correction, LocalRound, Tensors
 from clients.examples import Batch, Examples
 from clients.fast.freezer import Freezer
-from clients.objectives import CrossEntropy, MinMax, as_objective
+from clients.objectives import CrossEntropy, MinMax, as_objective, is_built_in
 from clients.regularisers import Penalty
 from clients.sgd import LocalSGD, Optimiser
 from clients.smoothing import BatchLoss, Smoothing, SurrogateSmoothing
@@ -73,6 +73,8 @@ class Trainer:
     ) -> None:
         self.model, self.recipe, self.objective = model, recipe, as_objective(recipe.objective)
         self.freezer = Freezer(model, sample)
+        # A user's objective may want more of the model than its logits.
+        self.classify = self.freezer.train if is_built_in(self.objective) else model
         self.optimiser = Optimiser(model, recipe.sgd)
         self.regularisers = [penalty.begin(model, recipe.sgd) for penalty in recipe.penalties]
         self.rngs = {name: streams.generator(name) for name in ("augment", "attack", "smoothing")}
@@ -86,7 +88,8 @@ class Trainer:
         model, recipe, (x, y) = self.model, self.recipe, batch
         if recipe.augment:
             x = recipe.augment(x, self.rngs["augment"])
-        x = self.freezer.lay_out(x)
+        with self._precision(x):
+            x = self.freezer.lay_out(x)
 
         def attack_batch() -> BatchLoss:
             with self.freezer.frozen() as frozen, self._precision(x):
@@ -112,9 +115,9 @@ class Trainer:
     def _outer_loss(self, x: Tensor, x_adv: Tensor, y: Tensor, *, counted: bool) -> Tensor:
         """Return the training loss, and tally the plain cross-entropy of the attacked batch."""
         with self._precision(x):
-            loss, logits = self.objective.outer_and_logits(self.model, x, x_adv, y)
+            loss, logits = self.objective.outer_and_logits(self.classify, x, x_adv, y)
             if share := self.recipe.clean_weight:
-                loss = (1 - share) * loss + share * self.objective.outer(self.model, x, x, y)
+                loss = (1 - share) * loss + share * self.objective.outer(self.classify, x, x, y)
         if counted:
             self.loss.add(cross_entropy(logits.detach().float(), y, reduction="none"))
         return loss

@@ -1,94 +1,105 @@
-"""Choose the fast forward pass where it agrees with the model's own."""
+"""Choose the fast forward pass where it is faithful to the model's own."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
-from clients.attacks import input_gradient
-from clients.borrow import eval_mode
+from clients.borrow import eval_mode, unobserved
+from clients.fast.batch import FEWEST, suits_lanes
 from clients.fast.rewrite import Rewritten
+from clients.fast.tracing import UntraceableError, check, is_stock, trace
 from clients.objectives import Classifier
-
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_TOLERANCE = 1e-3
-# A model of these alone runs none of the user's code, so its trace needs no checking.
-_STOCK = {nn.Sequential, nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.MaxPool2d, nn.Flatten, nn.Linear}
 
 
 class Freezer:
-    """Hand out eval-mode views of `model` for attacks. `sample` is a batch that it accepts."""
+    """Hand out fast views of `model`. `sample` is a batch that it accepts."""
 
     def __init__(self, model: nn.Module, sample: Tensor) -> None:
-        self._model = model
-        self._rewritten: Rewritten | None = None
-        self._channels_last = False
-        if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-            return
-        if any(getattr(module, hooks) for module in model.modules() for hooks in _HOOKS):
-            return
-        with eval_mode(model):
-            if sample.dim() == 4 and all(type(module) in _STOCK for module in model.modules()):
-                self._rewritten, self._channels_last = Rewritten(model), True
-            elif rewritten := _rewrite_if_faithful(model, sample[:2]):
-                self._rewritten = rewritten
-                self._channels_last = _accepts_channels_last(model, sample[:2])
+        self._model, self._sample, self._stock = model, sample[:2], is_stock(model)
+        self._frozen: Rewritten | None = None
+        try:
+            with eval_mode(model):
+                self._frozen = self._rewrite(frozen=True)
+        except UntraceableError as error:
+            self._obstacle = str(error)
 
     @property
     def is_fast(self) -> bool:
-        return self._rewritten is not None
+        return self._frozen is not None
 
     def lay_out(self, x: Tensor) -> Tensor:
         """Return a batch in the memory layout in which the model runs fastest."""
-        return _channels_last(x) if self._channels_last else x.contiguous()
+        if not self._convolves or suits_lanes(x) or not self._accepts_channels_last:
+            return x.contiguous()
+        return _channels_last(x)
 
     @contextmanager
     def frozen(self) -> Iterator[Classifier]:
         """Yield the model in eval mode. The view is valid until the weights change."""
         with eval_mode(self._model):
-            yield self._model if self._rewritten is None else self._rewritten.bind()
+            yield self._model if self._frozen is None else self._frozen.bind()
+
+    def train(self, x: Tensor) -> Tensor:
+        """Do what the model does, with its layers in the modes that they had at the first call."""
+        rewritten = self._training if self._convolves and suits_lanes(x) else None
+        if rewritten and not self._stock:
+            # Its Python may choose differently at each step, as in dropping layers at random.
+            rewritten = self._retrace()
+        logits: Tensor = (rewritten.bind() if rewritten else self._model)(x)
+        return logits
+
+    def describe(self) -> str:
+        """Say which layers of a batch of float32 inputs run in the CPU kernels."""
+        if self._frozen is None:
+            return f"none; the model runs as it is, because {self._obstacle}"
+        x = torch.cat([self._sample] * FEWEST)
+        if not (self._convolves and suits_lanes(x)):
+            return "every layer runs in torch; the kernels are for convolutions on a CPU"
+        with eval_mode(self._model), unobserved(self._model, x.device):
+            names = self._frozen.in_torch(x)
+        rest = f" but {', '.join(names)}, which torch runs" if names else ""
+        update = "" if self._training else f"; torch runs the update, because {self._obstacle}"
+        return f"the CPU kernels run every layer{rest}{update}"
+
+    @property
+    def _convolves(self) -> bool:
+        return self._frozen is not None and self._frozen.convolves
+
+    @cached_property
+    def _training(self) -> Rewritten | None:
+        try:
+            return self._rewrite(frozen=False)
+        except UntraceableError as error:
+            self._obstacle = str(error)
+            return None
+
+    def _retrace(self) -> Rewritten | None:
+        try:
+            return Rewritten(self._model, trace(self._model), frozen=False)
+        except UntraceableError:
+            return None
+
+    def _rewrite(self, *, frozen: bool) -> Rewritten:
+        graph = trace(self._model)
+        if not self._stock:
+            check(self._model, graph, self._sample)
+        return Rewritten(self._model, graph, frozen=frozen)
+
+    @cached_property
+    def _accepts_channels_last(self) -> bool:
+        if self._sample.dim() != 4 or self._stock:
+            return self._sample.dim() == 4
+        try:
+            with eval_mode(self._model), unobserved(self._model, self._sample.device):
+                self._model(_channels_last(self._sample))
+        except RuntimeError:  # `x.view(len(x), -1)`, most often
+            return False
+        return True
 
 
 def _channels_last(x: Tensor) -> Tensor:
     # Unlike `contiguous`, `clone` also sets the strides of a one-channel image.
     return x.clone(memory_format=torch.channels_last)
-
-
-def _rewrite_if_faithful(model: nn.Module, sample: Tensor) -> Rewritten | None:
-    try:
-        rewritten = Rewritten(model)
-        found = _probe(rewritten.bind(), _channels_last(sample))
-    except Exception:  # tracing runs the user's code on proxies, and that can fail in any way
-        return None
-    # A trace silently loses `no_grad` blocks, custom backward passes and Python-side state.
-    for fast, plain in zip(found, _probe(model, sample.contiguous()), strict=True):
-        if fast.shape != plain.shape or not torch.dist(fast, plain) <= _TOLERANCE * _size(plain):
-            return None
-    return rewritten
-
-
-def _size(tensor: Tensor) -> Tensor:
-    return tensor.square().sum().sqrt()
-
-
-def _probe(model: Classifier, sample: Tensor) -> tuple[Tensor, Tensor]:
-    """Return logits and an input gradient, on a dithered sample in which no max-pool ties."""
-    dither = torch.rand(sample.shape, generator=torch.Generator().manual_seed(0))
-    logits = []
-
-    def loss(x: Tensor) -> Tensor:
-        logits.append(model(x))
-        return logits[0].sin().sum()
-
-    gradient = input_gradient(loss, sample.lerp(dither.to(sample), 0.5))
-    return logits[0].detach(), gradient
-
-
-def _accepts_channels_last(model: nn.Module, sample: Tensor) -> bool:
-    try:
-        with torch.no_grad():
-            model(_channels_last(sample))
-    except RuntimeError:  # `x.view(len(x), -1)`, most often
-        return False
-    return True

@@ -1,121 +1,123 @@
-"""Trace a model and rewrite its graph: fold BatchNorm, and pool before the ReLU."""
+"""Rewrite a trace, so that each layer with a kernel takes in what follows it."""
 
 from collections.abc import Callable
-from copy import copy
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
-from clients.fast.convolution import FrozenConv
+from clients.fast.batch import in_lanes, to_torch
+from clients.fast.ending import Ending
+from clients.fast.lanewise import in_torch, is_lanewise, lanewise
+from clients.fast.layers import Conv, has_kernel, normalise, uses_running_statistics
+from clients.fast.tracing import Steps, layer_of, operation_of, run
 
 _RELUS = (functional.relu, torch.relu, "relu")
+_HALVING = {"stride": 2, "padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False}
 
 
 class Rewritten:
-    """The eval-mode forward pass of a model that `torch.fx` can trace."""
+    """A model's forward pass, from its `graph`. If `frozen`, only the input gets a gradient."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model, self._graph = model, _trace(model)
-        self._convs: dict[fx.Node, tuple[nn.Conv2d, nn.BatchNorm2d | None]] = {}
-        for node in list(self._graph.nodes):
-            if node.op == "call_method" and node.target == "view":
-                node.target = "reshape"  # a channels-last tensor cannot be viewed flat
-            conv = self._layer(node)
-            if type(conv) is nn.Conv2d and conv.padding_mode == "zeros" and len(node.args) == 1:
-                self._convs[node] = conv, self._take_norm(node)
-                self._move_relu(node)
+    def __init__(self, model: nn.Module, graph: fx.Graph, *, frozen: bool) -> None:
+        self._model, self._graph = model, graph
+        self._convs: dict[fx.Node, Callable[[], Conv]] = {}
+        operations: dict[fx.Node, Any] = {}
+        for node in graph.nodes:  # which skips those that are erased on the way
+            layer: Any = self._layer(node) if len(node.args) == 1 and not node.kwargs else None
+            if has_kernel(layer):
+                norm = self._take(node, self._is_foldable) if frozen else None
+                self._convs[node] = partial(Conv, layer, norm, self._take_ending(node), frozen)
+            elif type(layer) in (nn.BatchNorm2d, nn.GroupNorm):
+                operations[node] = partial(normalise, layer, self._take_ending(node), frozen)
+            elif node.op == "call_method" and node.target in ("view", "as_strided"):
+                operations[node] = partial(in_torch, partial(_laid_flat, operation_of(model, node)))
+            else:
+                where = lanewise if is_lanewise(node, self._layer(node)) else in_torch
+                operations[node] = partial(where, operation_of(model, node))
+        self._steps = [(node, operations.get(node)) for node in graph.nodes]
+        self._shared = {node for node in graph.nodes if list(node.users) != [node.next]}
+
+    @property
+    def convolves(self) -> bool:
+        return bool(self._convs)
 
     def bind(self) -> Callable[[Tensor], Tensor]:
         """Return the forward pass for the weights as they stand now."""
-        return partial(_run, [(node, self._operation(node)) for node in self._graph.nodes])
+        return partial(_run, self._bound())
+
+    def in_torch(self, x: Tensor) -> list[str]:
+        """Name the steps that take or give `x` outside lanes."""
+        names = []
+
+        def noting(node: fx.Node, operation: Any, *args: Any, **kwargs: Any) -> Any:
+            result = operation(*args, **kwargs)
+            if not in_lanes(result) and isinstance(to_torch(result), Tensor) and args:
+                kind = type(self._layer(node)).__name__
+                names.append(f"{node.target} ({kind})" if node.op == "call_module" else node.name)
+            return result
+
+        run([(node, partial(noting, node, operation)) for node, operation in self._bound()], x)
+        return names
+
+    def _bound(self) -> Steps:
+        steps = [(node, operation or self._convs[node]()) for node, operation in self._steps]
+        return [(node, partial(_told, op) if node in self._shared else op) for node, op in steps]
 
     def _layer(self, node: fx.Node) -> Any:
-        return attrgetter(str(node.target))(self._model) if node.op == "call_module" else None
+        return layer_of(self._model, node)
 
-    def _take_norm(self, conv: fx.Node) -> nn.BatchNorm2d | None:
-        """Remove the BatchNorm that alone reads this convolution, and return it."""
-        if (reader := _sole_reader(conv)) is None:
+    def _take(self, node: fx.Node, wanted: Callable[[fx.Node], bool]) -> Any:
+        """Remove the step that alone reads `node`, if it is `wanted`, and return it."""
+        reader = next(iter(node.users)) if len(node.users) == 1 else None
+        if reader is None or reader.all_input_nodes != [node] or not wanted(reader):
             return None
-        norm = self._layer(reader)
-        if type(norm) is not nn.BatchNorm2d or norm.training or norm.running_mean is None:
-            return None
-        reader.replace_all_uses_with(conv)
+        taken = self._layer(reader) or reader
+        reader.replace_all_uses_with(node)
         self._graph.erase_node(reader)
-        return norm
+        return taken
 
-    def _move_relu(self, conv: fx.Node) -> None:
-        """Run a ReLU in place, and after a max-pool, where it has a quarter of the work."""
-        relu = _sole_reader(conv)
-        if relu is None or not (
-            type(self._layer(relu)) is nn.ReLU
-            or (relu.op != "call_module" and relu.target in _RELUS)
-        ):
-            return
-        source, pool = conv, _sole_reader(relu)
-        if pool is not None and self._is_max_pool(pool):
-            source = pool
-        relu.replace_all_uses_with(conv)
-        self._graph.erase_node(relu)
-        readers = list(source.users)
-        with self._graph.inserting_after(source):
-            moved = self._graph.call_function(torch.relu_, (source,))
-        for reader in readers:
-            reader.replace_input_with(source, moved)
+    def _take_ending(self, node: fx.Node) -> Ending:
+        """A ReLU and a max-pool give the same in either order."""
+        pool, relu = self._take(node, self._halves), self._take(node, self._is_relu)
+        pool = pool or self._take(node, self._halves)
+        return Ending(relu is not None, 2 if pool else 1)
 
-    def _is_max_pool(self, node: fx.Node) -> bool:
+    def _is_foldable(self, node: fx.Node) -> bool:
+        return uses_running_statistics(self._layer(node))
+
+    def _is_relu(self, node: fx.Node) -> bool:
         layer = self._layer(node)
-        if type(layer) is nn.MaxPool2d:
-            return not layer.return_indices
-        return node.target is functional.max_pool2d
+        return node.target in _RELUS if layer is None else type(layer) is nn.ReLU
 
-    def _operation(self, node: fx.Node) -> Any:
-        name = str(node.target)
-        if node in self._convs:
-            return FrozenConv(*self._convs[node])
-        if node.op == "call_method":
-            return lambda owner, *args, **kwargs: getattr(owner, name)(*args, **kwargs)
-        if node.op == "get_attr":
-            return partial(attrgetter(name), self._model)
-        return self._layer(node).forward if node.op == "call_module" else node.target
-
-
-def _trace(model: nn.Module) -> fx.Graph:
-    # Tracing stores constants on the module it is given, so it gets a shallow copy.
-    root, tracer = copy(model), fx.Tracer()
-    tracer.proxy_buffer_attributes = True
-    # A forward pass that assigns to its module would leave the tracer's stand-ins there.
-    held = [(each, dict(each)) for m in model.modules() for each in (vars(m), m._buffers)]
-    try:
-        graph = tracer.trace(root)
-        if vars(root).keys() != vars(model).keys():
-            raise ValueError("the trace holds a computed tensor, which training may outdate")
-        return graph
-    finally:
-        for attributes, before in held:
-            attributes.clear()
-            attributes.update(before)
-        # A tracer is full of reference cycles, which would keep every client's weights in memory.
-        vars(root).clear()
-        vars(tracer).clear()
-
-
-def _sole_reader(node: fx.Node) -> fx.Node | None:
-    return next(iter(node.users)) if len(node.users) == 1 else None
-
-
-def _run(steps: list[tuple[fx.Node, Any]], x: Tensor) -> Tensor:
-    # `fx.GraphModule` would keep its generated source for ever, once for every client and round.
-    (source, _), *body, (output, _) = steps
-    values: dict[Any, Any] = {source: x}
-    for node, operation in body:
-        if len(args := node.args) == 1 and isinstance(args[0], fx.Node) and not node.kwargs:
-            values[node] = operation(values[args[0]])  # the usual case, at a fraction of the cost
+    def _halves(self, node: fx.Node) -> bool:
+        """Whether this is the plain 2 x 2 max-pool."""
+        if type(layer := self._layer(node)) is nn.MaxPool2d:
+            given = vars(layer)
+        elif node.target is functional.max_pool2d:
+            given = dict(zip(("input", "kernel_size", *_HALVING), node.args, strict=False))
+            given |= node.kwargs
         else:
-            args, kwargs = fx.map_arg((args, node.kwargs), values.__getitem__)
-            values[node] = operation(*args, **kwargs)
-    result: Tensor = values[output.args[0]]
+            return False
+        sizes = {name: given[name] for name in ("kernel_size", *_HALVING) if given.get(name)}
+        wanted = {"kernel_size": 2, **_HALVING}
+        return all(size in (wanted[name], (wanted[name],) * 2) for name, size in sizes.items())
+
+
+def _run(steps: Steps, x: Tensor) -> Tensor:
+    logits: Tensor = to_torch(run(steps, x))
+    return logits
+
+
+def _told(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Tell autograd of a result that is read twice, or later, before anything else can happen."""
+    if in_lanes(result := operation(*args, **kwargs)):
+        result.lanes()
     return result
+
+
+def _laid_flat(method: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """A convolution in torch leaves its result channels-last, which cannot be viewed flat."""
+    return method(x.contiguous(), *args, **kwargs)

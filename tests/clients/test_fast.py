@@ -1,5 +1,6 @@
-"""The frozen model's logits and input gradients equal the plain model's."""
+"""The fast views of a model give its own logits and gradients."""
 
+import copy
 import gc
 import weakref
 
@@ -9,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from clients.attacks import input_gradient
-from clients.fast import winograd
+from clients.borrow import trainable
 from clients.fast.freezer import Freezer
 from fal_flower.assembly.model import NETWORKS
 from fal_flower.models.layers import Blueprint
@@ -47,6 +48,14 @@ def relu_read_twice(net, x):
     return functional.max_pool2d(x, 2) + functional.avg_pool2d(x, 2)
 
 
+def changed_in_place(net, x):
+    x = net.conv(x)
+    functional.leaky_relu(x, 0.5, inplace=True).clone()[:, 0].mul_(3)
+    y = net.norm(x + 1)
+    y[:, 0].mul_(2)
+    return x + y
+
+
 def without_gradient(net, x):
     with torch.no_grad():
         gate = net.conv(x)
@@ -68,6 +77,9 @@ FAST = {
     "reflected padding": lambda: Net(lambda n, x: n.norm(n.conv(x)), padding_mode="reflect"),
     "grouped": lambda: Net(lambda n, x: n.other(n.conv(x)), groups=3, bias=False),
     "reads a buffer": lambda: Net(lambda n, x: n.norm(x) / n.norm.running_var.sqrt().sum()),
+    "joins": lambda: Net(lambda n, x: torch.cat([n.conv(x).tanh(), n.norm(x)], dim=1)),
+    "gates": lambda: Net(lambda n, x: n.conv(x) * functional.adaptive_avg_pool2d(n.norm(x), 1)),
+    "changes in place": lambda: Net(changed_in_place),
     "asks its mode": lambda: Net(lambda n, x: functional.dropout(n.conv(x), 0.5, n.training)),
 }
 PLAIN = {
@@ -79,6 +91,10 @@ PLAIN = {
 }
 
 
+def relative_errors(found, exact):
+    return (found - exact).flatten(1).norm(dim=1) / exact.flatten(1).norm(dim=1)
+
+
 def check_after_training(model, x, fast):
     """Freeze first and train afterwards, so that anything stale in the trace shows."""
     model(x)
@@ -87,56 +103,131 @@ def check_after_training(model, x, fast):
     sgd = torch.optim.SGD(model.parameters(), 0.05)
     for _ in range(2):
         sgd.zero_grad()
-        model(freezer.lay_out(x)).sin().mean().backward()
+        freezer.train(freezer.lay_out(x)).sin().mean().backward()
         sgd.step()
     with freezer.frozen() as frozen:
         logits = frozen(freezer.lay_out(x))
         gradient = input_gradient(lambda v: frozen(v).sin().sum(), freezer.lay_out(x))
     torch.testing.assert_close(logits, model.eval()(x), rtol=1e-4, atol=1e-5)
-    plain = input_gradient(lambda v: model(v).sin().sum(), x)
     # Rounding can flip a ReLU or a pool in a wide network, which moves one example's gradient.
-    errors = (gradient - plain).flatten(1).norm(dim=1) / plain.flatten(1).norm(dim=1)
+    errors = relative_errors(gradient, input_gradient(lambda v: model(v).sin().sum(), x))
     assert errors.median() < 1e-5
     assert errors.max() < 0.05
 
 
+@pytest.mark.parametrize("examples", [2, 6], ids=["in torch", "in lanes"])
 @pytest.mark.parametrize("name", FAST | PLAIN)
-def test_a_users_model(name):
-    check_after_training((FAST | PLAIN)[name](), torch.rand(6, 3, 8, 8), fast=name in FAST)
+def test_a_users_model(name, examples):
+    check_after_training((FAST | PLAIN)[name](), torch.rand(examples, 3, 8, 8), fast=name in FAST)
 
 
 @pytest.mark.parametrize("normalization", ["batch", "group"])
 @pytest.mark.parametrize("name", NETWORKS)
 def test_every_network_takes_the_fast_path(name, normalization):
-    model = NETWORKS[name](Blueprint((3, 10, 17), 5, 0.125, normalization))
-    check_after_training(model, torch.rand(6, 3, 10, 17), fast=True)
+    model, x = (
+        NETWORKS[name](Blueprint((3, 10, 17), 5, 0.125, normalization)),
+        torch.rand(6, 3, 10, 17),
+    )
+    check_after_training(model, x, fast=True)
+    left = Freezer(model.train(), x).describe()
+    assert not any(kind in left for kind in ("Conv", "Norm", "Pool", "add", "update"))
+
+
+def test_a_wide_network():
+    model = NETWORKS["small-cnn"](Blueprint((3, 16, 16), 10))
+    check_after_training(model, torch.rand(17, 3, 16, 16), fast=True)
 
 
 def test_a_model_is_freed_without_the_cycle_collector():
-    model = NETWORKS["resnet18"](Blueprint((3, 8, 8), 5, 0.125))
+    model, x = NETWORKS["resnet18"](Blueprint((3, 8, 8), 5, 0.125)), torch.rand(6, 3, 8, 8)
     weight = weakref.ref(next(model.parameters()))
     gc.disable()
     try:
-        assert Freezer(model, torch.rand(2, 3, 8, 8)).is_fast
-        del model
+        freezer = Freezer(model, x)
+        assert freezer.is_fast
+        freezer.train(x).sum().backward()
+        del model, freezer
         assert weight() is None
     finally:
         gc.enable()
 
 
-def test_a_wide_network_uses_winograd(monkeypatch):
-    calls, convolve = [], winograd._convolve
-    monkeypatch.setattr(winograd, "_convolve", lambda *a: calls.append(1) or convolve(*a))
-    model = NETWORKS["small-cnn"](Blueprint((3, 16, 16), 10))
-    check_after_training(model, torch.rand(17, 3, 16, 16), fast=True)
-    assert calls
+def trained_once(model, classify, x):
+    """Return the logits, the gradients and the buffers, as one vector."""
+    logits = classify(x)
+    gradients = torch.autograd.grad(logits.sin().sum(), trainable(model), materialize_grads=True)
+    return torch.cat([each.flatten() for each in (logits, *gradients, *model.buffers())])
 
 
-@pytest.mark.parametrize("biased", [True, False])
-def test_winograd_is_a_convolution(biased):
-    weight, bias = torch.randn(5, 7, 3, 3), torch.randn(5) if biased else None
-    x, slopes = torch.randn(25, 7, 8, 12, requires_grad=True), torch.randn(25, 5, 8, 12)
-    results = winograd.Winograd(weight, bias)(x), functional.conv2d(x, weight, bias, padding=1)
-    torch.testing.assert_close(*results, rtol=0, atol=3e-4)
-    gradients = [torch.autograd.grad(result, x, slopes)[0] for result in results]
-    torch.testing.assert_close(*gradients, rtol=0, atol=3e-4)
+def rounded_weights(net, x):
+    return functional.conv2d(net.conv(x), StraightThrough.apply(9 * net.conv.weight))
+
+
+def counting(net, x):
+    if net.training:
+        net.calls = vars(net).get("calls", 0) + 1
+    return net.conv(x) * vars(net).get("calls", 1)
+
+
+@pytest.mark.parametrize(
+    "name", [*sorted(FAST.keys() - {"asks its mode"}), *PLAIN, "rounds", "counts"]
+)
+def test_the_update_is_the_models_own(name):
+    more = {"rounds": lambda: Net(rounded_weights), "counts": lambda: Net(counting)}
+    model, x = (FAST | PLAIN | more)[name](), torch.rand(6, 3, 8, 8)
+    model(x)
+    twin = copy.deepcopy(model)
+    freezer = Freezer(model, x)
+    for _ in range(2):
+        found, exact = trained_once(model, freezer.train, x), trained_once(twin, twin, x)
+        assert torch.dist(found, exact) < 1e-5 * exact.norm()
+
+
+def test_a_choice_made_in_python_is_made_again_at_each_step():
+    factors = [1.0]
+    model, x = Net(lambda n, x: n.conv(x) * factors[0]), torch.rand(6, 3, 8, 8)
+    model(x)
+    freezer = Freezer(model, x)
+    assert "update" not in freezer.describe()
+    for factors[0] in (1.0, 0.0, 2.0):
+        torch.testing.assert_close(freezer.train(x), model(x))
+
+
+def test_a_gradient_can_be_differentiated_again():
+    """As a plug-in's smoothing step or attack may."""
+    model, x = FAST["shared layers"](), torch.rand(6, 3, 8, 8, requires_grad=True)
+    model(x)
+
+    def curvature(classify):
+        sources = [x, model.conv.weight]
+        slopes = torch.autograd.grad(classify(x).sin().sum(), sources, create_graph=True)
+        size = sum(slope.square().sum() for slope in slopes)
+        return torch.cat([each.flatten() for each in torch.autograd.grad(size, sources)])
+
+    found, exact = curvature(Freezer(model, x.detach()).train), curvature(model)
+    assert torch.dist(found, exact) < 1e-5 * exact.norm()
+
+
+def test_torch_func_can_transform_the_frozen_model():
+    model, x = FAST["functional"](), torch.rand(6, 3, 8, 8)
+    model(x)
+    with Freezer(model, x).frozen() as frozen:
+        gradient = torch.func.grad(lambda v: frozen(v).sum())(x)
+        torch.testing.assert_close(gradient, input_gradient(lambda v: model(v).sum(), x))
+
+
+@pytest.mark.parametrize("shape", [(6, 4, 8, 8), (6, 3, 2, 2)])
+def test_a_batch_of_the_wrong_shape_gets_torchs_error(shape):
+    model = nn.Sequential(nn.Conv2d(3, 2, 3), nn.Flatten())
+    freezer = Freezer(model, torch.rand(2, 3, 8, 8))
+    with freezer.frozen() as frozen, pytest.raises(RuntimeError, match=r"channels|Kernel size"):
+        frozen(torch.rand(shape))
+
+
+def test_what_torch_runs_is_named():
+    x = torch.rand(2, 3, 8, 8)
+    layers = nn.Conv2d(3, 4, 3), nn.PReLU(), nn.Conv2d(4, 4, 3, groups=2), nn.Flatten()
+    assert Freezer(nn.Sequential(*layers), x).describe() == (
+        "the CPU kernels run every layer but 1 (PReLU), 2 (Conv2d), 3 (Flatten), which torch runs"
+    )
+    assert "because it has hooks" in Freezer(doubled_by_hook(), x).describe()

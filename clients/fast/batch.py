@@ -1,0 +1,41 @@
+"""Which batches go into lanes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from clients.fast.lanes.tape import InLanes
+
+FEWEST = 4
+"""Fewer examples cost torch less than the kernels' sixteen lanes."""
+
+
+def suits_lanes(x: Any) -> bool:
+    """Decide by type and shape alone, never by timing, so that results can be reproduced."""
+    return (
+        type(x) is Tensor
+        and x.is_cpu
+        and x.dtype == torch.float32
+        and x.dim() == 4
+        and len(x) >= FEWEST
+        and x.numel() > 0
+        and not torch.is_autocast_enabled("cpu")
+        and torch.func.debug_unwrap(x) is x  # not inside `torch.func.grad` or `vmap`
+    )
+
+
+def in_lanes(value: Any) -> bool:
+    return type(value) is InLanes and value.left is None
+
+
+def to_lanes(value: Any, channels: int) -> InLanes | None:
+    """Return None for what torch should get. The kernels would not notice the wrong `channels`."""
+    if in_lanes(value):
+        return value if value.channels == channels else None
+    x = to_torch(value)
+    return InLanes.entering(x) if suits_lanes(x) and x.shape[1] == channels else None
+
+
+def to_torch(value: Any) -> Any:
+    return value.leave() if type(value) is InLanes else value

@@ -1,0 +1,194 @@
+"""A convolution with its ReLU and pooling, and its gradients."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property, lru_cache, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import conv2d
+
+from clients.fast.ending import Ending
+from clients.fast.lanes import winograd
+from clients.fast.lanes.kernels import F32, Bits, Table, by_groups, empty, kernel, scratch, zeros
+from clients.fast.lanes.products import (
+    ROWS,
+    SQUARE,
+    TILES,
+    correlate,
+    from_squares,
+    in_blocks,
+    multiply,
+)
+from clients.fast.lanes.stages import emit, gather, scatter, spread
+from clients.fast.lanes.tape import Backward, Gradients
+from clients.fast.lanes.tiling import Geometry, Pair, tiling
+from clients.fast.lanes.vectors import LANES
+
+_CACHED_WEIGHTS = 2**18  # more do not stay in the cache, so more tiles share each reading of them
+_TILES_FOR_WEIGHTS = 8
+_TILES_FOR_SUMS = 16  # to repay adding up the lanes
+
+
+class Convolution:
+    """One set of weights, for one size of image."""
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, geometry: Geometry, image: Pair, ending: Ending
+    ) -> None:
+        self.weight, self.bias, self._geometry, self._ending = weight, bias, geometry, ending
+        self._outputs, self._inputs = weight.shape[:2]
+        self._trains = weight.requires_grad or (bias is not None and bias.requires_grad)
+        self._pixels, self._tiling = math.prod(image), tiling(geometry, image, ending.pool)
+        self.output = self._tiling.output
+        _, self._elements, taps = self._tiling.reads.shape
+        self._rows = taps * self._inputs
+        self._blank = _blank(max(self._outputs, self._inputs))
+        # An odd number of rows spreads the slots over all the cache's sets.
+        rows = -(-max(self._rows, self._outputs) // ROWS) * ROWS + 1
+        cached = weight.numel() * (4 if self._tiling.winograd else 1) <= _CACHED_WEIGHTS
+        self._work = TILES if cached else _TILES_FOR_WEIGHTS, self._elements + 1, rows, LANES
+
+    def in_torch(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self._ending(conv2d(x, weight, bias, *self._geometry[1:]))
+
+    def forward(self, x: F32) -> tuple[F32, Backward]:
+        (tiles, windows), fixed = self._tiling.writes.shape, self._forward_arguments
+        y = empty(len(x), math.prod(self.output), self._outputs, LANES)
+        gates = np.empty((len(x), tiles, self._outputs, windows, self._ending.pool**2), np.uint16)
+        by_groups(partial(self._run, _forward, fixed), x, gates, y)
+        return y, partial(self._backward, x if self._trains else None, gates)
+
+    def _backward(self, x: F32 | None, gates: Bits, dy: F32, of_input: bool) -> Gradients:
+        dw, db = (None, None) if x is None else self._parameter_gradients(x, gates, dy)
+        if not of_input:
+            return None, dw, db
+        dx = (empty if self._tiling.reads_all else zeros)(
+            len(dy), self._pixels, self._inputs, LANES
+        )
+        by_groups(partial(self._run, _backward, self._backward_arguments), dy, gates, dx)
+        return dx, dw, db
+
+    def _run(self, kernel: Callable[..., None], fixed: tuple[object, ...], *share: object) -> None:
+        kernel(*share, *fixed, scratch(self._work))
+
+    def _parameter_gradients(self, x: F32, gates: Bits, dy: F32) -> tuple[Tensor, Tensor]:
+        reads, _, writes, _, by_winograd, _ = self._tiling
+        squares = -(-self._outputs // SQUARE), -(-self._rows // SQUARE)
+
+        def sums(x: F32, gates: Bits, dy: F32) -> tuple[F32, F32]:
+            matrices = zeros(self._elements if by_winograd else 1, *squares, LANES)
+            bias = zeros(self._outputs, LANES)
+            inputs, outputs = scratch((2, _TILES_FOR_SUMS, *self._work[1:]))
+            _correlate(x, gates, dy, reads, writes, self._blank, inputs, outputs, matrices, bias)
+            return matrices, bias
+
+        shares = zip(*by_groups(sums, x, gates, dy), strict=True)
+        matrices, bias = (sum(each[1:], each[0]) for each in shares)
+        if by_winograd:
+            matrices = winograd.kernels_transposed(matrices)
+        taps = from_squares(matrices, self._outputs, self._rows).swapaxes(0, 1)
+        weight = taps.reshape(self._outputs, -1, self._inputs).mT.reshape(self.weight.shape)
+        return torch.from_numpy(np.ascontiguousarray(weight)), torch.from_numpy(bias).sum(1)
+
+    @cached_property
+    def _forward_arguments(self) -> tuple[F32, F32, np.float32, Table, Table, F32]:
+        bias = zeros(self._outputs) if self.bias is None else self.bias.numpy(force=True).copy()
+        floor, (reads, _, writes, *_) = np.float32(self._ending.floor), self._tiling
+        return self._packed(self._taps), bias, floor, reads, writes, self._blank
+
+    @cached_property
+    def _backward_arguments(self) -> tuple[F32, Table, Table, Table, F32]:
+        return self._packed(self._taps.mT), *self._tiling[:3], self._blank
+
+    @cached_property
+    def _taps(self) -> F32:
+        """A matrix for each of Winograd's nine taps, or else one for all the taps."""
+        weight: F32 = self.weight.numpy(force=True).reshape(self._outputs, self._inputs, -1)
+        if self._tiling.winograd:
+            return weight.transpose(2, 0, 1)
+        return weight.mT.reshape(1, self._outputs, -1)
+
+    def _packed(self, taps: F32) -> F32:
+        return winograd.kernels(in_blocks(taps)) if self._tiling.winograd else in_blocks(taps)
+
+
+@lru_cache(maxsize=64)
+def _blank(channels: int) -> F32:
+    return zeros(channels, LANES)
+
+
+@kernel
+def _forward(
+    x: F32,
+    gates: Bits,
+    y: F32,
+    matrices: F32,
+    bias: F32,
+    floor: np.float32,
+    reads: Table,
+    writes: Table,
+    blank: F32,
+    work: F32,
+) -> None:
+    tiles, elements, _ = reads.shape
+    for first in range(0, len(x) * tiles, len(work)):
+        count = min(len(work), len(x) * tiles - first)
+        for t in range(count):
+            group, tile = divmod(first + t, tiles)
+            gather(x[group], reads[tile], blank, work[t])
+        for element in range(elements):
+            multiply(matrices, min(element, len(matrices) - 1), work, element, count)
+        for t in range(count):
+            group, tile = divmod(first + t, tiles)
+            emit(work[t], bias, floor, writes[tile], gates[group, tile], y[group])
+
+
+@kernel
+def _backward(
+    dy: F32,
+    gates: Bits,
+    dx: F32,
+    matrices: F32,
+    reads: Table,
+    earlier: Table,
+    writes: Table,
+    blank: F32,
+    work: F32,
+) -> None:
+    tiles, elements, _ = reads.shape
+    for first in range(0, len(dy) * tiles, len(work)):
+        count = min(len(work), len(dy) * tiles - first)
+        for t in range(count):
+            group, tile = divmod(first + t, tiles)
+            spread(dy[group], writes[tile], gates[group, tile], blank, work[t], None)
+        for element in range(elements):
+            multiply(matrices, min(element, len(matrices) - 1), work, element, count)
+        for t in range(count):
+            group, tile = divmod(first + t, tiles)
+            scatter(work[t], reads[tile], earlier[tile], blank, dx[group])
+
+
+@kernel
+def _correlate(
+    x: F32,
+    gates: Bits,
+    dy: F32,
+    reads: Table,
+    writes: Table,
+    blank: F32,
+    inputs: F32,
+    outputs: F32,
+    matrices: F32,
+    bias: F32,
+) -> None:
+    tiles, elements, _ = reads.shape
+    for first in range(0, len(x) * tiles, len(inputs)):
+        count = min(len(inputs), len(x) * tiles - first)
+        for t in range(count):
+            group, tile = divmod(first + t, tiles)
+            gather(x[group], reads[tile], blank, inputs[t])
+            spread(dy[group], writes[tile], gates[group, tile], blank, outputs[t], bias)
+        for element in range(elements):
+            correlate(matrices, min(element, len(matrices) - 1), outputs, inputs, element, count)

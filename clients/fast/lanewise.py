@@ -1,0 +1,67 @@
+"""torch's own operations that treat every channel alike, and so can run on a batch in lanes."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.nn import functional
+
+from clients.fast.batch import in_lanes, to_torch
+from clients.fast.lanes.tape import InLanes
+
+_LAYERS = (
+    *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.CELU, nn.GELU, nn.SiLU, nn.Mish, nn.Softplus),
+    *(nn.Tanh, nn.Sigmoid, nn.Hardswish, nn.Hardsigmoid, nn.Identity, nn.Dropout, nn.Dropout2d),
+    *(nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d, nn.ZeroPad2d),
+)
+_NAMES = [
+    *("relu", "relu6", "leaky_relu", "elu", "celu", "gelu", "silu", "mish", "softplus", "tanh"),
+    *("sigmoid", "hardswish", "hardsigmoid", "dropout", "dropout2d", "add", "sub", "mul"),
+    *("max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"),
+]
+_FUNCTIONS = [
+    vars(owner)[name]
+    for owner in (functional, torch, operator)
+    for name in _NAMES
+    if name in vars(owner)
+]
+
+
+def is_lanewise(node: fx.Node, layer: Any) -> bool:
+    if node.op == "call_module":
+        return type(layer) in _LAYERS and not vars(layer).get("return_indices")
+    if node.op == "call_method":
+        return str(node.target).removesuffix("_") in _NAMES
+    if node.target is torch.cat:
+        return (*node.args[1:], *node.kwargs.values()) == (1,)
+    return node.target in _FUNCTIONS
+
+
+def lanewise(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Stay in lanes if every tensor is there, with the same examples and channels."""
+    given: list[Any] = []
+    fx.node.map_aggregate((args, kwargs), given.append)
+    tensors: list[Any] = [each for each in given if isinstance(each, InLanes | torch.Tensor)]
+    if not (tensors and all(map(in_lanes, tensors)) and _alike(tensors, operation is torch.cat)):
+        return in_torch(operation, *args, **kwargs)
+    args, kwargs = fx.node.map_aggregate((args, kwargs), _tensor)
+    result = operation(*args, **kwargs)
+    changed_in_place = (each for each in tensors if each.lanes() is result)
+    return next(changed_in_place, None) or InLanes.of(result, tensors[0].count)
+
+
+def in_torch(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and not kwargs and isinstance(args[0], InLanes | torch.Tensor):
+        return operation(to_torch(args[0]))  # the usual case, at a fraction of the cost
+    args, kwargs = fx.node.map_aggregate((args, kwargs), to_torch)
+    return operation(*args, **kwargs)
+
+
+def _alike(batches: list[Any], joined: bool) -> bool:
+    return len({(each.count, joined or each.channels) for each in batches}) == 1
+
+
+def _tensor(value: Any) -> Any:
+    return value.lanes() if type(value) is InLanes else value
