@@ -12,7 +12,7 @@ from clients.norms import BALLS, LinfBall
 
 LossOfInput: TypeAlias = Callable[[Tensor], Tensor]
 Attack: TypeAlias = Callable[[LossOfInput, Tensor, Generator], Tensor]
-Start: TypeAlias = Literal["uniform", "near", "clean"]
+Start: TypeAlias = Literal["uniform", "unclipped", "near", "clean"]
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,8 @@ class PGD:
     """Maximise a loss within `rho` of each image and inside [0, 1] (Eq. 2).
 
     `step_size` is a share of `rho`. The search starts uniformly in the ball, `near` the image
-    (at x + 0.001 N(0, I)) or at the `clean` image. Only the input's gradient is computed.
+    (at x + 0.001 N(0, I)) or at the `clean` image. An `unclipped` start is a uniform one that may
+    lie outside [0, 1]. Only the input's gradient is computed.
     Inputs outside [0, 1] are refused, unless they are `trusted`, which spares a GPU the wait.
 
     >>> x = torch.tensor([[0.5, 0.875]])
@@ -50,6 +51,8 @@ class PGD:
         ball = BALLS[self.norm](x, self.rho)
         if self.start == "uniform":
             x = ball.project(x.add(ball.offset(rng), alpha=self.rho))
+        elif self.start == "unclipped":
+            x = x.add(ball.offset(rng), alpha=self.rho)
         elif self.start == "near":
             x = ball.project(x.add(ball.normal(rng), alpha=0.001))
         for _ in range(self.steps):

@@ -28,7 +28,8 @@ class AdversarialClient(NumPyClient):
     The data moves to the model's device. Randomness comes from `seed`, the `client` number and
     the `server-round` entry of each call's config. Scoring uses `eval_attack`: by default, ten
     steps of PGD at the radius of the recipe's attack. `scores` holds the latest, by split.
-    `frozen` holds the arrays that never change, and so are in no message.
+    An `eval_train_size` scores only that many of `train`, the same ones in every round. `frozen`
+    holds the arrays that never change, and so are in no message.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class AdversarialClient(NumPyClient):
         client: int = 0,
         seed: int = 0,
         eval_attack: Attack | None = None,
+        eval_train_size: int = 0,
     ) -> None:
         device = next(model.parameters()).device
         attack = recipe.attack
@@ -49,6 +51,7 @@ class AdversarialClient(NumPyClient):
         self._eval_attack = eval_attack or (
             PGD(attack.rho, attack.norm) if isinstance(attack, PGD) else attack
         )
+        self._eval_train_size = eval_train_size
         self.scores: dict[str, Score] = {}
         self.frozen: Mapping[str, NDArray] = {}
         self._states = NO_STATES
@@ -88,7 +91,7 @@ class AdversarialClient(NumPyClient):
         image = self._splits["train"].images[0].numel()
         batch_size = max(self.recipe.sgd.batch_size, _SCORING_VALUES // image)
         metrics: dict[str, Scalar] = {}
-        for name, examples in self._splits.items():
+        for name, examples in (self._splits | {"train": self._scored_train()}).items():
             with streams.as_global(f"score {name} dropout"):
                 rng = streams.generator(f"score {name}")
                 result = score(self.model, examples, self._eval_attack, rng, batch_size)
@@ -127,6 +130,13 @@ class AdversarialClient(NumPyClient):
         figures: Any = {"client": self._streams.client, "num-examples": examples, **metrics}
         content["metrics"] = MetricRecord(figures)
         return Message(content, reply_to=message)
+
+    def _scored_train(self) -> Examples:
+        train, rng = self._splits["train"], self._streams.generator("scored")
+        if not 0 < self._eval_train_size < len(train):
+            return train
+        rows = torch.randperm(len(train), generator=rng, device=rng.device)[: self._eval_train_size]
+        return Examples(train.images[rows], train.labels[rows])
 
     def _begin(self, parameters: NDArrays, config: dict[str, Scalar]) -> Streams:
         state = zip(self.model.state_dict(), map(torch.as_tensor, parameters), strict=True)

@@ -36,6 +36,7 @@ def build_client(
         client=client,
         seed=config.seed,
         eval_attack=confined(build_eval_attack(config), movable, device),
+        eval_train_size=config.eval_train_size,
     )
 
 

@@ -28,6 +28,7 @@ NETWORKS: dict[str, Callable[[Blueprint], nn.Module]] = {
     "nin": baselines.nin,
     "resnet18": baselines.resnet18,
     "mlp": baselines.mlp,
+    "mnist-cnn": baselines.mnist_cnn,
 }
 
 

@@ -75,7 +75,9 @@ def _attack(config: Config, rho: float, start: Start) -> Attack:
         case "pgd":
             return PGD(rho, config.norm, config.attack_steps, config.step_size, start, trusted=True)
         case "fast":
-            return PGD(rho, config.norm, steps=1, step_size=config.step_size, trusted=True)
+            return PGD(rho, config.norm, 1, config.step_size, "uniform", trusted=True)
+        case "fast-unclipped":
+            return PGD(rho, config.norm, 1, config.step_size, "unclipped", trusted=True)
         case "n-fgsm":
             return NoisyFGSM(rho, config.step_size)
         case "none":

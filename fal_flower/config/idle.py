@@ -8,7 +8,7 @@ _ONLY_WITH = {
     "shared-percent": ("partition", "skew"),
     "concentration": ("partition", "dirichlet"),
     "attack-steps": ("attack", "pgd"),
-    "attack-step-size": ("attack", "pgd", "fast", "n-fgsm"),
+    "attack-step-size": ("attack", "pgd", "fast", "fast-unclipped", "n-fgsm"),
     "gamma": ("smoothing", "rsa"),
     "noise-samples": ("smoothing", "rsa"),
     "shared-attack": ("smoothing", "rsa"),
@@ -31,7 +31,7 @@ _SILENCED: list[tuple[tuple[str, ...], str, Callable[[Config], object]]] = [
     (
         ("normalization",),
         "model",
-        lambda c: ":" in c.model or c.model in ("two-layer", "nin", "mlp"),
+        lambda c: ":" in c.model or c.model in ("two-layer", "nin", "mnist-cnn", "mlp"),
     ),
     (("alpha", "favoured-share"), "aggregator", lambda c: not c.weighs),
     (("strategy",), "aggregator", lambda c: not c.weighs and c.strategy != "vfal"),

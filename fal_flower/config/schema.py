@@ -18,7 +18,7 @@ Auto = Annotated[float | Literal["auto"], BeforeValidator(values.auto_or_number)
 Heading = Annotated[str, BeforeValidator(values.heading)]
 Headings = Annotated[str, BeforeValidator(values.headings)]
 
-MODELS = ("small-cnn", "shallow-cnn", "two-layer", "nin", "resnet18", "mlp")
+MODELS = ("small-cnn", "shallow-cnn", "two-layer", "nin", "resnet18", "mlp", "mnist-cnn")
 MAX_CLIENTS = 10_000
 _DIGITS_RHO = 0.1
 
@@ -75,8 +75,9 @@ class Config(BaseModel):
 
     model: Annotated[str, choice("auto", *MODELS, plugin=True, timm=True)] = _key(
         "auto",
-        "`small-cnn`, `shallow-cnn`, `two-layer`, `nin`, `resnet18`, `mlp`, `timm:NAME` or a "
-        "plug-in. `auto` is `mlp` for a table, `shallow-cnn` for OPSA and `small-cnn` otherwise",
+        "`small-cnn`, `shallow-cnn`, `two-layer`, `nin`, `resnet18`, `mnist-cnn`, `mlp`, "
+        "`timm:NAME` or a plug-in. `auto` is `mlp` for a table, `shallow-cnn` for OPSA and "
+        "`small-cnn` otherwise",
     )
     width: Number = _key(0.25, "A multiplier on the model's standard widths", gt=0, le=1024)
     normalization: Annotated[
@@ -96,14 +97,16 @@ class Config(BaseModel):
     norm: Annotated[str, choice("linf", "l2", "l1", inf="linf", **{"l∞": "linf"})] = _key(
         "linf", "`linf`, `l2` or `l1`"
     )
-    attack: Annotated[str, choice("pgd", "fast", "n-fgsm", "none", plugin=True)] = _key(
+    attack: Annotated[
+        str, choice("pgd", "fast", "fast-unclipped", "n-fgsm", "none", plugin=True)
+    ] = _key(
         "pgd",
-        "The training attack: `pgd`, `fast` (one step), `n-fgsm`, `none` or a plug-in. "
-        "Evaluation is always by PGD",
+        "The training attack: `pgd`, `fast` (one step), `fast-unclipped`, `n-fgsm`, `none` or a "
+        "plug-in. Evaluation is always by PGD",
     )
     attack_steps: Integer = _key(10, "PGD steps, in training", ge=1, le=10_000)
     attack_step_size: Auto = _key(
-        "auto", "As a share of ρ. `auto` is 1/4 for `pgd`, 1.25 for `fast` and 1 for `n-fgsm`"
+        "auto", "As a share of ρ. `auto` is 1/4 for `pgd`, 1 for `n-fgsm`, and otherwise 1.25"
     )
     eval_attack_steps: Integer = _key(10, "PGD steps, in evaluation", ge=1, le=10_000)
     eval_attack_step_size: Number = _key(0.25, "Their size, as a share of ρ", gt=0)
@@ -177,6 +180,9 @@ class Config(BaseModel):
     weight_decay: Number = _key(1e-4, "The L2 penalty of `sgd` and `adam`", ge=0, le=1e30)
 
     eval_every: Integer = _key(2, "Rounds between evaluations; the last is always evaluated", ge=1)
+    eval_train_size: Integer = _key(
+        0, "Score a seeded sample of this many of each client's training examples; 0 is all", ge=0
+    )
     seed: Integer = _key(0, "The root of every random stream", ge=0, lt=2**32)
     threads: Integer = _key(1, "CPU threads per client", ge=1, le=1024)
     device: Annotated[str, choice("auto", "cpu", "cuda", gpu="cuda")] = _key(
@@ -273,7 +279,7 @@ class Config(BaseModel):
     def step_size(self) -> float:
         if self.attack_step_size != "auto":
             return self.attack_step_size
-        return {"fast": 1.25, "n-fgsm": 1.0}.get(self.attack, 0.25)
+        return {"fast": 1.25, "fast-unclipped": 1.25, "n-fgsm": 1.0}.get(self.attack, 0.25)
 
     @property
     def server_rate(self) -> float:

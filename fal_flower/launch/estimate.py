@@ -54,7 +54,8 @@ def estimate_seconds(config: Config, shards: list[Splits], placement: Placement)
     initial = build_strategy(config, model, quorum=1).state.mean_state
     batch = max(2, min(config.batch_size, len(largest.train)))
     scored = min(2 * batch, len(largest.train))
-    keys = {"validation_share": 0, "local_epochs": 1, "local_steps": 0, "batch_size": batch}
+    keys = dict.fromkeys(("validation_share", "local_steps", "eval_train_size"), 0)
+    keys |= {"local_epochs": 1, "batch_size": batch}
 
     def seconds(work: str, examples: int) -> float:
         rows = np.arange(examples) % len(largest.train)
@@ -83,7 +84,7 @@ def estimate_seconds(config: Config, shards: list[Splits], placement: Placement)
 
     per_scored = (scoring - message) / (2 * scored)
     train = [training(len(shard.train)) for shard in shards]
-    score = [message + per_scored * (len(shard.train) + len(shard.test)) for shard in shards]
+    score = [message + per_scored * _scored(config, shard) for shard in shards]
 
     workers = placement.allocate_here(config).workers
     draws = (
@@ -93,6 +94,12 @@ def estimate_seconds(config: Config, shards: list[Splits], placement: Placement)
     a_round = statistics.mean(_makespan([train[c] for c in draw], workers) for draw in draws)
     evaluations = math.ceil(config.rounds / config.eval_every)
     return config.rounds * a_round + evaluations * _makespan(score, workers)
+
+
+def _scored(config: Config, shard: Splits) -> float:
+    held_out = len(shard.train) * config.validation_share
+    kept = len(shard.train) - held_out
+    return min(kept, config.eval_train_size or kept) + held_out + len(shard.test)
 
 
 def _mean_seconds(call: Callable[[], object]) -> float:

@@ -18,6 +18,23 @@ def mlp(blueprint: Blueprint) -> nn.Module:
     )
 
 
+def mnist_cnn(blueprint: Blueprint) -> nn.Module:
+    """Two strided convolutions and a hidden layer, as Wong et al. 2020 train on MNIST."""
+    blueprint.require_side(4)
+    channels, height, width = blueprint.shape
+    first, second, hidden = map(blueprint.scaled, (16, 32, 100))
+    return nn.Sequential(
+        nn.Conv2d(channels, first, 4, stride=2, padding=1),
+        nn.ReLU(),
+        nn.Conv2d(first, second, 4, stride=2, padding=1),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(second * (height // 4) * (width // 4), hidden),
+        nn.ReLU(),
+        nn.Linear(hidden, blueprint.classes),
+    )
+
+
 def nin(blueprint: Blueprint) -> nn.Module:
     """Network in Network (Lin et al. 2014), with no ReLU on the logits to hide gradients behind."""
     blueprint.require_side(8)
