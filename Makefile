@@ -1,7 +1,7 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 
-.PHONY: demo test test-slow check docs
+.PHONY: demo test test-slow gpu-check check docs
 
 demo: .venv/.base
 	$(BIN)/fal-flower run out=runs/demo
@@ -11,6 +11,9 @@ test: .venv/.dev
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow
+
+gpu-check: .venv/.dev
+	$(BIN)/python -m experiments.gpu_check
 
 check: .venv/.dev
 	$(BIN)/ruff check .

@@ -16,6 +16,7 @@ from clients.corrections import Correction, LocalRound, Tensors
 from clients.examples import Batch, Examples
 from clients.fast.freezer import Freezer
 from clients.objectives import CrossEntropy, MinMax, as_objective, is_built_in
+from clients.precision import unrounded
 from clients.regularisers import Penalty
 from clients.sgd import LocalSGD, Optimiser
 from clients.smoothing import BatchLoss, Smoothing, SurrogateSmoothing
@@ -92,7 +93,8 @@ class Trainer:
             x = self.freezer.lay_out(x)
 
         def attack_batch() -> BatchLoss:
-            with self.freezer.frozen() as frozen, self._precision(x):
+            with self.freezer.frozen() as view, self._precision(x):
+                frozen = (lambda inputs: view(unrounded(inputs))) if recipe.bf16 else view
                 x_adv = recipe.attack(self.objective.inner(frozen, x, y), x, self.rngs["attack"])
                 if recipe.measure_drift:
                     with torch.no_grad():
@@ -114,6 +116,8 @@ class Trainer:
 
     def _outer_loss(self, x: Tensor, x_adv: Tensor, y: Tensor, *, counted: bool) -> Tensor:
         """Return the training loss, and tally the plain cross-entropy of the attacked batch."""
+        if self.recipe.bf16:
+            x, x_adv = unrounded(x), unrounded(x_adv)
         with self._precision(x):
             loss, logits = self.objective.outer_and_logits(self.classify, x, x_adv, y)
             if share := self.recipe.clean_weight:

@@ -17,6 +17,17 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cuda", help="where tests/gpu runs; cpu rehearses it")
+
+
+@pytest.fixture
+def device(request):
+    if (name := request.config.getoption("--device")) == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return name
+
+
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

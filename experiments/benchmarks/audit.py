@@ -1,7 +1,7 @@
 """The default audit beside standard AutoAttack: both figures and both costs, on one thread."""
 
 from pathlib import Path
-from time import process_time
+from time import perf_counter, process_time
 from typing import Annotated, Any
 
 import numpy as np
@@ -14,7 +14,10 @@ from torch import nn
 import fal_flower
 from fal_flower.assembly.client import to_examples
 from fal_flower.audit.evidence import gather
+from fal_flower.models.baselines import mnist_cnn
+from fal_flower.models.layers import Blueprint
 from fal_flower.runs.manifest import read_manifest
+from fal_flower.support.compute import pick_device
 
 _OURS: dict[str, dict[str, Any]] = {
     "PGD": {},
@@ -30,13 +33,18 @@ _SMALL: dict[str, Any] = {
 }
 
 
-def compare(name: str, model: nn.Module, x: torch.Tensor, y: torch.Tensor, rho: float) -> None:
+def compare(
+    name: str, model: nn.Module, x: torch.Tensor, y: torch.Tensor, rho: float, device: str
+) -> None:
+    where = pick_device(device)
+    clock = process_time if where.type == "cpu" else perf_counter
     model.eval().requires_grad_(False)
-    start = process_time()
-    ours = fal_flower.audit_model(model, (x, y), rho, device="cpu", threads=1)
-    middle = process_time()
-    x_adv, _ = AutoAttack(model, eps=rho, seed=0).run_standard_evaluation(x, y)
-    theirs, end = float((model(x_adv).argmax(1) == y).float().mean()), process_time()
+    start = clock()
+    ours = fal_flower.audit_model(model, (x, y), rho, device=device, threads=1)
+    middle = clock()
+    model, x, y = model.to(where), x.to(where), y.to(where)
+    x_adv, _ = AutoAttack(model, eps=rho, seed=0, device=where).run_standard_evaluation(x, y)
+    theirs, end = float((model(x_adv).argmax(1) == y).float().mean()), clock()
     quick = [value for attack, value in ours.attacks.items() if "autoattack" not in attack][-1]
     figures = (f"{100 * v:.1f}" for v in (ours.clean_accuracy, quick, ours.robust_accuracy, theirs))
     costs = f"{middle - start:.0f} | {end - middle:.0f} | {(middle - start) / (end - middle):.2f}"
@@ -51,6 +59,7 @@ def ours(
     arms: Annotated[list[str] | None, typer.Argument()] = None,
     dataset: str = "cifar10",
     examples: int = 2000,
+    device: str = "auto",
 ) -> None:
     """Train `cifar10-small` at 8 x 8 by four methods, and audit each."""
     for name in arms or _OURS:
@@ -58,19 +67,16 @@ def ours(
         run = fal_flower.run("cifar10-small", engine="inline", **_SMALL | _OURS[name] | keys)
         manifest = read_manifest(run.path)
         x, y = to_examples(gather(manifest, None, "test").examples, manifest)[:]
-        compare(name, run.load_model(), x, y, manifest.config.radius)
+        compare(name, run.load_model(), x, y, manifest.config.radius, device)
 
 
 @app.command()
-def published(weights: Path, mnist: Path, examples: int = 400) -> None:
+def published(weights: Path, mnist: Path, examples: int = 400, device: str = "auto") -> None:
     """Wong et al.'s MNIST weights as .safetensors, on the first test images of an .npz file."""
-    model = nn.Sequential(
-        *(nn.Conv2d(1, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU()),
-        *(nn.Flatten(), nn.Linear(1568, 100), nn.ReLU(), nn.Linear(100, 10)),
-    )
+    model = mnist_cnn(Blueprint((1, 28, 28), 10))
     model.load_state_dict(load_file(weights))
     x, y = (torch.tensor(np.load(mnist)[name][:examples]) for name in ("x_test", "y_test"))
-    compare("Wong et al.", model, x.view(-1, 1, 28, 28) / 255, y.long(), 0.3)
+    compare("Wong et al.", model, x.view(-1, 1, 28, 28) / 255, y.long(), 0.3, device)
 
 
 if __name__ == "__main__":

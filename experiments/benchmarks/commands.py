@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+import torch
 
 from fal_flower.runs.tables import read_metrics
 
@@ -41,16 +42,18 @@ class Measured(NamedTuple):
         return statistics.median(size for done, size in self.memory if first <= done <= last)
 
 
-def run(*words: str, watch_memory: bool = False) -> Measured:
-    with tempfile.TemporaryDirectory() as folder:
+def run(*words: str, watch_memory: bool = False, on_card: bool = False) -> Measured:
+    """`on_card` watches all that is in use on the GPU, in place of the processes' own memory."""
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as said:
         out, memory, start = Path(folder), [], time.perf_counter()
         command = [*FAL_FLOWER, "run", *words, f"out={out}"]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as job:
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=said) as job:
             while watch_memory and job.poll() is None:
-                memory.append((_rounds_done(out), _gigabytes(job.pid)))
+                memory.append((_rounds_done(out), _on_card() if on_card else _gigabytes(job.pid)))
                 time.sleep(0.2)
         if job.returncode:
-            raise SystemExit(f"{' '.join(command)} failed; run it to see why")
+            said.seek(0)
+            raise SystemExit(f"{' '.join(command)} failed:\n{said.read()}")
         elapsed = [row["elapsed_seconds"] for row in read_metrics(out)]
         return Measured(time.perf_counter() - start, elapsed, (out / "run.log").read_text(), memory)
 
@@ -58,6 +61,11 @@ def run(*words: str, watch_memory: bool = False) -> Measured:
 def _rounds_done(out: Path) -> int:
     log = out / "run.log"
     return len(re.findall(r"Round \d+/", log.read_text())) if log.exists() else 0
+
+
+def _on_card() -> float:
+    free, total = torch.cuda.mem_get_info()
+    return (total - free) / 1e9
 
 
 def _gigabytes(pid: int) -> float:

@@ -27,26 +27,28 @@ from fal_flower.config.schema import Config
 from fal_flower.support.internals import keep_ray_on_loopback
 
 
-def attack(model: nn.Module, x: Tensor, y: Tensor, rho: float) -> Tensor:
+def attack(model: nn.Module, x: Tensor, y: Tensor, rho: float, steps: int = 10) -> Tensor:
     # `run` skips the extra forward pass with which calling the attack checks its success.
     wrapped = PyTorchModel(model.eval(), bounds=(0, 1), device=x.device)
-    pgd = LinfPGD(rel_stepsize=0.25, steps=10)
+    pgd = LinfPGD(rel_stepsize=1.25 if steps == 1 else 0.25, steps=steps)
     x_adv: Tensor = pgd.run(wrapped, x, y, epsilon=rho)
     return x_adv
 
 
-def step(model: nn.Module, sgd: torch.optim.SGD, x: Tensor, y: Tensor, rho: float) -> None:
-    x_adv = attack(model, x, y, rho)
+def step(
+    model: nn.Module, sgd: torch.optim.SGD, x: Tensor, y: Tensor, rho: float, steps: int = 10
+) -> None:
+    x_adv = attack(model, x, y, rho, steps) if steps else x
     sgd.zero_grad()
     cross_entropy(model.train()(x_adv), y).backward()
     sgd.step()
 
 
 @cache
-def _shard(folder: Path, client: int, split: str) -> TensorDataset:
+def _shard(folder: Path, client: int, split: str, device: str) -> TensorDataset:
     with np.load(folder / f"site-{client}.npz") as arrays:
         x, y = arrays[f"x_{split}"], arrays[f"y_{split}"].astype(np.int64)
-    return TensorDataset(torch.from_numpy(x) / 255, torch.from_numpy(y))
+    return TensorDataset(torch.tensor(x, device=device) / 255, torch.tensor(y, device=device))
 
 
 def _model(config: Config, message: Message | None = None) -> nn.Module:
@@ -61,8 +63,8 @@ def client_app(config: Config, folder: Path) -> ClientApp:
 
     @app.train()
     def train(message: Message, context: Context) -> Message:
-        model = _model(config, message)
-        data = _shard(folder, int(context.node_config["partition-id"]), "train")
+        model = _model(config, message).to(config.device)
+        data = _shard(folder, int(context.node_config["partition-id"]), "train", config.device)
         sgd = torch.optim.SGD(
             model.parameters(), config.lr, config.momentum, weight_decay=config.weight_decay
         )
@@ -75,10 +77,10 @@ def client_app(config: Config, folder: Path) -> ClientApp:
 
     @app.evaluate()
     def evaluate(message: Message, context: Context) -> Message:
-        model, metrics = _model(config, message).eval(), MetricRecord()
+        model, metrics = _model(config, message).to(config.device).eval(), MetricRecord()
         for split in ("train", "test"):
-            data = _shard(folder, int(context.node_config["partition-id"]), split)
-            totals = torch.zeros(3)
+            data = _shard(folder, int(context.node_config["partition-id"]), split, config.device)
+            totals = torch.zeros(3, device=config.device)
             for x, y in DataLoader(data, 64):
                 x_adv = attack(model, x, y, config.radius)
                 with torch.no_grad():
@@ -121,7 +123,10 @@ def main(config_file: str, sites: str, workers: str) -> None:
         config.clients,
         backend_config={
             "init_args": {"num_cpus": int(workers), "address": "local"},
-            "client_resources": {"num_cpus": 1, "num_gpus": 0},
+            "client_resources": {
+                "num_cpus": 1,
+                "num_gpus": (config.device == "cuda") / int(workers),
+            },
         },
     )
 

@@ -18,6 +18,7 @@ import typer
 from experiments.benchmarks import commands
 from fal_flower.config.parse import load
 from fal_flower.data.shards import make_shards
+from fal_flower.support.compute import pick_device
 
 app = typer.Typer(add_completion=False)
 
@@ -28,9 +29,9 @@ def _a_round(*words: str) -> float:
 
 
 @app.command()
-def time(dataset: str = "cifar10") -> None:
+def time(dataset: str = "cifar10", device: str = "auto") -> None:
     """Time at ten times the clients, data and rounds, and memory over rounds."""
-    small = ["cifar10-small", f"dataset={dataset}", "device=cpu", "--workers", "2"]
+    small = ["cifar10-small", f"dataset={dataset}", f"device={device}", "--workers", "2"]
     small += ["partition=iid", "local-epochs=1", "eval-every=1"]
     for name, sizes in {
         "clients": [(100, 1000), (1000, 10_000)],
@@ -71,6 +72,18 @@ def memory(few: int = 8, many: int = 48) -> None:
                 f"for {many}, or {1000 * (high - low) / (many - few):.1f} MB a client",
                 flush=True,
             )
+
+
+@app.command()
+def share(device: str = "auto") -> None:
+    """Fail if memory grows while 40 clients share the device for 20 rounds."""
+    on_card = pick_device(device).type == "cuda"
+    words = ["clients=40", "shared-percent=2", "rounds=20", "local-epochs=1", "eval-every=5"]
+    result = commands.run(*words, f"device={device}", watch_memory=True, on_card=on_card)
+    early, late = result.gigabytes(5, 10), result.gigabytes(15, 19)
+    print(f"{result.seconds:.0f} s; {early:.2f} GB in rounds 6-11 and {late:.2f} GB in 16-20")
+    if late > 1.05 * early:
+        raise SystemExit("Memory grew by more than 5%")
 
 
 @app.command()

@@ -1,37 +1,26 @@
-"""One training step (PGD-10 and the update) against the peer's, in float32 on one thread.
+"""One training step against the peer's, in float32 on one thread.
 
 Each side has a process of its own, as in a real run. The peer is timed twice: as it comes, and
 with the allocator settings that fal-flower gives its workers.
 """
 
-import multiprocessing
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
-from multiprocessing.connection import Connection
-from typing import NamedTuple
-from unittest.mock import patch
+from pathlib import Path
+from typing import Annotated, NamedTuple
 
-import torch
 import typer
-from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
-from clients.attacks import PGD
-from clients.examples import Batch
-from clients.streams import Streams
-from clients.training import Recipe, Trainer
-from experiments.benchmarks import peer
 from experiments.benchmarks.timing import alternately
 from fal_flower.launch.placement import WORKER_ENVIRONMENT
-from fal_flower.models.layers import Blueprint
-from fal_flower.models.paper import small_cnn
-from fal_flower.support.compute import pick_device, reproducibly
+from fal_flower.support.compute import pick_device
 
-_RHO = 8 / 255
-_PASSES = 10 * 2 + 3  # each PGD step goes forward and back; the update also needs weight gradients
-_MATRIX = 1024
+_JOB = Path(__file__).with_name("step_job.py")
+_ATTACKS = {10: "PGD-10", 1: "One step", 0: "None: the update alone"}
 
 
 class Case(NamedTuple):
@@ -40,90 +29,67 @@ class Case(NamedTuple):
     batch_size: int
     repeats: int
 
-    def build(self) -> tuple[nn.Module, Batch]:
-        with Streams(0).as_global("benchmark"):
-            x = torch.rand(self.batch_size, 3, self.side, self.side)
-            model = small_cnn(Blueprint((3, self.side, self.side), 10, self.width))
-            return model, Batch(x, torch.randint(10, (self.batch_size,)))
+
+CASES = (Case(1, 32, 64, 5), Case(0.125, 32, 64, 31), Case(0.125, 16, 50, 61))
 
 
-CASES = (Case(1, 32, 64, 5), Case(0.125, 32, 64, 41), Case(0.125, 16, 50, 101))
-
-
-def _job(kind: str, case: Case, device: torch.device) -> Callable[[], object]:
-    model, batch = case.build()
-    model, x, y = model.to(device), batch.x.to(device), batch.y.to(device)
-    if kind == "ours":
-        trainer = Trainer(model, Recipe(PGD(_RHO)), Streams(0, device=device), x)
-        return partial(trainer.step, Batch(x, y))
-    if kind == "peer":
-        sgd = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=1e-4)
-        return partial(peer.step, model, sgd, x, y, _RHO)
-    matrix = torch.rand(_MATRIX, _MATRIX, device=device)
-    return partial(torch.mm, matrix, matrix)
-
-
-def _serve(kind: str, case: Case, device: torch.device, pipe: Connection) -> None:
-    with reproducibly(threads=1):
-        job = _job(kind, case, device)
-        while pipe.recv():
-            job()
-            if device.type == "cuda":
-                torch.cuda.synchronize()
-            pipe.send(True)
-
-
-@contextmanager
-def _in_process(
-    kind: str, case: Case, device: torch.device, environment: Mapping[str, str]
-) -> Iterator[Callable[[], object]]:
-    spawn = multiprocessing.get_context("spawn")
-    ours, theirs = spawn.Pipe()
-    process = spawn.Process(target=_serve, args=(kind, case, device, theirs), daemon=True)
-    with patch.dict(os.environ, environment):
-        process.start()
-    theirs.close()
-
-    def call() -> object:
-        ours.send(True)
-        return ours.recv()
-
-    yield call
-    ours.send(False)
-    process.join()
-
-
-def measure(case: Case, device: torch.device) -> str:
-    sides = {
-        "ours": ("ours", WORKER_ENVIRONMENT),
-        "peer": ("peer", {}),
-        "tuned": ("peer", WORKER_ENVIRONMENT),
-        "matmul": ("matmul", WORKER_ENVIRONMENT),
-    }
-    with ExitStack() as stack:
-        work = {
-            name: stack.enter_context(_in_process(kind, case, device, environment))
-            for name, (kind, environment) in sides.items()
-        }
-        alternately(work, 1)
-        ours, theirs, tuned, matmul = alternately(work, case.repeats).values()
-    model, batch = case.build()
-    with FlopCounterMode(display=False) as counter:
-        model(batch.x)
-    rate = 2 * _MATRIX**3 / matmul
-    share = _PASSES * counter.get_total_flops() / rate / ours
-    return (
-        f"| {case.width:g} | {case.side} x {case.side} | {case.batch_size} | {1000 * ours:.0f} | "
-        f"{1000 * theirs:.0f} | {theirs / ours:.2f}x | {tuned / ours:.2f}x | "
-        f"{share:.0%} of {rate / 1e9:.0f} GFLOP/s |"
+def _start(
+    kind: str, case: Case, device: str, checkout: Path, environment: Mapping[str, str]
+) -> subprocess.Popen[str]:
+    return subprocess.Popen(
+        [sys.executable, "-P", _JOB, kind, device, *map(str, case[:3])],
+        env={**os.environ, **environment, "PYTHONPATH": str(checkout)},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
     )
 
 
-def main(device: str = "auto") -> None:
-    print("| Width | Images | Batch | Ours, ms | Peer, ms | Ratio | Tuned peer | Matmul rate |")
-    print("|---" * 8 + "|")
+def _take_step(job: subprocess.Popen[str], attack_steps: int) -> None:
+    assert job.stdin
+    assert job.stdout
+    print(attack_steps, file=job.stdin, flush=True)
+    if not job.stdout.readline():
+        raise SystemExit("a step failed")
+
+
+def measure(case: Case, device: str, against: Path | None) -> Iterator[str]:
+    here = _JOB.parents[2]
+    sides = {
+        "ours": ("ours", here, WORKER_ENVIRONMENT),
+        "peer": ("peer", here, {}),
+        "tuned": ("peer", here, WORKER_ENVIRONMENT),
+    } | ({"other": ("ours", against, WORKER_ENVIRONMENT)} if against else {})
+    with ExitStack() as stack:
+        jobs = {
+            name: stack.enter_context(_start(kind, case, device, checkout, environment))
+            for name, (kind, checkout, environment) in sides.items()
+        }
+        for steps, attack in _ATTACKS.items():
+            work = {name: partial(_take_step, job, steps) for name, job in jobs.items()}
+            alternately(work, 1)
+            ours, *others = alternately(work, case.repeats).values()
+            shape = f"{case.width:g}", f"{case.side} x {case.side}", case.batch_size
+            times = (f"{1000 * seconds:,.1f}" for seconds in (ours, others[0]))
+            yield _row(*shape, attack, *times, *(f"{other / ours:.2f}x" for other in others))
+
+
+def _row(*cells: object) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def main(
+    device: str = "auto",
+    against: Annotated[Path | None, typer.Option(help="Another checkout to time.")] = None,
+) -> None:
+    heads = ["Width", "Images", "Batch", "Attack", "Ours, ms", "Peer, ms", "Ratio", "Tuned peer"]
+    heads += ["Other checkout"] if against else []
+    if against and not (against / "clients").is_dir():
+        raise typer.BadParameter(f"{against} is not a checkout of fal-flower")
+    print(_row(*heads), _row(*["---"] * len(heads)), sep="\n")
     for case in CASES:
-        print(measure(case, pick_device(device)), flush=True)
+        for row in measure(case, pick_device(device).type, against):
+            print(row, flush=True)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import typer
 from experiments.benchmarks import commands
 from experiments.benchmarks.timing import alternately
 from fal_flower.config.parse import load, split_words, to_toml
+from fal_flower.support.compute import pick_device
 
 _WARM, _TIMED = 4, 4  # rounds; each stretch ends with an evaluation, as in the preset
 
@@ -50,8 +51,9 @@ def by_workers(words: list[str], repeats: int) -> None:
         print(f"Outside the clients' work, {workers} worker(s): {statistics.median(shares):.1%}")
 
 
-def main(dataset: str = "cifar10", repeats: int = 3) -> None:
-    words = ["cifar10-small", f"dataset={dataset}", "strategy=vfal", "smoothing=ssa", "device=cpu"]
+def main(dataset: str = "cifar10", repeats: int = 3, device: str = "auto") -> None:
+    words = ["cifar10-small", f"dataset={dataset}", "strategy=vfal", "smoothing=ssa"]
+    words.append(f"device={pick_device(device).type}")
     against_peer(words, repeats)
     by_workers(words, repeats)
 

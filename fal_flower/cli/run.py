@@ -77,7 +77,7 @@ def keys() -> None:
 def _describe(config: Config, placement: Placement, path: Path) -> None:
     from fal_flower.cli.sites import show_data
     from fal_flower.data.shards import make_shards, with_clients
-    from fal_flower.launch.estimate import START_SECONDS, estimate_seconds, rehearse
+    from fal_flower.launch.estimate import START_SECONDS, estimate_seconds, fast_path, rehearse
     from fal_flower.runs.resuming import check_resumable
 
     known = check_resumable(path, config)
@@ -90,6 +90,7 @@ def _describe(config: Config, placement: Placement, path: Path) -> None:
     show_data(shards, config)
     warn(warnings)
     done = f" ({known.rounds_completed} rounds are done)" if known else ""
+    console.print(f"Fast path: {fast_path(config, shards)}")
     console.print(f"Run folder: {short(path)}{done}")
     console.print(f"Estimated time: {duration(seconds)} in all")
 

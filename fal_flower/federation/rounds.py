@@ -106,6 +106,7 @@ class Rounds:
             shares = config.ema_decay, 1 - config.ema_decay
             averaged = weighted_mean([self._moving(before.averaged), state.model], shares)
         devices = {str(site_record(content).get("device")) for content in notes.values()}
+        self._watch.devices(number, before.device, device := ", ".join(sorted(devices)))
         counts = (site_record(content).get("flops") for _, content in sorted(notes.items()))
         flops = next((n for n in counts if isinstance(n, float) and 0 <= n < math.inf), None)
         squares = (np.square(state.model[name], dtype=float).sum() for name in self._parameters)
@@ -117,7 +118,7 @@ class Rounds:
             mean_state=state.mean_state,
             averaged=averaged and {**averaged, **self._frozen},
             alpha=rule.alpha_for(result.reports) if isinstance(rule, Slack) else None,
-            device=", ".join(sorted(devices)),
+            device=device,
             flops_per_example=before.flops_per_example or flops,
             weight_norm=float(np.sqrt(sum(squares))),
         )

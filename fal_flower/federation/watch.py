@@ -53,6 +53,16 @@ class Watch:
                 f"attack no longer works. Use attack=pgd or n-fgsm, or lower lr",
             )
 
+    def devices(self, number: int, before: str | None, now: str) -> None:
+        """Warn once of a kind of device that the last round did not have."""
+        if before and set(now.split(", ")) - set(before.split(", ")) and "device" not in self._seen:
+            self._seen.add("device")
+            text = (
+                f"Round {number} ran on {now}, and the one before on {before}. They round and draw "
+                f"differently, so no single device will reproduce this run; set device to hold one"
+            )
+            self._emit(Event("warning", text))
+
     def strange_cells(self, replies: Sequence[RecordDict]) -> None:
         """Count, once, the cells of a table's test rows that training did not prepare for."""
         clipped, unseen = (read_total(replies, name) for name in ("clipped", "unseen"))

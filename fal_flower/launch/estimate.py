@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from clients.fast.freezer import Freezer
 from fal_flower.assembly import plugins
-from fal_flower.assembly.client import build_client
+from fal_flower.assembly.client import build_client, to_examples
 from fal_flower.assembly.soundness import build_checked_model
 from fal_flower.assembly.strategy import build_strategy, check_method
 from fal_flower.assembly.trial import needs_trial, try_model
@@ -20,7 +21,7 @@ from fal_flower.data.labelled import Splits
 from fal_flower.data.shards import with_clients
 from fal_flower.launch.placement import Placement
 from fal_flower.runs.starting import load_init
-from fal_flower.support.compute import reproducibly
+from fal_flower.support.compute import device_warnings, pick_device, reproducibly
 from strategies.sampling import participants
 
 START_SECONDS = {"ray": 14.0, "inline": 5.0}  # mostly imports; measured on two 2.5 GHz cores
@@ -38,7 +39,18 @@ def rehearse(config: Config, shards: list[Splits]) -> list[str]:
             weights = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
             largest = max(shards, key=lambda shard: len(shard.train))
             warnings += try_model(config, largest, task, weights).warnings
-    return warnings
+    return device_warnings(config.device) + warnings
+
+
+def fast_path(config: Config, shards: list[Splits]) -> str:
+    """Say which of the model's layers the CPU's kernels run."""
+    config, task = with_clients(config, shards), combine(facts_of(shards), config)
+    if pick_device(config.device).type != "cpu" or config.precision != "fp32":
+        return "torch runs every layer in training; the kernels are for float32 on a CPU"
+    model = build_checked_model(config, task.input.shape, len(task.labels))
+    sample = to_examples(shards[0].train[np.zeros(2, int)], task)[:].x
+    with reproducibly(config.threads):
+        return Freezer(model, sample).describe()
 
 
 def estimate_seconds(config: Config, shards: list[Splits], placement: Placement) -> float:

@@ -48,7 +48,9 @@ class Placement:
             raise InputError("--gpu-share cannot be used with device=cpu")
         if not gpus and (self.gpu_share or config.device == "cuda"):
             asked = "--gpu-share was given" if self.gpu_share else "device=cuda was asked for"
-            raise InputError(f"{asked}, but there is no GPU; drop it to run on the CPU")
+            raise InputError(
+                f"{asked}, but there is no GPU that torch can use; drop it to run on the CPU"
+            )
         if self.engine == "inline":
             return Allocation(1, 0)
         fits = min(max(1, cpus // config.threads), config.clients)
@@ -67,10 +69,7 @@ class Placement:
         return Allocation(workers, self.gpu_share or 10_000 // math.ceil(workers / gpus) / 10_000)
 
     def allocate_here(self, config: Config) -> Allocation:
-        import torch
-
+        from fal_flower.support.compute import usable_gpus
         from fal_flower.support.cores import usable_cores
 
-        # `device_count` alone also counts cards that an old driver leaves unusable.
-        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        return self.allocate(config, usable_cores(), gpus)
+        return self.allocate(config, usable_cores(), usable_gpus())

@@ -15,7 +15,8 @@ from fal_flower.launch import cluster
 from fal_flower.launch.grid import Job
 from fal_flower.launch.placement import Allocation, Placement
 from fal_flower.launch.worker import Worker
-from fal_flower.support.errors import EngineError
+from fal_flower.support.compute import UNUSABLE
+from fal_flower.support.errors import EngineError, InputError
 from fal_flower.support.events import Emit, Event
 
 
@@ -104,6 +105,8 @@ class RayPool:
         )
         folders = [] if address else self._plugin_folders
         self._actors = [actor.remote(folders, self._parts) for _ in range(allocation.workers)]
+        if allocation.gpu_share and not all(ray.get([a.has_gpu.remote() for a in self._actors])):
+            raise InputError(f"a Ray node {UNUSABLE}; mend that, or set device=cpu")
         self._hired_for = allocation, config.threads
         where = f"{allocation.gpu_share:g} of a GPU each" if allocation.gpu_share else "CPU"
         self._emit(Event("note", f"Ray workers: {allocation.workers} ({where})"))

@@ -8,6 +8,7 @@ from fal_flower.assembly import plugins
 from fal_flower.data.labelled import Splits
 from fal_flower.federation.messages import FROZEN
 from fal_flower.support import objects, siblings
+from fal_flower.support.compute import usable_gpus
 
 
 def answer(
@@ -28,6 +29,9 @@ class Worker:
         siblings.pin()
         plugins.search_in(plugin_folders)
         objects.HELD.update(pickle.loads(parts))
+
+    def has_gpu(self) -> bool:
+        return bool(usable_gpus())
 
     def answer(
         self, message: Message, context: Context, shard: Splits, frozen: ArrayRecord | None

@@ -2,6 +2,7 @@
 
 import json
 import platform
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
@@ -65,5 +66,8 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def library_versions() -> dict[str, str]:
-    libraries = {name: metadata.version(name) for name in ("flwr", "ray", "torch", "numpy")}
-    return {"fal-flower": __version__, "python": platform.python_version(), **libraries}
+    versions = {"fal-flower": __version__, "python": platform.python_version()}
+    for name in ("flwr", "ray", "torch", "numpy", "numba"):
+        with suppress(metadata.PackageNotFoundError):  # the inline engine needs no Ray
+            versions[name] = metadata.version(name)
+    return versions

@@ -1,17 +1,31 @@
-"""Where torch computes, and with how many threads."""
+"""Where torch computes, with how many threads, and at what precision."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
 from fal_flower.support.errors import InputError, RunError
 
+UNUSABLE = "has a GPU that torch cannot use, most often because its driver is too old for torch"
+
+
+def usable_gpus() -> int:
+    """`device_count` alone also counts cards that an old driver leaves unusable."""
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def device_warnings(name: str) -> list[str]:
+    if name != "cpu" and not usable_gpus() and torch.cuda.device_count():
+        return [f"This machine {UNUSABLE}"]
+    return []
+
 
 def pick_device(name: str) -> torch.device:
-    if name == "cuda" and not torch.cuda.is_available():
-        raise InputError("device=cuda, but torch sees no GPU here; use device=auto")
-    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+    if name == "cuda" and not usable_gpus():
+        raise InputError("device=cuda, but torch can use no GPU here; use device=auto")
+    return torch.device("cuda" if name != "cpu" and usable_gpus() else "cpu")
 
 
 @contextmanager
@@ -22,7 +36,8 @@ def reproducibly(threads: int) -> Iterator[None]:
     torch.set_num_threads(threads)
     cudnn.benchmark, cudnn.deterministic = False, True
     try:
-        yield
+        with _without_tf32():
+            yield
     except torch.OutOfMemoryError as error:
         raise RunError(
             "the GPU ran out of memory. Raise --gpu-share, so that fewer workers share it, or "
@@ -31,3 +46,23 @@ def reproducibly(threads: int) -> Iterator[None]:
     finally:
         torch.set_num_threads(before[0])
         cudnn.benchmark, cudnn.deterministic = before[1:]
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """By default cuDNN rounds float32 to ten bits, which moves an input gradient by percents.
+
+    torch has two sets of switches for this, and refuses to read the older where they disagree.
+    """
+    cudnn: Any = torch.backends.cudnn
+    matmul = torch.backends.cuda.matmul
+    before = [(part, part.fp32_precision) for part in (cudnn.conv, cudnn.rnn, matmul)]
+    cudnn.allow_tf32 = matmul.allow_tf32 = False
+    for part, _ in before:
+        part.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32, _, matmul.allow_tf32 = (precision == "tf32" for _, precision in before)
+        for part, precision in before:
+            part.fp32_precision = precision

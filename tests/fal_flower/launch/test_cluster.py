@@ -2,6 +2,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.helpers import BIN, COMMAND, ROOT, outcome, sandboxed, words
 
@@ -17,6 +18,25 @@ def step(folder):
         SurrogateSmoothing()(*arguments)
     return witnessed
 """
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a GPU that is not there")
+def test_a_node_whose_gpu_torch_cannot_use_is_refused(tiny, tmp_path):
+    Path("ray_bootstrap_config.yaml").write_text("{}")
+    run = " ".join([*COMMAND, "run", *words(tiny | {"device": "auto"})])
+    script = f"""
+        export HOME={tmp_path} RAY_TMPDIR=/dev/shm
+        mount -t tmpfs none /dev/shm && ip address add 10.9.0.1/32 dev lo
+        {BIN}/ray start --head --num-cpus=1 --num-gpus=1 --node-ip-address=10.9.0.1 \
+            --disable-usage-stats --include-dashboard=0
+        {run} --ray-address 10.9.0.1:6379
+    """
+    result = subprocess.run(
+        sandboxed("sh", "-c", script), capture_output=True, text=True, timeout=300
+    )
+    assert result.returncode == 2
+    assert "driver is too old" in " ".join(result.stderr.split())
 
 
 @pytest.mark.slow

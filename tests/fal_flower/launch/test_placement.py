@@ -1,4 +1,6 @@
 import socket
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -6,12 +8,12 @@ import torch
 import fal_flower
 from fal_flower.config.parse import load
 from fal_flower.config.schema import Config
+from fal_flower.data.shards import make_shards
 from fal_flower.launch.cluster import allocate_on
+from fal_flower.launch.estimate import rehearse
 from fal_flower.launch.placement import Placement
+from fal_flower.support.compute import device_warnings
 from fal_flower.support.errors import InputError
-from tests.helpers import outcome, rows
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.mark.parametrize(
@@ -53,23 +55,48 @@ def test_a_dead_cluster_address_is_refused_at_once():
             fal_flower.run(ray_address=f"127.0.0.1:{closed.getsockname()[1]}")
 
 
-@needs_gpu
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_workers_share_a_gpu_reproducibly(train, tiny, precision):
-    keys = {"device": "cuda", "precision": precision, "objective": "calfat", "augment": "crop-flip"}
-    shared = fal_flower.run(**tiny | keys, workers=2, gpu_share=0.5).path
-    assert {row["status"] for row in rows(shared, "clients.csv")} == {"ok"}
-    assert outcome(shared) == outcome(train(**keys))
+def test_a_card_that_torch_cannot_use_is_not_counted(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert Placement().allocate_here(Config()).gpu_share == 0
+    assert "driver" in rehearse(Config(), make_shards(Config()))[0]
+    assert device_warnings("cpu") == []
 
 
-@needs_gpu
-def test_gpu_memory_is_flat_over_rounds(train):
-    peaks = []
-    for rounds in (2, 20):
-        torch.cuda.reset_peak_memory_stats()
-        train(device="cuda", rounds=rounds)
-        peaks.append(torch.cuda.max_memory_allocated())
-    assert 0 < peaks[1] <= 1.1 * peaks[0]
+def test_resuming_on_another_kind_of_device_is_warned_of_once(train, monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        patch.setattr("fal_flower.federation.rounds.site_record", lambda _: {"device": "cuda"})
+        folder = train()
+    assert "ran on" not in capsys.readouterr().err
+    train(out=folder, rounds=4)
+    said = " ".join(capsys.readouterr().err.split())
+    assert said.count("ran on") == said.count("Round 3 ran on cpu, and the one before on cuda") == 1
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        "",
+        "torch.set_float32_matmul_precision('high')",
+        "torch.backends.fp32_precision = 'tf32'",
+        "torch.backends.cudnn.conv.fp32_precision = 'ieee'",
+    ],
+)
+def test_tf32_is_off_while_we_compute_whatever_the_caller_chose(choice):
+    script = f"""
+import torch
+from fal_flower.support.compute import reproducibly
+cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+def precisions():
+    return [part.fp32_precision for part in (cudnn.conv, cudnn.rnn, matmul)]
+{choice}
+before = precisions()
+with reproducibly(1):
+    assert precisions() == ["ieee"] * 3 and not cudnn.allow_tf32 and not matmul.allow_tf32
+assert precisions() == before
+assert {bool(choice)} or cudnn.allow_tf32
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_a_worker_needs_its_cores_and_its_gpu_on_one_node():

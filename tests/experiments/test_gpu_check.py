@@ -1,0 +1,33 @@
+from pathlib import Path
+
+import pytest
+import typer
+
+from experiments import gpu_check
+from experiments.gpu_check import Part
+
+
+def test_a_part_that_fails_or_hangs_costs_no_other(monkeypatch):
+    parts = [
+        Part("Broken", ["-c", "import no_such_ray"], 60),
+        Part("Hung", ["-c", "import signal; signal.pause()"], 0.1),
+        Part("Sound", ["-c", "print(6 * 7)"], 60),
+    ]
+    monkeypatch.setattr(gpu_check, "parts", lambda device: parts)
+    with pytest.raises(typer.Exit) as ending:
+        gpu_check.main(Path("report.md"), rehearse=True)
+    assert ending.value.exit_code == 1
+    report = Path("report.md").read_text()
+    for text in ("Broken: FAILED", "no_such_ray", "Hung: TIMED OUT", "Sound: passed", "\n42\n"):
+        assert text in report
+
+
+def test_its_limits_add_up_to_under_ten_minutes():
+    assert sum(part.seconds for part in gpu_check.parts("cuda")) < 590
+
+
+def test_it_refuses_a_machine_with_no_gpu(monkeypatch):
+    monkeypatch.setattr(gpu_check, "usable_gpus", lambda: 0)
+    with pytest.raises(SystemExit, match="GPU"):
+        gpu_check.main(Path("report.md"))
+    assert not Path("report.md").exists()
