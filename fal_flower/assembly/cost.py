@@ -22,6 +22,7 @@ from fal_flower.support.logged import collecting
 def flops_per_example(config: Config, shape: Shape, classes: int) -> float:
     """Count one step's convolutions and matrix products, as plain algorithms would do them."""
     model, streams = build_model(config, shape, classes), Streams(config.seed)
+    # So few examples run in torch, where the counter can see them, and not in our kernels.
     batch = Batch(torch.full((2, *shape), 0.5), torch.arange(2))
     with streams.as_global("cost"), collecting():
         recipe = build_recipe(config, 1, torch.ones(classes))

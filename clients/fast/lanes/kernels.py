@@ -46,7 +46,7 @@ def kernel(function: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
     lock: AbstractContextManager[object]
     try:
         compiled.enable_caching()
-        lock = FileLock(Path(compiled.stats.cache_path, "kernels.lock"))
+        lock = FileLock(Path(compiled.stats.cache_path, "kernels.lock"), mode=0o666)
     except RuntimeError:  # neither the package nor the home folder can be written to
         lock = nullcontext()
 
