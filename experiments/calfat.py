@@ -1,9 +1,19 @@
-"""CalFAT with the scale factors of its authors' code, as a plug-in objective."""
+"""CalFAT with the scale factors of its authors' code, and a measure of its attack."""
 
+from pathlib import Path
+
+import pandas as pd
+import torch
+import typer
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from clients.objectives import CalFat, Classifier, Outer
+from clients.attacks import PGD
+from clients.objectives import BalancedSoftmax, CalFat, Classifier, Outer
+from fal_flower.assembly.client import to_examples
+from fal_flower.data.shards import make_shards
+from fal_flower.runs.loading import load_model
+from fal_flower.runs.manifest import read_manifest
 
 _SCALE = 10
 
@@ -18,3 +28,26 @@ class Scaled(CalFat):
     def outer_and_logits(self, model: Classifier, x: Tensor, x_adv: Tensor, y: Tensor) -> Outer:
         z = model(x_adv)
         return Outer(cross_entropy(_SCALE * (z + self.log_counts), y), z)
+
+
+def main(run: Path) -> None:
+    """Show how much each attack raises the loss that a run's clients train on."""
+    manifest, model = read_manifest(run), load_model(run)
+    config, rng, losses = manifest.config, torch.Generator().manual_seed(0), []
+    for shard in make_shards(config):
+        x, y = to_examples(shard.train, manifest)[:]
+        counts = y.bincount(minlength=len(manifest.classes))
+        balanced, inputs = BalancedSoftmax(counts), {"None": x}
+        for name, objective in {"CalFAT's": CalFat(counts), "Cross-entropy": balanced}.items():
+            attack = PGD(config.radius, start=objective.start)
+            inputs[name] = attack(objective.inner(model, x, y), x, rng)
+        with torch.no_grad():
+            loss = {
+                name: balanced.inner(model, x, y)(each) / len(y) for name, each in inputs.items()
+            }
+        losses.append({name: float(value) for name, value in loss.items()})
+    print(pd.DataFrame(losses).mean().round(3).to_string())
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,7 +1,7 @@
 """Write the data that `experiments/studies` use, from the official CIFAR-10 (Krizhevsky 2009).
 
-Both parts come from the official training set, in its order: images 0-9,999 train, and images
-10,000-13,999 test.
+All of it comes from the official training set, in its order. In the subset, images 0-9,999
+train and 10,000-13,999 test. In the whole, the first 45,000 train and the last 5,000 test.
 """
 
 from pathlib import Path
@@ -11,13 +11,15 @@ from fal_flower.data.named import read_named
 from fal_flower.data.npz import write_npz
 
 PATH = Path("data/cifar10-subset.npz")
+WHOLE = Path("data/cifar10-whole.npz")
 
 
 def main() -> None:
     official = read_named("cifar10").train
     PATH.parent.mkdir(exist_ok=True)
     write_npz(PATH, Splits(official[:10_000], official[10_000:14_000]))
-    print(f"Wrote {PATH}")
+    write_npz(WHOLE, Splits(official[:45_000], official[45_000:]))
+    print(f"Wrote {PATH} and {WHOLE}")
 
 
 if __name__ == "__main__":

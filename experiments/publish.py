@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pandas as pd
 import typer
+from matplotlib.figure import Figure
 
-from experiments.cost import training_flops
-from experiments.ranking import ranking_figure
+from experiments.ranking import ranking_figure, search_figure
 from experiments.tables import RESULTS, last_rounds, study_of, with_tables
 from fal_flower.studies.collect import Results, collect, settings_of
-from fal_flower.studies.columns import AUDITED, AUDITED_CLEAN, COMPUTE
+from fal_flower.studies.columns import AUDITED, AUDITED_CLEAN
 from fal_flower.studies.index import SUFFIX
 from fal_flower.studies.report import write_report
 from fal_flower.support.errors import InputError
@@ -32,14 +32,14 @@ def finished_rows(index: Path, name: str) -> pd.DataFrame:
 
 
 def publish(name: str, rows: pd.DataFrame) -> None:
-    """Leave out times, which depend on the machine's load, and curves of a single point."""
+    """Leave out times, which depend on the load, and curves of one point or of a token test set."""
     planned, target = study_of(name), RESULTS / name
     configs = {arm.name: planned.configs[arm.runs[0]] for arm in planned.index.arms}
-    a_round = {arm: training_flops(c) / c.rounds / 1e12 for arm, c in configs.items()}
-    rows = rows.assign(**{COMPUTE: rows["arm"].map(a_round) * rows["round"]}, elapsed_seconds=0)
+    rows = rows.assign(elapsed_seconds=0)
+    is_search = all(config.validation_share and config.test_size for config in configs.values())
     settings = {arm: settings_of(config) for arm, config in configs.items()}
     unwanted = ["*.html", "*.tex", "*.md", "settings.csv", "*-compute.*"]
-    if rows.groupby(["arm", "seed"]).size().min() == 1:
+    if is_search or rows.groupby(["arm", "seed"]).size().min() == 1:
         unwanted += ["*.png", "*.pdf"]
     with tempfile.TemporaryDirectory() as folder:
         write_report([Results(planned.index, rows, [], settings)], Path(folder))
@@ -49,9 +49,14 @@ def publish(name: str, rows: pd.DataFrame) -> None:
         shutil.rmtree(target, ignore_errors=True)
         shutil.copytree(folder, target, ignore=shutil.ignore_patterns(*unwanted))
     if planned.audit:
-        figure = ranking_figure(planned.index.title, last_rounds(name))
-        save(figure, target / "ranking.png")
-        save(figure, target / "ranking.pdf")
+        _save_both(ranking_figure(planned.index.title, last_rounds(name)), target / "ranking")
+    if is_search and rows["round"].nunique() > 1:
+        _save_both(search_figure(planned.index.title, rows), target / "search")
+
+
+def _save_both(figure: Figure, stem: Path) -> None:
+    for suffix in (".png", ".pdf"):
+        save(figure, stem.with_suffix(suffix))
 
 
 def main(sweeps: Path = Path("runs/studies")) -> None:

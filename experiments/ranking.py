@@ -1,9 +1,9 @@
-"""An audited study's figure: each arm's audited accuracy, beside its clean one and its gap."""
+"""The figures that set a study's arms side by side."""
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-from fal_flower.studies.columns import AUDITED, CLEAN, GAP
+from fal_flower.studies.columns import AUDITED, CLEAN, COMPUTE, GAP
 from fal_flower.support.plots import line_style, tidy
 
 _LABELS = {
@@ -29,5 +29,24 @@ def ranking_figure(title: str, runs: pd.DataFrame) -> Figure:
         tidy(axes)
     entries = figure.axes[0].get_legend_handles_labels()
     figure.legend(*entries, loc="outside lower center", ncols=6, frameon=False)
+    figure.suptitle(title)
+    return figure
+
+
+def search_figure(title: str, rows: pd.DataFrame) -> Figure:
+    """Draw each arm's validation accuracy against its training compute."""
+    figure = Figure(figsize=(11, 4.8), layout="constrained")
+    for axes, kind in zip(figure.subplots(1, 2), ("robust", "clean"), strict=True):
+        column = f"validation_{kind}_accuracy"
+        for number, (arm, own) in enumerate(rows.groupby("arm", sort=False)):
+            means = own.groupby("round")[[COMPUTE, column]].mean()
+            axes.plot(means[COMPUTE], 100 * means[column], label=arm, **line_style(number))
+        axes.set(
+            xlabel="Training compute (TFLOP)", ylabel=f"{kind.capitalize()} validation accuracy (%)"
+        )
+        tidy(axes)
+    figure.legend(
+        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False
+    )
     figure.suptitle(title)
     return figure

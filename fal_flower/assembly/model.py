@@ -12,7 +12,7 @@ from fal_flower.assembly import plugins
 from fal_flower.config.schema import Config
 from fal_flower.config.values import TIMM
 from fal_flower.data.labelled import Shape
-from fal_flower.models import baselines, paper
+from fal_flower.models import baselines, laptop, paper
 from fal_flower.models.layers import Blueprint
 from fal_flower.models.published import Normalised, timm_network
 from fal_flower.support import objects
@@ -28,6 +28,7 @@ NETWORKS: dict[str, Callable[[Blueprint], nn.Module]] = {
     "nin": baselines.nin,
     "resnet18": baselines.resnet18,
     "mlp": baselines.mlp,
+    "laptop-cnn": laptop.laptop_cnn,
     "mnist-cnn": baselines.mnist_cnn,
 }
 

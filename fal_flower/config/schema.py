@@ -18,7 +18,16 @@ Auto = Annotated[float | Literal["auto"], BeforeValidator(values.auto_or_number)
 Heading = Annotated[str, BeforeValidator(values.heading)]
 Headings = Annotated[str, BeforeValidator(values.headings)]
 
-MODELS = ("small-cnn", "shallow-cnn", "two-layer", "nin", "resnet18", "mlp", "mnist-cnn")
+MODELS = (
+    "small-cnn",
+    "shallow-cnn",
+    "two-layer",
+    "nin",
+    "resnet18",
+    "mlp",
+    "mnist-cnn",
+    "laptop-cnn",
+)
 MAX_CLIENTS = 10_000
 _DIGITS_RHO = 0.1
 
@@ -75,8 +84,8 @@ class Config(BaseModel):
 
     model: Annotated[str, choice("auto", *MODELS, plugin=True, timm=True)] = _key(
         "auto",
-        "`small-cnn`, `shallow-cnn`, `two-layer`, `nin`, `resnet18`, `mnist-cnn`, `mlp`, "
-        "`timm:NAME` or a plug-in. `auto` is `mlp` for a table, `shallow-cnn` for OPSA and "
+        "`small-cnn`, `shallow-cnn`, `two-layer`, `nin`, `resnet18`, `mnist-cnn`, `laptop-cnn`, "
+        "`mlp`, `timm:NAME` or a plug-in. `auto` is `mlp` for a table, `shallow-cnn` for OPSA and "
         "`small-cnn` otherwise",
     )
     width: Number = _key(0.25, "A multiplier on the model's standard widths", gt=0, le=1024)

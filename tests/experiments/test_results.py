@@ -4,16 +4,16 @@ import pandas as pd
 import pytest
 
 from experiments import tables
-from experiments.cost import training_flops
 from experiments.publish import DOCUMENT
 from experiments.tables import RESULTS, VALIDATION, last_rounds, study_of, with_tables
+from fal_flower.assembly.cost import flops_per_example
 from fal_flower.config.identity import compared_keys
 from fal_flower.config.parse import load
-from fal_flower.studies.columns import CLEAN, GAP, TEST, TRAIN
+from fal_flower.studies.columns import CLEAN, GAP, TEST
 from fal_flower.studies.compare import summarise, weigh_claims
 
 PUBLISHED = sorted(folder.name for folder in RESULTS.iterdir())
-SEARCHES = ("gamma", "search-parts", "search-budget")
+SEARCHES = ("gamma", "laptop-search")
 
 
 def config_of(name, arm):
@@ -48,18 +48,10 @@ def test_the_presets_gamma_is_the_best_on_validation_data():
     assert best == f"gamma={load('cifar10-small').gamma:g}"
 
 
-def test_the_recommended_preset_is_the_searchs_choice_and_the_one_confirmed():
-    parts, budget = (
-        last_rounds(name)[[TRAIN, VALIDATION]].groupby("arm").mean() for name in SEARCHES[1:]
-    )
-    widest = (parts[TRAIN] - parts[VALIDATION])["VFAL with OPSA"]
-    best = budget[VALIDATION][budget[TRAIN] - budget[VALIDATION] <= widest].idxmax()
-    preset = compared_keys(load("recommended"))
-    chosen, confirmed = config_of("search-budget", best), config_of("recommended", "recommended")
-    differing = {key for key, value in compared_keys(chosen).items() if value != preset[key]}
-    assert differing == {"train-size", "validation-share", "test-size", "eval-every", "seed"}
-    assert compared_keys(confirmed) == preset
-    assert chosen.rounds == confirmed.rounds == load("recommended").rounds
+@pytest.mark.parametrize(("name", "arm"), [("recommended", "recommended")])
+def test_a_preset_is_what_its_study_ran(name, arm):
+    preset, ran = load(name), config_of(name, arm)
+    assert (compared_keys(ran), ran.rounds) == (compared_keys(preset), preset.rounds)
 
 
 def test_no_search_shares_a_seed_with_a_result():
@@ -75,7 +67,14 @@ def test_the_cost_of_a_one_matrix_network(keys, passes):
     """An attack step passes forwards and backwards. So does the update, for the hidden layer."""
     config = load("cifar10-small", {"model": "two-layer", "width": "1/32"} | keys)
     a_pass = 2 * 64 * (3 * 16 * 16 + 10)
-    assert training_flops(config) == passes * a_pass * 2000 * 3 * 20
+    assert flops_per_example(config, (3, 16, 16), 10) == passes * a_pass
+
+
+def test_the_cost_of_convolutions_is_counted_although_our_kernels_run_them():
+    config = load("wong-mnist")
+    first, second, head = 14 * 14 * 16 * 16, 7 * 7 * 32 * 16 * 16, 1568 * 100 + 100 * 10
+    # The attack takes two passes and the update three, less the gradient of the image.
+    assert flops_per_example(config, (1, 28, 28), 10) == 2 * (5 * (first + second + head) - first)
 
 
 def test_a_ranking_is_sorted_and_pairs_its_differences_by_seed(monkeypatch):

@@ -58,11 +58,13 @@ def test_a_script_sweeps_its_own_study(figure, monkeypatch):
 
 @pytest.mark.parametrize("path", STUDIES, ids=lambda path: path.stem)
 def test_a_study_reads_the_file_that_the_script_writes(path):
-    assert {keys["dataset"] for keys in configs(path)} == {str(cifar10_subset.PATH.resolve())}
+    (dataset,) = {keys["dataset"] for keys in configs(path)}
+    written = cifar10_subset.PATH, cifar10_subset.WHOLE
+    assert dataset in ("mnist", *(str(file.resolve()) for file in written))
 
 
-def test_the_subset_is_the_first_14000_training_images_in_order():
-    numbers = np.arange(15_000)
+def test_the_files_hold_the_official_training_images_in_order():
+    numbers = np.arange(50_000)
     x = np.stack([numbers // 256, numbers % 256] * 32, 1).astype(np.uint8).reshape(-1, 8, 8)
     cache_folder().mkdir()
     np.savez(cache_folder() / "cifar10.npz", x_train=x, y_train=numbers % 10)
@@ -70,3 +72,6 @@ def test_the_subset_is_the_first_14000_training_images_in_order():
     train, test, _ = sources.read(str(cifar10_subset.PATH), Config())
     assert np.array_equal(train.inputs[:, 0], x[:10_000])
     assert np.array_equal(test.inputs[:, 0], x[10_000:14_000])
+    train, test, _ = sources.read(str(cifar10_subset.WHOLE), Config())
+    assert np.array_equal(train.inputs[:, 0], x[:45_000])
+    assert np.array_equal(test.inputs[:, 0], x[45_000:])
