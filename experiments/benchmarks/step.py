@@ -30,7 +30,7 @@ class Case(NamedTuple):
     repeats: int
 
 
-CASES = (Case(1, 32, 64, 5), Case(0.125, 32, 64, 31), Case(0.125, 16, 50, 61))
+CASES = (Case(1, 32, 64, 3), Case(0.125, 32, 64, 21), Case(0.125, 16, 50, 41))
 
 
 def _start(

@@ -26,8 +26,15 @@ def facts(folder):
     return json.loads((folder / "run.json").read_text())
 
 
-def test_a_round_matches_a_plain_loop(train, tiny):
+@pytest.mark.parametrize("in_lanes", [False, True])
+def test_a_round_matches_a_plain_loop(train, tiny, monkeypatch, in_lanes):
     keys = {"rounds": 1, "smoothing": "ssa", "alpha": 0.5, "local-epochs": 2, "batch-size": 20}
+    if in_lanes:
+        # Four channels leave some pixels with a gradient of exactly zero. Winograd's algorithm
+        # gives those its rounding error, whose sign is a whole step.
+        keys["width"] = 0.25
+    else:
+        monkeypatch.setattr("clients.fast.batch.FEWEST", 100)
     config, states, losses = load(None, tiny | keys), [], []
     for client, shard in enumerate(make_shards(config)):
         model, streams = build_model(config, (1, 8, 8), 10), Streams(0, 1, client)
