@@ -59,7 +59,7 @@ def measure(case: Case, device: str, against: Path | None) -> Iterator[str]:
         "ours": ("ours", here, WORKER_ENVIRONMENT),
         "peer": ("peer", here, {}),
         "tuned": ("peer", here, WORKER_ENVIRONMENT),
-    } | ({"other": ("ours", against, WORKER_ENVIRONMENT)} if against else {})
+    } | ({"other": ("other", against, WORKER_ENVIRONMENT)} if against else {})
     with ExitStack() as stack:
         jobs = {
             name: stack.enter_context(_start(kind, case, device, checkout, environment))

@@ -5,7 +5,7 @@ It uses only what every release has, so that it can time another checkout's code
 
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
 
@@ -17,7 +17,6 @@ from clients.streams import Streams
 from clients.training import Recipe, Trainer
 from fal_flower.models.layers import Blueprint
 from fal_flower.models.paper import small_cnn
-from fal_flower.support.compute import reproducibly
 
 _RHO = 8 / 255
 
@@ -42,7 +41,11 @@ def _step(
 
 def main(kind: str, device: str, width: str, side: str, examples: str) -> None:
     torch.set_num_threads(1)
-    with nullcontext() if kind == "peer" else reproducibly(threads=1):
+    with ExitStack() as settings:
+        if kind == "ours":
+            from fal_flower.support.compute import reproducibly
+
+            settings.enter_context(reproducibly(threads=1))
         step = cache(
             partial(_step, kind, torch.device(device), float(width), int(side), int(examples))
         )
