@@ -76,7 +76,8 @@ def main(
     rehearse: Annotated[bool, typer.Option("--rehearse", help="Run on the CPU instead.")] = False,
 ) -> None:
     if not (rehearse or usable_gpus()):
-        raise SystemExit(" ".join(device_warnings("cuda")) or "torch sees no GPU here")
+        cause = " ".join(device_warnings("cuda")) or "torch sees no GPU here"
+        raise SystemExit(f"{cause}. To try the check itself on the CPU, give --rehearse")
     device, failed = "cpu" if rehearse else "cuda", False
     out.parent.mkdir(parents=True, exist_ok=True)
     with out.open("w", buffering=1, encoding="utf-8") as report:

@@ -1,5 +1,6 @@
 """Choose the fast forward pass where it is faithful to the model's own."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -7,10 +8,11 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from clients.borrow import eval_mode, unobserved
+from clients.borrow import eval_mode, same_draws, unobserved
 from clients.fast.batch import FEWEST, suits_lanes
+from clients.fast.fidelity import check_logits, checked_trace
 from clients.fast.rewrite import Rewritten
-from clients.fast.tracing import UntraceableError, check, is_stock, trace
+from clients.fast.tracing import StatefulError, UntraceableError, is_stock, trace
 from clients.objectives import Classifier
 
 
@@ -21,8 +23,7 @@ class Freezer:
         self._model, self._sample, self._stock = model, sample[:2], is_stock(model)
         self._frozen: Rewritten | None = None
         try:
-            with eval_mode(model):
-                self._frozen = self._rewrite(frozen=True)
+            self._frozen = self._freeze()
         except UntraceableError as error:
             self._obstacle = str(error)
 
@@ -59,10 +60,11 @@ class Freezer:
         if not (self._convolves and suits_lanes(x)):
             return "every layer runs in torch; the kernels are for convolutions on a CPU"
         with eval_mode(self._model), unobserved(self._model, x.device):
-            names = self._frozen.in_torch(x)
+            kinds = Counter(self._frozen.in_torch(x))
+        names = [f"{count} x {kind}" if count > 1 else kind for kind, count in kinds.items()]
         rest = f" but {', '.join(names)}, which torch runs" if names else ""
         update = "" if self._training else f"; torch runs the update, because {self._obstacle}"
-        return f"the CPU kernels run every layer{rest}{update}"
+        return f"the CPU kernels cover every layer{rest}{update}"
 
     @property
     def _convolves(self) -> bool:
@@ -82,10 +84,24 @@ class Freezer:
         except UntraceableError:
             return None
 
+    def _freeze(self) -> Rewritten:
+        model, sample = self._model, self._sample
+        if model.training and not self._stock:
+            try:
+                with same_draws(sample.device):
+                    trace(model)
+            except StatefulError:
+                raise  # a trace in eval mode would keep the values of now
+            except UntraceableError:
+                pass
+        with eval_mode(model):
+            frozen = self._rewrite(frozen=True)
+            if not self._stock:
+                check_logits(model, frozen.bind, sample)
+        return frozen
+
     def _rewrite(self, *, frozen: bool) -> Rewritten:
-        graph = trace(self._model)
-        if not self._stock:
-            check(self._model, graph, self._sample)
+        graph = trace(self._model) if self._stock else checked_trace(self._model, self._sample)
         return Rewritten(self._model, graph, frozen=frozen)
 
     @cached_property

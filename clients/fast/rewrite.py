@@ -49,18 +49,18 @@ class Rewritten:
         return partial(_run, self._bound())
 
     def in_torch(self, x: Tensor) -> list[str]:
-        """Name the steps that take or give `x` outside lanes."""
-        names = []
+        """Return the kind of each step that leaves its result for `x` outside lanes."""
+        kinds = []
 
         def noting(node: fx.Node, operation: Any, *args: Any, **kwargs: Any) -> Any:
-            result = operation(*args, **kwargs)
-            if not in_lanes(result) and isinstance(to_torch(result), Tensor) and args:
-                kind = type(self._layer(node)).__name__
-                names.append(f"{node.target} ({kind})" if node.op == "call_module" else node.name)
+            result, layer = operation(*args, **kwargs), self._layer(node)
+            if isinstance(result, Tensor) and args and result is not args[0]:
+                name = node.name.rstrip("_0123456789")
+                kinds.append(name if layer is None else type(layer).__name__)
             return result
 
         run([(node, partial(noting, node, operation)) for node, operation in self._bound()], x)
-        return names
+        return kinds
 
     def _bound(self) -> Steps:
         steps = [(node, operation or self._convs[node]()) for node, operation in self._steps]

@@ -1,6 +1,7 @@
-"""Trace a model's forward pass, run a trace, and check that it is faithful."""
+"""Trace a model's forward pass, and run a trace."""
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Sequence
 from copy import copy
 from functools import partial
 from operator import attrgetter
@@ -9,16 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from clients.borrow import restored, same_draws, trainable
-
 Steps = Sequence[tuple[fx.Node, Any]]
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_TOLERANCE = 1e-3
+_TORCHS = vars(nn.Module()).keys()
 
 
 class UntraceableError(Exception):
     """The text completes "the model runs as it is, because ..."."""
+
+
+class StatefulError(UntraceableError):
+    """Training changes the model in ways that no trace would follow."""
 
 
 def is_stock(model: nn.Module) -> bool:
@@ -37,26 +40,37 @@ def trace(model: nn.Module) -> fx.Graph:
     # Tracing stores constants on the module it is given, so it gets a shallow copy.
     root, tracer = copy(model), fx.Tracer()
     tracer.proxy_buffer_attributes = True
-    # A forward pass that assigns to its module would leave the tracer's stand-ins there.
-    held = [(each, dict(each)) for m in root.modules() for each in (vars(m), m._buffers)]
+    options = list(inspect.signature(model.forward).parameters.values())[1:]
+    defaults = {p.name: p.default for p in options if p.default is not p.empty}
+    # A forward pass that writes to its module would leave the tracer's stand-ins there.
+    held = [(each, copy(each)) for module in root.modules() for each in _containers(module)]
     try:
-        graph = tracer.trace(root)
+        graph = tracer.trace(root, defaults)
     except Exception as error:  # tracing runs the user's code on proxies, which can fail any way
         raise UntraceableError(f"torch.fx cannot trace it ({error})") from None
     else:
-        if vars(root).keys() != vars(model).keys():
+        if any(name.startswith("_tensor_constant") for name in vars(root).keys() - vars(model)):
             raise UntraceableError("its trace holds a computed tensor, which training may outdate")
-        assigns = any(now[k] is not then.get(k) for now, then in held for k in now)
-        if assigns and model.training:
-            raise UntraceableError("its forward pass assigns to its attributes")
+        if model.training and any(_identities(now) != _identities(then) for now, then in held):
+            raise StatefulError("its forward pass changes its attributes")
         return graph
     finally:
-        for attributes, before in held:
-            attributes.clear()
-            attributes.update(before)
+        for now, then in held:
+            now.clear()
+            (now.update if isinstance(now, dict) else now.extend)(then)
         # A tracer is full of reference cycles, which would keep every client's weights in memory.
         vars(root).clear()
         vars(tracer).clear()
+
+
+def _containers(module: nn.Module) -> list[Any]:
+    own = vars(module)
+    theirs = (own[name] for name in own.keys() - _TORCHS if type(own[name]) in (dict, list))
+    return [own, module._buffers, *theirs]
+
+
+def _identities(container: dict[Any, Any] | list[Any]) -> list[int]:
+    return list(map(id, container.values() if isinstance(container, dict) else container))
 
 
 def layer_of(model: nn.Module, node: fx.Node) -> Any:
@@ -67,6 +81,8 @@ def operation_of(model: nn.Module, node: fx.Node) -> Any:
     name = str(node.target)
     if node.op == "call_method":
         return lambda owner, *args, **kwargs: getattr(owner, name)(*args, **kwargs)
+    if node.op == "placeholder":
+        return lambda default: default
     if node.op == "get_attr":
         return partial(attrgetter(name), model)
     return layer_of(model, node).forward if node.op == "call_module" else node.target
@@ -83,37 +99,3 @@ def run(steps: Steps, x: Tensor) -> Any:
             args, kwargs = fx.map_arg((args, node.kwargs), values.__getitem__)
             values[node] = operation(*args, **kwargs)
     return values[output.args[0]]
-
-
-def check(model: nn.Module, graph: fx.Graph, sample: Tensor) -> None:
-    """A trace silently loses `no_grad` blocks, custom backward passes and Python-side state.
-
-    It runs the model's own layers here, so the two round alike, on any device and at any precision.
-    """
-    steps = [(node, operation_of(model, node)) for node in graph.nodes]
-    try:
-        pairs = zip(
-            _probe(model, partial(run, steps), sample), _probe(model, model, sample), strict=True
-        )
-        faithful = all(_close(*pair) for pair in pairs)
-    except Exception as error:
-        raise UntraceableError(f"its trace fails ({error})") from None
-    if not faithful:
-        raise UntraceableError("its trace computes something else")
-
-
-def _close(a: Tensor, b: Tensor) -> bool:
-    size = b.float().square().sum().sqrt()
-    return a.shape == b.shape and bool(torch.dist(a.float(), b.float()) <= _TOLERANCE * size)
-
-
-def _probe(model: nn.Module, forward: Callable[[Tensor], Tensor], sample: Tensor) -> list[Tensor]:
-    """Return what a pass computes and changes, on a sample dithered to leave no value at 0."""
-    dither = torch.rand(sample.shape, generator=torch.Generator().manual_seed(0))
-    x = sample.lerp(dither.to(sample), 0.5).contiguous().requires_grad_()
-    sources = [x, *trainable(model)] if model.training else [x]
-    buffers = [buffer.data for buffer in model.buffers()]
-    with same_draws(x.device), restored(buffers), torch.enable_grad():
-        logits = forward(x)
-        gradients = torch.autograd.grad(logits.sin().sum(), sources, materialize_grads=True)
-        return [logits.detach(), *gradients, *(buffer.clone() for buffer in model.buffers())]

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from clients.fast.batch import FEWEST
 from clients.fast.freezer import Freezer
 from fal_flower.assembly import plugins
 from fal_flower.assembly.client import build_client, to_examples
@@ -47,6 +48,8 @@ def fast_path(config: Config, shards: list[Splits]) -> str:
     config, task = with_clients(config, shards), combine(facts_of(shards), config)
     if pick_device(config.device).type != "cpu" or config.precision != "fp32":
         return "torch runs every layer in training; the kernels are for float32 on a CPU"
+    if config.batch_size < FEWEST:
+        return f"torch runs every layer in training; the kernels need a batch-size of {FEWEST}"
     model = build_checked_model(config, task.input.shape, len(task.labels))
     sample = to_examples(shards[0].train[np.zeros(2, int)], task)[:].x
     with reproducibly(config.threads):

@@ -2,8 +2,10 @@
 
 import copy
 import gc
+import random
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -62,6 +64,34 @@ def without_gradient(net, x):
     return x * gate
 
 
+def written_through_a_view(net, x):
+    x = net.conv(x)
+    x.view(x.size(0), -1).mul_(2)
+    return net.conv(x)
+
+
+def behind_a_closed_gate():
+    net = Net(lambda n, x: x + n.gate * n.conv(StraightThrough.apply(x)))
+    net.gate = nn.Parameter(torch.zeros(()))
+    return net
+
+
+def warming_up(net, x):
+    net.calls[0] += net.training
+    return x + net.conv(x) * net.calls[0] / 9
+
+
+def with_a_list():
+    net = Net(warming_up)
+    net.calls = [0]
+    return net
+
+
+class WithOptions(Net):
+    def forward(self, x, features=False, mask=None):
+        return self.conv(x) if features or mask is not None else super().forward(x)
+
+
 def doubled_by_hook():
     net = Net(lambda n, x: n.norm(n.conv(x)))
     net.conv.register_forward_hook(lambda module, inputs, output: 2 * output)
@@ -80,6 +110,7 @@ FAST = {
     "joins": lambda: Net(lambda n, x: torch.cat([n.conv(x).tanh(), n.norm(x)], dim=1)),
     "gates": lambda: Net(lambda n, x: n.conv(x) * functional.adaptive_avg_pool2d(n.norm(x), 1)),
     "changes in place": lambda: Net(changed_in_place),
+    "has options": lambda: WithOptions(lambda n, x: n.norm(n.conv(x))),
     "asks its mode": lambda: Net(lambda n, x: functional.dropout(n.conv(x), 0.5, n.training)),
 }
 PLAIN = {
@@ -88,6 +119,9 @@ PLAIN = {
     "custom backward": lambda: Net(lambda n, x: StraightThrough.apply(n.conv(x))),
     "computes from weights": lambda: Net(lambda n, x: n.conv(x) * next(n.parameters()).norm()),
     "hook": doubled_by_hook,
+    "writes through a view": lambda: Net(written_through_a_view),
+    "custom backward behind a closed gate": behind_a_closed_gate,
+    "keeps a count": with_a_list,
 }
 
 
@@ -193,6 +227,21 @@ def test_a_choice_made_in_python_is_made_again_at_each_step():
         torch.testing.assert_close(freezer.train(x), model(x))
 
 
+@pytest.mark.parametrize("draw", [lambda: torch.rand(1).item(), random.random, np.random.rand])
+def test_a_draw_in_eval_mode_is_never_frozen(draw):
+    model, x = Net(lambda n, x: n.conv(x) if draw() < 1 else x), torch.rand(6, 3, 8, 8)
+    model(x)
+    assert "draws random numbers" in Freezer(model, x).describe()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_stochastic_depth_keeps_the_fast_update(seed):
+    model = Net(lambda n, x: x if n.training and torch.rand(1).item() < 0.5 else n.conv(x))
+    model(x := torch.rand(6, 3, 8, 8))
+    torch.manual_seed(seed)
+    assert "update" not in Freezer(model, x).describe()
+
+
 def test_a_gradient_can_be_differentiated_again():
     """As a plug-in's smoothing step or attack may."""
     model, x = FAST["shared layers"](), torch.rand(6, 3, 8, 8, requires_grad=True)
@@ -228,6 +277,6 @@ def test_what_torch_runs_is_named():
     x = torch.rand(2, 3, 8, 8)
     layers = nn.Conv2d(3, 4, 3), nn.PReLU(), nn.Conv2d(4, 4, 3, groups=2), nn.Flatten()
     assert Freezer(nn.Sequential(*layers), x).describe() == (
-        "the CPU kernels run every layer but 1 (PReLU), 2 (Conv2d), 3 (Flatten), which torch runs"
+        "the CPU kernels cover every layer but PReLU, Conv2d, Flatten, which torch runs"
     )
     assert "because it has hooks" in Freezer(doubled_by_hook(), x).describe()

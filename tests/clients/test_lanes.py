@@ -58,7 +58,7 @@ def results(model, classify, x, frozen):
 
 def assert_exact(model, x, frozen):
     twin, freezer = copy.deepcopy(model).double().train(not frozen), Freezer(model, x)
-    assert freezer.describe() == "the CPU kernels run every layer"
+    assert freezer.describe() == "the CPU kernels cover every layer"
     if frozen:
         with freezer.frozen() as view:
             found = results(model, view, x, frozen)

@@ -39,7 +39,7 @@ def test_bad_input_exits_2_before_ray_starts(tiny, arguments, message):
 def test_a_dry_run_shows_the_config_split_and_time_and_writes_nothing(tiny):
     result = cli("run", *words(tiny), "--dry-run")
     assert 'model = "small-cnn"' in result.stdout
-    assert "Fast path: the CPU kernels run every layer but 21 (Flatten)" in result.stdout
+    assert "Fast path: the CPU kernels cover every layer but Flatten, 2 x Linear" in result.stdout
     assert re.search(r"(?s)heterogeneity 0\.\d+.*Estimated time: \d+ s", result.stdout)
     assert not list(Path().iterdir())
 
