@@ -21,6 +21,7 @@ from fal_flower.runs.manifest import library_versions
 from fal_flower.support.compute import device_warnings, usable_gpus
 
 _ROOT = Path(__file__).parent.parent
+_CPU_PATIENCE = 3  # times the limits, which are for a GPU
 _LINES = 30  # of each part's output
 
 
@@ -47,13 +48,13 @@ def parts(device: str) -> list[Part]:
     ]
 
 
-def attempt(part: Part) -> tuple[str, str]:
+def attempt(part: Part, patience: float) -> tuple[str, str]:
     """Return the verdict, and the end of the output."""
     with tempfile.TemporaryFile("w+") as output:
         command = [sys.executable, *part.arguments]
         job = subprocess.Popen(command, cwd=_ROOT, stdout=output, stderr=output, process_group=0)
         try:
-            verdict = "FAILED" if job.wait(part.seconds) else "passed"
+            verdict = "FAILED" if job.wait(patience * part.seconds) else "passed"
         except subprocess.TimeoutExpired:
             verdict = "TIMED OUT"
         finally:
@@ -84,7 +85,7 @@ def main(
         report.write(f"# GPU check\n\n{_machine(device)}\n")
         for part in parts(device):
             start = time.monotonic()
-            verdict, output = attempt(part)
+            verdict, output = attempt(part, _CPU_PATIENCE if rehearse else 1)
             print(line := f"{part.title}: {verdict} ({time.monotonic() - start:.0f} s)", flush=True)
             report.write(f"\n## {line}\n\n```\n{output}\n```\n")
             failed |= verdict != "passed"

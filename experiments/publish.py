@@ -17,6 +17,7 @@ from fal_flower.studies.report import write_report
 from fal_flower.support.errors import InputError
 from fal_flower.support.plots import save
 
+_PUBLIC_RUN = "cifar10-laptop"  # whose folder is published too, for anyone to attack its model
 DOCUMENT = RESULTS.parents[1] / "docs/results.md"
 
 
@@ -46,8 +47,11 @@ def publish(name: str, rows: pd.DataFrame) -> None:
         for path in Path(folder).glob("*.csv"):
             table = pd.read_csv(path, dtype=str).drop(columns="elapsed_seconds", errors="ignore")
             table.to_csv(path, index=False)
-        shutil.rmtree(target, ignore_errors=True)
-        shutil.copytree(folder, target, ignore=shutil.ignore_patterns(*unwanted))
+        for stale in target.glob("*.*"):
+            stale.unlink()
+        shutil.copytree(
+            folder, target, ignore=shutil.ignore_patterns(*unwanted), dirs_exist_ok=True
+        )
     if planned.audit:
         _save_both(ranking_figure(planned.index.title, last_rounds(name)), target / "ranking")
     if is_search and rows["round"].nunique() > 1:
@@ -57,6 +61,15 @@ def publish(name: str, rows: pd.DataFrame) -> None:
 def _save_both(figure: Figure, stem: Path) -> None:
     for suffix in (".png", ".pdf"):
         save(figure, stem.with_suffix(suffix))
+
+
+def publish_run(run: Path, target: Path) -> None:
+    """Leave out what only resuming needs, the log, and where this checkout lies."""
+    left_out = shutil.ignore_patterns("checkpoint.*", "state", "*.log", ".*")
+    shutil.rmtree(target, ignore_errors=True)
+    shutil.copytree(run, target, ignore=left_out)
+    for path in [*target.rglob("*.json"), *target.glob("*.toml")]:
+        path.write_text(path.read_text("utf-8").replace(f"{Path.cwd()}/", ""), "utf-8")
 
 
 def main(sweeps: Path = Path("runs/studies")) -> None:
@@ -69,6 +82,8 @@ def main(sweeps: Path = Path("runs/studies")) -> None:
             print(f"{name} is left out: {error}")
         else:
             print(f"{name} has new rows")
+            if name == _PUBLIC_RUN:
+                publish_run(sweeps / study_of(name).index.arms[0].runs[0], RESULTS / name / "run")
     for name, rows in studies.items():
         publish(name, rows)
     DOCUMENT.write_text(with_tables(DOCUMENT.read_text("utf-8")), "utf-8")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from fal_flower.studies.cells import Cells, claim_cells, summary_cells
-from fal_flower.studies.columns import AUDITED, CLEAN, COMPUTE, GAP, TEST, TRAIN
+from fal_flower.studies.columns import AUDITED, CLEAN, COMPUTE, GAP, TEST
 from fal_flower.studies.estimates import estimate
 from fal_flower.studies.plan import Study, plan_study
 
@@ -34,15 +34,13 @@ def claims(*names: str) -> Cells:
 
 
 def validation(*names: str) -> Cells:
-    """Show no test figure, and take the gap to the validation data."""
-    cells = [["Arm", "Robust train", "Robust validation", "Clean validation", "Gap", "TFLOP"]]
+    """Show no test figure."""
+    cells = [["Arm", "Robust validation", "Clean validation", "TFLOP"]]
     for name in names:
         costs = _teraflops(name)
         for arm, runs in last_rounds(name).groupby("arm", sort=False):
-            train, held_out = runs[TRAIN].mean(), runs[VALIDATION].mean()
-            shares = (train, held_out, runs["validation_clean_accuracy"].mean(), train - held_out)
-            figures = (f"{100 * share:.1f}" for share in shares)
-            cells.append([str(arm), *figures, costs[str(arm)]])
+            shares = runs[[VALIDATION, "validation_clean_accuracy"]].mean()
+            cells.append([str(arm), *(f"{100 * share:.1f}" for share in shares), costs[str(arm)]])
     return cells
 
 

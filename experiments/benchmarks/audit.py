@@ -9,11 +9,13 @@ import torch
 import typer
 from pyautoattack import AutoAttack
 from safetensors.torch import load_file
+from scipy.stats import binomtest
 from torch import nn
 
 import fal_flower
 from fal_flower.assembly.client import to_examples
 from fal_flower.audit.evidence import gather
+from fal_flower.audit.examine import Effort
 from fal_flower.models.baselines import mnist_cnn
 from fal_flower.models.layers import Blueprint
 from fal_flower.runs.manifest import read_manifest
@@ -68,6 +70,21 @@ def ours(
         manifest = read_manifest(run.path)
         x, y = to_examples(gather(manifest, None, "test").examples, manifest)[:]
         compare(name, run.load_model(), x, y, manifest.config.radius, device)
+
+
+@app.command()
+def standard(run: Path, examples: int = 1000, device: str = "auto") -> None:
+    """Standard AutoAttack alone, on the test examples that `audit --examples` takes."""
+    manifest, where = read_manifest(run), pick_device(device)
+    config, found = manifest.config, gather(manifest, None, "test").examples
+    rows = Effort(examples=examples).rows(len(found), config.seed)
+    x, y = to_examples(found[rows], manifest).to(where)[:]
+    model = fal_flower.load_model(run).to(where).requires_grad_(False)
+    suite = AutoAttack(model, eps=config.radius, norm=config.norm.title(), seed=0, device=where)
+    x_adv, _ = suite.run_standard_evaluation(x, y)
+    clean, robust = (int((model(each).argmax(1) == y).sum()) for each in (x, x_adv))
+    low, high = binomtest(robust, len(y)).proportion_ci(method="wilson")
+    print(f"Of {len(y):,}: {clean} clean and {robust} robust; 95% interval {low:.1%} to {high:.1%}")
 
 
 @app.command()
