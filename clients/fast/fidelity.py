@@ -45,7 +45,7 @@ def check_logits(model: nn.Module, bind: Callable[[], Forward], sample: Tensor) 
 
 
 def _generators() -> object:
-    numpys = str(np.random.get_bit_generator().state)
+    numpys = str(np.random.get_bit_generator().state)  # type: ignore[attr-defined]
     return torch.get_rng_state().numpy().tobytes(), random.getstate(), numpys
 
 

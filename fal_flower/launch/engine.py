@@ -26,7 +26,6 @@ from fal_flower.launch.placement import Placement
 from fal_flower.launch.ray_pool import RayPool
 from fal_flower.runs.folder import LOG
 from fal_flower.support import siblings
-from fal_flower.support.compute import device_warnings
 from fal_flower.support.errors import InputError, RunError
 from fal_flower.support.events import Emit, Event
 
@@ -68,8 +67,6 @@ def _serve(afterwards: Callable[[Config, Emit], None] | None) -> None:
 
 
 def _run(config: Config, pool: RayPool | None, emit: Emit) -> None:
-    for warning in device_warnings(config.device):
-        emit(Event("warning", warning))
     shards = make_shards(config)
     if pool:
         pool.prepare_for(with_clients(config, shards))

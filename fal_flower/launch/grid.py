@@ -13,7 +13,8 @@ from fal_flower.data.shards import make_shards, with_clients
 from fal_flower.federation.messages import FROZEN
 from fal_flower.launch.worker import answer
 from fal_flower.support import internals
-from fal_flower.support.events import Emit
+from fal_flower.support.compute import device_warnings
+from fal_flower.support.events import Emit, Event
 
 
 class Job(NamedTuple):
@@ -98,6 +99,8 @@ def simulate(config: Config, pool: Pool, emit: Emit, shards: list[Splits] | None
     """Run the ServerApp against virtual clients, which by default hold the config's split."""
     from fal_flower.federation.server_app import make_server_app
 
+    for warning in device_warnings(config.device):
+        emit(Event("warning", warning))
     grid = VirtualGrid(config, pool, shards)
     with internals.as_server():
         make_server_app(emit, simulated=True)(grid, grid.context())

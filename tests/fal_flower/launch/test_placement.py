@@ -12,7 +12,6 @@ from fal_flower.data.shards import make_shards
 from fal_flower.launch.cluster import allocate_on
 from fal_flower.launch.estimate import rehearse
 from fal_flower.launch.placement import Placement
-from fal_flower.support.compute import device_warnings
 from fal_flower.support.errors import InputError
 
 
@@ -55,12 +54,14 @@ def test_a_dead_cluster_address_is_refused_at_once():
             fal_flower.run(ray_address=f"127.0.0.1:{closed.getsockname()[1]}")
 
 
-def test_a_card_that_torch_cannot_use_is_not_counted(monkeypatch):
+def test_a_card_that_torch_cannot_use_is_not_counted(monkeypatch, train, capsys):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert Placement().allocate_here(Config()).gpu_share == 0
     assert "driver" in rehearse(Config(), make_shards(Config()))[0]
-    assert device_warnings("cpu") == []
+    for device, warned in (("cpu", False), ("auto", True)):
+        train(device=device)
+        assert ("driver" in capsys.readouterr().err) == warned
 
 
 def test_resuming_on_another_kind_of_device_is_warned_of_once(train, monkeypatch, capsys):
