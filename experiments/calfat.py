@@ -8,8 +8,8 @@ import typer
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from clients.attacks import PGD
-from clients.objectives import BalancedSoftmax, CalFat, Classifier, Outer
+from clients.attacks import PGD, LossOfInput
+from clients.objectives import BalancedSoftmax, CalFat, Classifier, Outer, Trades
 from fal_flower.assembly.client import to_examples
 from fal_flower.data.shards import make_shards
 from fal_flower.runs.loading import load_model
@@ -28,6 +28,13 @@ class Scaled(CalFat):
     def outer_and_logits(self, model: Classifier, x: Tensor, x_adv: Tensor, y: Tensor) -> Outer:
         z = model(x_adv)
         return Outer(cross_entropy(_SCALE * (z + self.log_counts), y), z)
+
+
+class Tempered(CalFat):
+    """That attack alone. On the logits that are trained, it is CalFAT's at temperature 10."""
+
+    def inner(self, model: Classifier, x: Tensor, y: Tensor) -> LossOfInput:
+        return Trades().inner(lambda inputs: (model(inputs) + self.log_counts) / _SCALE, x, y)
 
 
 def main(run: Path) -> None:
