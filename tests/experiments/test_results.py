@@ -2,6 +2,7 @@
 
 import pandas as pd
 import pytest
+import torch
 
 from experiments import tables
 from experiments.publish import DOCUMENT
@@ -9,6 +10,9 @@ from experiments.tables import RESULTS, VALIDATION, last_rounds, study_of, with_
 from fal_flower.assembly.cost import flops_per_example
 from fal_flower.config.identity import compared_keys
 from fal_flower.config.parse import load
+from fal_flower.runs.loading import load_model
+from fal_flower.runs.manifest import read_manifest
+from fal_flower.studies.collect import read_audit
 from fal_flower.studies.columns import CLEAN, GAP, TEST
 from fal_flower.studies.compare import summarise, weigh_claims
 
@@ -48,10 +52,20 @@ def test_the_presets_gamma_is_the_best_on_validation_data():
     assert best == f"gamma={load('cifar10-small').gamma:g}"
 
 
-@pytest.mark.parametrize(("name", "arm"), [("recommended", "recommended")])
-def test_a_preset_is_what_its_study_ran(name, arm):
-    preset, ran = load(name), config_of(name, arm)
+@pytest.mark.parametrize("name", ["recommended", "cifar10-laptop"])
+def test_a_preset_is_what_its_study_ran(name):
+    preset, ran = load(name), config_of(name, name)
     assert (compared_keys(ran), ran.rounds) == (compared_keys(preset), preset.rounds)
+
+
+def test_the_published_model_loads_and_is_the_one_that_was_audited():
+    run = RESULTS / "cifar10-laptop/run"
+    assert load_model(run)(torch.rand(2, 3, 32, 32)).shape == (2, 10)
+    assert (
+        read_audit(run)["robust_accuracy"] == last_rounds("cifar10-laptop")[tables.AUDITED].item()
+    )
+    assert read_manifest(run).keys["dataset"] == "data/cifar10-whole.npz"
+    assert sum(path.stat().st_size for path in run.rglob("*")) < 5e6
 
 
 def test_no_search_shares_a_seed_with_a_result():
