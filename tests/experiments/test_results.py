@@ -1,5 +1,7 @@
 """The published tables follow from the published rows, and those from the study files."""
 
+import re
+
 import pandas as pd
 import pytest
 import torch
@@ -43,7 +45,7 @@ def test_a_study_is_whole_and_its_tables_follow_from_its_rows(name):
 
 def test_the_page_shows_those_tables():
     text = DOCUMENT.read_text("utf-8")
-    bare = "".join(line for line in text.splitlines(keepends=True) if not line.startswith("|"))
+    bare = re.sub(r"(?<=-->\n)(\|.*\n)*", "", text)
     assert with_tables(bare) == text != bare
 
 
