@@ -37,6 +37,8 @@ def trace(model: nn.Module) -> fx.Graph:
             raise UntraceableError("it is TorchScript")
         if "forward" in vars(module) or any(vars(module)[hooks] for hooks in _HOOKS):
             raise UntraceableError("it has hooks")
+    if is_stock(model) and not any(layer._modules for layer in model.children()):
+        return _chain(model)
     # Tracing stores constants on the module it is given, so it gets a shallow copy.
     root, tracer = copy(model), fx.Tracer()
     tracer.proxy_buffer_attributes = True
@@ -61,6 +63,16 @@ def trace(model: nn.Module) -> fx.Graph:
         # A tracer is full of reference cycles, which would keep every client's weights in memory.
         vars(root).clear()
         vars(tracer).clear()
+
+
+def _chain(model: nn.Module) -> fx.Graph:
+    """A flat sequence needs no tracer, which is slow beside a small client's round."""
+    graph = fx.Graph()
+    node = graph.placeholder("input")
+    for name in model._modules:
+        node = graph.call_module(name, (node,))
+    graph.output(node)
+    return graph
 
 
 def _containers(module: nn.Module) -> list[Any]:

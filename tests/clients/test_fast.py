@@ -167,6 +167,14 @@ def test_every_network_takes_the_fast_path(name, normalization):
     assert not any(kind in left for kind in ("Conv", "Norm", "Pool", "add", "update"))
 
 
+def test_a_sequence_that_uses_a_layer_twice():
+    conv, relu = nn.Conv2d(3, 3, 3, padding=1), nn.ReLU()
+    model = nn.Sequential(
+        conv, relu, conv, nn.BatchNorm2d(3), relu, nn.Flatten(), nn.Linear(192, 4)
+    )
+    check_after_training(model, torch.rand(6, 3, 8, 8), fast=True)
+
+
 def test_a_wide_network():
     model = NETWORKS["small-cnn"](Blueprint((3, 16, 16), 10))
     check_after_training(model, torch.rand(17, 3, 16, 16), fast=True)
