@@ -27,6 +27,13 @@ def value_at(run: pd.DataFrame, level: float, column: str = GAP) -> float:
     return float(np.interp(level, train[around], values[around]))
 
 
+def averaged(run: pd.DataFrame, columns: Sequence[str], window: int) -> pd.DataFrame:
+    """Make each figure the mean of the `window` evaluations that end there, or of all so far."""
+    if window == 1:  # running sums would round, and so part arms that are equal
+        return run
+    return run.assign(**{name: run[name].rolling(window, min_periods=1).mean() for name in columns})
+
+
 def summarise(rows: pd.DataFrame, target: float | None = None) -> pd.DataFrame:
     """Return a row for each arm, of means over seeds at the last round.
 
@@ -91,7 +98,11 @@ def _changes(rows: pd.DataFrame, claim: Claim) -> Iterator[tuple[str, pd.DataFra
     """
     columns = list(dict.fromkeys([claim.column, *_BESIDE]))
     rows = rows.reindex(columns=list(dict.fromkeys([*rows, *columns])))
-    runs = dict(iter(rows.groupby(["arm", "seed"], sort=False)))
+    window = 1 if claim.column == AUDITED else claim.evaluations  # only the last model is audited
+    runs = {
+        key: averaged(run, [*columns, TRAIN], window)
+        for key, run in rows.groupby(["arm", "seed"], sort=False)
+    }
     pairs = [
         (runs[claim.larger, seed], runs[claim.smaller, seed])
         for seed in rows["seed"].unique()
@@ -101,7 +112,7 @@ def _changes(rows: pd.DataFrame, claim: Claim) -> Iterator[tuple[str, pd.DataFra
     def frame(differences: list[Any]) -> pd.DataFrame:
         return pd.DataFrame(differences, columns=columns, dtype=float)
 
-    if claim.column == AUDITED:  # only the last model is audited
+    if claim.column == AUDITED:
         yield "seeds", frame([a[columns].iloc[-1] - b[columns].iloc[-1] for a, b in pairs])
         return
     by_round = ((a.set_index("round")[columns] - b.set_index("round")[columns]) for a, b in pairs)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from fal_flower.support.errors import InputError
 from fal_flower.support.files import replace_json
@@ -30,6 +30,8 @@ class Claim(BaseModel):
     larger: str
     smaller: str
     column: str = "robust_gap"
+    evaluations: PositiveInt = 1
+    """How many evaluations in a row each figure is the mean of."""
 
 
 class Index(BaseModel):

@@ -29,8 +29,8 @@ def run(arm, seed, *accuracies):
     )
 
 
-def weigh(*runs):
-    claim = Claim(text="", larger="a", smaller="b")
+def weigh(*runs, **keys):
+    claim = Claim(text="", larger="a", smaller="b", **keys)
     return weigh_claims(pd.concat(runs), [claim]).to_dict("records")
 
 
@@ -67,6 +67,18 @@ def test_a_slow_learner_has_the_smaller_gap_only_at_equal_rounds():
     rounds, accuracy = weigh(slow, quick)
     assert rounds["gap_difference"] == pytest.approx(0.1 - 0.18)
     assert accuracy["gap_difference"] == pytest.approx(0.1 - 0.06)
+
+
+def test_a_claim_can_average_evaluations_on_both_bases():
+    swinging = run("a", 0, (0.2, 0.2), (0.6, 0.5), (0.8, 0.3))
+    steady = run("b", 0, (0.2, 0.2), (0.6, 0.4), (1.0, 0.8))
+    rounds, accuracy = weigh(swinging, steady, evaluations=2)
+    assert rounds["difference"] == pytest.approx((0.1 + 0.5) / 2 - 0.2)
+    # Both averages reach 0.7, which for the second lies between 0.4 and 0.8.
+    assert accuracy["difference"] == pytest.approx(0.3 - (0.1 + 0.75 * 0.1))
+    assert weigh(swinging, steady, evaluations=9)[0]["difference"] == pytest.approx(
+        0.6 / 3 - 0.4 / 3
+    )
 
 
 def test_the_gap_at_an_accuracy_is_never_extrapolated():

@@ -68,9 +68,13 @@ def test_fractions_need_no_quotes_in_a_list(plan):
         ("sedes = [1]", "did you mean seeds"),
         ("lr = 1", r"go under \[keys\]"),
         ('claims = [{ text = "", larger = "bse", smaller = "base" }]', "did you mean base"),
+        (
+            'claims = [{ text = "", larger = "base", smaller = "base", evaluations = 0 }]',
+            "evaluations: Input should be greater than 0",
+        ),
         (f"seeds = {list(range(101))}\ngrid = {{ rounds = {list(range(1, 101))} }}", "10,100 runs"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_mistake_is_named(plan, text, message):
     with pytest.raises(InputError, match=message):

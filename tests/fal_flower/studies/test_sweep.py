@@ -71,7 +71,7 @@ def test_a_bad_last_arm_stops_the_sweep_before_its_first_run(write_study, tmp_pa
 
 
 def test_the_report_holds_every_row_and_only_fresh_audits(sweep, tmp_path):
-    claim = {"text": "More", "larger": "rho=0.1", "smaller": "rho=0.05"}
+    claim = {"text": "More", "larger": "rho=0.1", "smaller": "rho=0.05", "evaluations": 2}
     out = sweep(title="T", seeds=[0, 1], vary={"rho": [0.05, 0.1]}, claims=[claim])
     arms = json.loads((out / "study.study.json").read_text())["arms"]
     folders = [out / run for arm in arms for run in arm["runs"]]
@@ -94,6 +94,7 @@ def test_the_report_holds_every_row_and_only_fresh_audits(sweep, tmp_path):
         page := (tmp_path / "report/report.html").read_text()
     )
     assert "clients=3 model=small-cnn width=0.0625 norm=linf" in page
+    assert "Each figure is a mean of 2 evaluations in a row." in page
     assert (tmp_path / "report/t-rho-compute.png").exists()
     assert (tmp_path / "report/t-rho.png").read_bytes().startswith(b"\x89PNG")
     pdf = (tmp_path / "report/t-rho.pdf").read_bytes()
