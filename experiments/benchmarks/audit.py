@@ -13,6 +13,7 @@ from scipy.stats import binomtest
 from torch import nn
 
 import fal_flower
+from clients.fast.freezer import Freezer
 from fal_flower.assembly.client import to_examples
 from fal_flower.audit.evidence import gather
 from fal_flower.audit.examine import Effort
@@ -80,8 +81,9 @@ def standard(run: Path, examples: int = 1000, device: str = "auto") -> None:
     rows = Effort(examples=examples).rows(len(found), config.seed)
     x, y = to_examples(found[rows], manifest).to(where)[:]
     model = fal_flower.load_model(run).to(where).requires_grad_(False)
-    suite = AutoAttack(model, eps=config.radius, norm=config.norm.title(), seed=0, device=where)
-    x_adv, _ = suite.run_standard_evaluation(x, y)
+    with Freezer(model, x).frozen() as fast:  # the plain model judges what is found
+        suite = AutoAttack(fast, eps=config.radius, norm=config.norm.title(), seed=0, device=where)
+        x_adv, _ = suite.run_standard_evaluation(x, y)
     clean, robust = (int((model(each).argmax(1) == y).sum()) for each in (x, x_adv))
     low, high = binomtest(robust, len(y)).proportion_ci(method="wilson")
     print(f"Of {len(y):,}: {clean} clean and {robust} robust; 95% interval {low:.1%} to {high:.1%}")
