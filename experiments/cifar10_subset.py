@@ -1,7 +1,8 @@
 """Write the data that `experiments/studies` use, from the official CIFAR-10 (Krizhevsky 2009).
 
 All of it comes from the official training set, in its order. In the subset, images 0-9,999
-train and 10,000-13,999 test. In the whole, the first 45,000 train and the last 5,000 test.
+train and 10,000-13,999 test. In the whole, the first 45,000 train and the last 5,000 test. The
+rest is the whole without the subset.
 """
 
 from pathlib import Path
@@ -12,6 +13,7 @@ from fal_flower.data.npz import write_npz
 
 PATH = Path("data/cifar10-subset.npz")
 WHOLE = Path("data/cifar10-whole.npz")
+REST = Path("data/cifar10-rest.npz")
 
 
 def main() -> None:
@@ -19,7 +21,8 @@ def main() -> None:
     PATH.parent.mkdir(exist_ok=True)
     write_npz(PATH, Splits(official[:10_000], official[10_000:14_000]))
     write_npz(WHOLE, Splits(official[:45_000], official[45_000:]))
-    print(f"Wrote {PATH} and {WHOLE}")
+    write_npz(REST, Splits(official[14_000:45_000], official[45_000:]))
+    print(f"Wrote {PATH}, {WHOLE} and {REST}")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from fal_flower.studies.columns import CLEAN, GAP, TEST
 from fal_flower.studies.compare import summarise, weigh_claims
 
 PUBLISHED = sorted(folder.name for folder in RESULTS.iterdir())
-SEARCHES = ("gamma", "laptop-search")
+SEARCHES = [name for name in PUBLISHED if name.endswith(("gamma", "rate", "search"))]
 
 
 def config_of(name, arm):

@@ -13,7 +13,7 @@ from fal_flower.studies.plan import plan_study
 from tests.helpers import ROOT
 
 PAPER = ROOT / "experiments/paper"
-STUDIES = sorted((ROOT / "experiments/studies").glob("*.toml"))
+STUDIES = sorted(p for p in ROOT.glob("experiments/studies/*.toml") if ".config" not in p.suffixes)
 CAPTIONS = {
     "figure1_rho_svhn": ("rho", {"clients": 40, "shared-percent": 2}),
     "figure2_skew_svhn": ("shared-percent", {"clients": 40, "rho": 1 / 255}),
@@ -59,7 +59,7 @@ def test_a_script_sweeps_its_own_study(figure, monkeypatch):
 @pytest.mark.parametrize("path", STUDIES, ids=lambda path: path.stem)
 def test_a_study_reads_the_file_that_the_script_writes(path):
     (dataset,) = {keys["dataset"] for keys in configs(path)}
-    written = cifar10_subset.PATH, cifar10_subset.WHOLE
+    written = cifar10_subset.PATH, cifar10_subset.WHOLE, cifar10_subset.REST
     assert dataset in ("mnist", *(str(file.resolve()) for file in written))
 
 
@@ -74,4 +74,7 @@ def test_the_files_hold_the_official_training_images_in_order():
     assert np.array_equal(test.inputs[:, 0], x[10_000:14_000])
     train, test, _ = sources.read(str(cifar10_subset.WHOLE), Config())
     assert np.array_equal(train.inputs[:, 0], x[:45_000])
+    assert np.array_equal(test.inputs[:, 0], x[45_000:])
+    train, test, _ = sources.read(str(cifar10_subset.REST), Config())
+    assert np.array_equal(train.inputs[:, 0], x[14_000:45_000])
     assert np.array_equal(test.inputs[:, 0], x[45_000:])
