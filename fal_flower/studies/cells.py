@@ -59,6 +59,7 @@ def claim_cells(claims: pd.DataFrame) -> Cells:
         claim = f"({_contrast(row['larger'], row['smaller'])})"
         if row["at_equal"] != "training accuracy":
             claim = row["claim"] + f" [{HEADINGS.get(column, column)}]" * (column != GAP)
+            claim += f" (mean of {row['evaluations']} evaluations)" * (row["evaluations"] > 1)
         figures = [str(row["seeds"]), change, low and f"{low} to {high}", *beside]
         cells.append([claim, row["at_equal"], *figures, _verdict(row)])
     return cells

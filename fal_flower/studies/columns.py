@@ -3,6 +3,7 @@
 TRAIN, TEST, GAP = "train_robust_accuracy", "test_robust_accuracy", "robust_gap"
 CLEAN, AUDITED, COMPUTE = "test_clean_accuracy", "audited_robust_accuracy", "teraflops"
 AUDITED_CLEAN = "audited_clean_accuracy"  # an audit pools the examples, and the others do not
+OF_AUDIT = (AUDITED, AUDITED_CLEAN)  # known for the last round alone
 
 HEADINGS = {
     "train_clean_accuracy": "Clean train",

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fal_flower.studies.columns import AUDITED, CLEAN, COMPUTE, GAP, HEADINGS, TEST, TRAIN
+from fal_flower.studies.columns import CLEAN, COMPUTE, GAP, HEADINGS, OF_AUDIT, TEST, TRAIN
 from fal_flower.studies.estimates import estimate, holm
 from fal_flower.studies.index import Claim
 
@@ -27,7 +27,7 @@ def value_at(run: pd.DataFrame, level: float, column: str = GAP) -> float:
     return float(np.interp(level, train[around], values[around]))
 
 
-def averaged(run: pd.DataFrame, columns: Sequence[str], window: int) -> pd.DataFrame:
+def _averaged(run: pd.DataFrame, columns: Sequence[str], window: int) -> pd.DataFrame:
     """Make each figure the mean of the `window` evaluations that end there, or of all so far."""
     if window == 1:  # running sums would round, and so part arms that are equal
         return run
@@ -85,9 +85,14 @@ def weigh_claims(rows: pd.DataFrame, claims: Sequence[Claim]) -> pd.DataFrame:
                 "verdict": verdict,
                 "rules_out_above": found.high if undecided else math.nan,
                 "seeds_needed": found.seeds_needed(count) if undecided else math.nan,
+                "evaluations": _window(claim),
             }
         )
     return pd.DataFrame(table)
+
+
+def _window(claim: Claim) -> int:
+    return 1 if claim.column in OF_AUDIT else claim.evaluations
 
 
 def _changes(rows: pd.DataFrame, claim: Claim) -> Iterator[tuple[str, pd.DataFrame]]:
@@ -98,9 +103,8 @@ def _changes(rows: pd.DataFrame, claim: Claim) -> Iterator[tuple[str, pd.DataFra
     """
     columns = list(dict.fromkeys([claim.column, *_BESIDE]))
     rows = rows.reindex(columns=list(dict.fromkeys([*rows, *columns])))
-    window = 1 if claim.column == AUDITED else claim.evaluations  # only the last model is audited
     runs = {
-        key: averaged(run, [*columns, TRAIN], window)
+        key: _averaged(run, [*columns, TRAIN], _window(claim))
         for key, run in rows.groupby(["arm", "seed"], sort=False)
     }
     pairs = [
@@ -112,7 +116,7 @@ def _changes(rows: pd.DataFrame, claim: Claim) -> Iterator[tuple[str, pd.DataFra
     def frame(differences: list[Any]) -> pd.DataFrame:
         return pd.DataFrame(differences, columns=columns, dtype=float)
 
-    if claim.column == AUDITED:
+    if claim.column in OF_AUDIT:
         yield "seeds", frame([a[columns].iloc[-1] - b[columns].iloc[-1] for a, b in pairs])
         return
     by_round = ((a.set_index("round")[columns] - b.set_index("round")[columns]) for a, b in pairs)

@@ -9,7 +9,6 @@ import pandas as pd
 
 from fal_flower.studies import cells
 from fal_flower.studies.collect import Results
-from fal_flower.studies.index import Claim
 from fal_flower.studies.markup import html_table
 
 _HEAD = """<!doctype html>
@@ -52,13 +51,6 @@ def correction(claims: pd.DataFrame) -> str:
     return f"Verdicts are corrected for {tests} tests by Holm's method, at 5%; intervals are not."
 
 
-def _averaging(claims: Iterable[Claim]) -> str:
-    windows = sorted({claim.evaluations for claim in claims})
-    if windows == [1]:
-        return ""
-    return f" Each figure is a mean of {' or '.join(map(str, windows))} evaluations in a row."
-
-
 def section(
     study: Results, summary: pd.DataFrame, claims: pd.DataFrame, figures: list[Path]
 ) -> str:
@@ -78,8 +70,7 @@ def section(
             parts.append(html_table(differing))
         parts += ["<h3>Cost</h3>", html_table(cells.cost_cells(summary))]
     if len(claims):
-        told = correction(claims) + _averaging(study.index.claims)
-        parts += [_CLAIMS.format(told), html_table(cells.claim_cells(claims))]
+        parts += [_CLAIMS.format(correction(claims)), html_table(cells.claim_cells(claims))]
     for path in figures:
         source = "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode()
         parts.append(

@@ -15,7 +15,7 @@ from fal_flower.config.idle import idle_warnings
 from fal_flower.config.schema import Config
 from fal_flower.config.values import match, suggestion
 from fal_flower.runs.tables import metric_columns
-from fal_flower.studies.columns import AUDITED, COMPUTE
+from fal_flower.studies.columns import COMPUTE, OF_AUDIT
 from fal_flower.studies.index import Arm, Claim, Index
 from fal_flower.support.errors import InputError
 from fal_flower.support.wording import joined
@@ -91,14 +91,14 @@ def plan_study(
 
 def _check_column(claim: Claim, configs: list[Config], *, audited: bool) -> None:
     known = {name for config in configs for name in metric_columns(config)} - {"round"}
-    known |= {AUDITED, COMPUTE, "heterogeneity"}
+    known |= {*OF_AUDIT, COMPUTE, "heterogeneity"}
     if claim.column not in known:
         hint = suggestion(claim.column, known) or f"; they are {', '.join(sorted(known))}"
         raise InputError(
             f"a claim is about {claim.column}, which is no column of the results{hint}"
         )
-    if claim.column == AUDITED and not audited:
-        raise InputError(f"a claim is about {AUDITED}, so the study needs audit = true")
+    if claim.column in OF_AUDIT and not audited:
+        raise InputError(f"a claim is about {claim.column}, so the study needs audit = true")
 
 
 def _checked(entries: Mapping[str, Any], path: Path) -> _StudyFile:
@@ -110,6 +110,9 @@ def _checked(entries: Mapping[str, Any], path: Path) -> _StudyFile:
         if detail["type"] == "extra_forbidden" and len(detail["loc"]) == 1:
             hint = suggestion(place, _StudyFile.model_fields) or "; a run's keys go under [keys]"
             raise InputError(f"{path}: unknown entry {place}{hint}") from None
+        if detail["type"] == "extra_forbidden":
+            hint = suggestion(entry := str(detail["loc"][-1]), Claim.model_fields)
+            raise InputError(f"{path}: a claim has no entry {entry}{hint}") from None
         raise InputError(f"{path}: {place}: {detail['msg']}") from None
     variants = max(1, sum(map(len, study.vary.values())) + len(study.arms))
     if (runs := math.prod(map(len, study.grid.values())) * variants * len(study.seeds)) > MAX_RUNS:

@@ -81,6 +81,17 @@ def test_a_claim_can_average_evaluations_on_both_bases():
     )
 
 
+@pytest.mark.parametrize("column", ["audited_robust_accuracy", "audited_clean_accuracy"])
+def test_a_claim_about_the_audit_takes_the_last_models_alone(column):
+    a, b = (
+        run(arm, 0, (0.2, 0.2), (0.6, test)).assign(**{column: [math.nan, test / 2]})
+        for arm, test in (("a", 0.5), ("b", 0.3))
+    )
+    (found,) = weigh(a, b, column=column, evaluations=2)
+    assert (found["at_equal"], found["evaluations"]) == ("seeds", 1)
+    assert (found["difference"], found["gap_difference"]) == pytest.approx((0.1, -0.2))
+
+
 def test_the_gap_at_an_accuracy_is_never_extrapolated():
     curve = run("a", 0, (0.2, 0.2), (0.6, 0.4), (0.3, 0.0))
     assert [value_at(curve, level) for level in (0.2, 0.3)] == pytest.approx([0, 0.05])

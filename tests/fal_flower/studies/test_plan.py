@@ -72,9 +72,18 @@ def test_fractions_need_no_quotes_in_a_list(plan):
             'claims = [{ text = "", larger = "base", smaller = "base", evaluations = 0 }]',
             "evaluations: Input should be greater than 0",
         ),
+        (
+            'claims = [{ text = "", larger = "base", smaller = "base", evaluation = 3 }]',
+            "no entry evaluation; did you mean evaluations",
+        ),
+        (
+            'claims = [{ text = "", larger = "base", smaller = "base", '
+            'column = "audited_clean_accuracy" }]',
+            "audited_clean_accuracy, so the study needs audit = true",
+        ),
         (f"seeds = {list(range(101))}\ngrid = {{ rounds = {list(range(1, 101))} }}", "10,100 runs"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_mistake_is_named(plan, text, message):
     with pytest.raises(InputError, match=message):

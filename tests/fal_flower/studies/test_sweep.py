@@ -94,7 +94,7 @@ def test_the_report_holds_every_row_and_only_fresh_audits(sweep, tmp_path):
         page := (tmp_path / "report/report.html").read_text()
     )
     assert "clients=3 model=small-cnn width=0.0625 norm=linf" in page
-    assert "Each figure is a mean of 2 evaluations in a row." in page
+    assert "More (mean of 2 evaluations)" in page
     assert (tmp_path / "report/t-rho-compute.png").exists()
     assert (tmp_path / "report/t-rho.png").read_bytes().startswith(b"\x89PNG")
     pdf = (tmp_path / "report/t-rho.pdf").read_bytes()
