@@ -54,6 +54,24 @@ def test_the_presets_gamma_is_the_best_on_validation_data():
     assert best == f"gamma={load('cifar10-small').gamma:g}"
 
 
+def validation_curves(name):
+    rows = pd.read_csv(RESULTS / name / "results.csv")
+    return rows.pivot(index="round", columns="arm", values=VALIDATION)
+
+
+def test_the_claim_studies_take_the_rate_and_gamma_that_their_searches_chose():
+    ran = config_of("algorithms", "strategy=sfal smoothing=rsa")
+    assert validation_curves("claims-rate").max().idxmax() == f"lr={ran.lr:g}"
+    assert validation_curves("claims-gamma").tail(3).mean().idxmax() == f"gamma={ran.gamma:g}"
+
+
+def test_the_federated_mnist_recipe_is_the_one_that_its_search_chose():
+    chosen = config_of("mnist-search", last_rounds("mnist-search")[VALIDATION].idxmax()[0])
+    ran = config_of("wong-mnist", "With balanced softmax and a rising radius")
+    for key in ("objective", "rho_warmup", "optimizer", "lr", "correction", "rounds"):
+        assert getattr(ran, key) == getattr(chosen, key)
+
+
 @pytest.mark.parametrize("name", ["recommended", "cifar10-laptop"])
 def test_a_preset_is_what_its_study_ran(name):
     preset, ran = load(name), config_of(name, name)
