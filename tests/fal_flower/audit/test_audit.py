@@ -76,10 +76,12 @@ def test_what_it_found_is_really_adversarial(verdict, trained, digits):
 @pytest.mark.parametrize("scale", [1000, 0.001])
 def test_scaled_logits_do_not_fool_it_and_earn_a_warning(verdict, verdict_at, scale):
     masked = verdict_at(scale)
-    assert masked.attacks["pgd-20"] > verdict.attacks["pgd-20"] + 0.02
+    if scale > 1:  # a saturated softmax has no gradient; a uniform one still has a poorer one
+        assert masked.attacks["pgd-20"] > verdict.attacks["pgd-20"] + 0.02
     # FGSM and PGD no longer add their few lucky finds, whose number varies with the processor.
     assert masked.search.accuracy <= verdict.search.accuracy + 0.015
-    assert masked.probes.warnings()
+    assert masked.probes.logit_spread == pytest.approx(scale * verdict.probes.logit_spread)
+    assert any("leaves cross-entropy flat" in warning for warning in masked.probes.warnings())
 
 
 @pytest.mark.parametrize(
