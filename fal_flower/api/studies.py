@@ -94,7 +94,7 @@ def swept(
 
     placement = running.placement_of_a_job(placement, jobs)
     with holding(held):
-        seconds = running.check_study(study, placement) / min(jobs, len(study.configs))
+        seconds = running.check_study(study, placement, jobs)
         size = f"{counted(len(study.index.arms), 'arm')} and {counted(len(study.configs), 'run')}"
         audits = ", and their audits" * study.audit
         print(f"{size}, with about {duration(seconds)} of training left{audits}", flush=True)

@@ -23,6 +23,7 @@ from fal_flower.data.shards import with_clients
 from fal_flower.launch.placement import Placement
 from fal_flower.runs.starting import load_init
 from fal_flower.support.compute import device_warnings, pick_device, reproducibly
+from fal_flower.support.cores import usable_cores
 from strategies.sampling import participants
 
 START_SECONDS = {"ray": 14.0, "inline": 5.0}  # mostly imports; measured on two 2.5 GHz cores
@@ -61,9 +62,10 @@ def estimate_seconds(config: Config, shards: list[Splits], placement: Placement)
 
     Start-up is not included. A cluster's nodes are taken to be like this machine.
     """
-    if placement.ray_address:
-        placement = Placement(workers=placement.workers)
     config, task = with_clients(config, shards), combine(facts_of(shards), config)
+    here = Placement(workers=placement.workers) if placement.ray_address else placement
+    workers = here.allocate_here(config).workers
+    cores = speed_up(workers, config, placement)
     largest = max(shards, key=lambda shard: len(shard.train))
     model = build_checked_model(config, task.input.shape, len(task.labels))
     initial = build_strategy(config, model, quorum=1).state.mean_state
@@ -101,14 +103,20 @@ def estimate_seconds(config: Config, shards: list[Splits], placement: Placement)
     train = [training(len(shard.train)) for shard in shards]
     score = [message + per_scored * _scored(config, shard) for shard in shards]
 
-    workers = placement.allocate_here(config).workers
     draws = (
         participants(config.clients, config.fraction, seed=config.seed, server_round=number + 1)
         for number in range(_SAMPLED_ROUNDS)
     )
-    a_round = statistics.mean(_makespan([train[c] for c in draw], workers) for draw in draws)
+    a_round = statistics.mean(_makespan([train[c] for c in draw], workers, cores) for draw in draws)
     evaluations = math.ceil(config.rounds / config.eval_every)
-    return config.rounds * a_round + evaluations * _makespan(score, workers)
+    return config.rounds * a_round + evaluations * _makespan(score, workers, cores)
+
+
+def speed_up(processes: int, config: Config, placement: Placement) -> int:
+    """Return how many processes' worth of work is done at once, since too many share the cores."""
+    if placement.ray_address or pick_device(config.device).type != "cpu":
+        return processes
+    return min(processes, max(1, usable_cores() // config.threads))
 
 
 def _scored(config: Config, shard: Splits) -> float:
@@ -126,13 +134,15 @@ def _mean_seconds(call: Callable[[], object]) -> float:
     return statistics.mean(times)
 
 
-def _makespan(costs: list[float], workers: int) -> float:
+def _makespan(costs: list[float], workers: int, cores: int) -> float:
     """Return when the last worker ends, if each takes the largest job left.
 
-    >>> _makespan([3, 2, 2], workers=2)
+    >>> _makespan([3, 2, 2], workers=2, cores=2)
     4.0
+    >>> _makespan([3, 2, 2], workers=3, cores=2)
+    3.5
     """
     loads = [0.0] * workers
     for cost in sorted(costs, reverse=True):
         heapq.heapreplace(loads, loads[0] + cost)
-    return max(loads)
+    return max(*loads, sum(costs) / cores)

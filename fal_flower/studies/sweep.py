@@ -13,7 +13,7 @@ from fal_flower.config.identity import digest
 from fal_flower.data import sources
 from fal_flower.data.labelled import Source
 from fal_flower.data.shards import make_shards
-from fal_flower.launch.estimate import START_SECONDS, estimate_seconds, rehearse
+from fal_flower.launch.estimate import START_SECONDS, estimate_seconds, rehearse, speed_up
 from fal_flower.launch.placement import Placement
 from fal_flower.launch.supervisor import ENGINE, Supervisor
 from fal_flower.runs.resuming import check_resumable
@@ -40,7 +40,7 @@ def placement_of_a_job(placement: Placement, jobs: int) -> Placement:
     return Placement("inline")
 
 
-def check_study(study: Study, placement: Placement) -> float:
+def check_study(study: Study, placement: Placement, jobs: int = 1) -> float:
     """Try every run's data, split, model and folder. Return the seconds of training left."""
     read: dict[tuple[object, ...], Source] = {}
     estimates: dict[tuple[str, int, str], float] = {}
@@ -60,7 +60,9 @@ def check_study(study: Study, placement: Placement) -> float:
                 estimates[setting] = estimate_seconds(config, shards, placement)
         except InputError as error:
             raise InputError(f"arm {_arm_of(study, folder)}: {error}") from None
-        total += estimates[setting] * (1 - (known.rounds_completed if known else 0) / config.rounds)
+        left = 1 - (known.rounds_completed if known else 0) / config.rounds
+        side_by_side = speed_up(min(jobs, len(study.configs)), config, placement)
+        total += estimates[setting] * left / side_by_side
     return total
 
 
