@@ -72,6 +72,12 @@ def test_the_federated_mnist_recipe_is_the_one_that_its_search_chose():
         assert getattr(ran, key) == getattr(chosen, key)
 
 
+def test_the_laptop_preset_takes_the_remedies_for_overfitting_that_its_search_chose():
+    chosen = config_of("overfit-search", last_rounds("overfit-search")[VALIDATION].idxmax()[0])
+    preset = load("cifar10-laptop")
+    assert (preset.augment, preset.attack_step_size) == (chosen.augment, chosen.attack_step_size)
+
+
 @pytest.mark.parametrize("name", ["recommended", "cifar10-laptop"])
 def test_a_preset_is_what_its_study_ran(name):
     preset, ran = load(name), config_of(name, name)
