@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from experiments.ranking import ranking_figure, search_figure
 from experiments.tables import RESULTS, last_rounds, study_of, with_tables
+from fal_flower.audit.writing import EXAMPLES
 from fal_flower.studies.collect import Results, collect, settings_of
 from fal_flower.studies.columns import AUDITED, AUDITED_CLEAN
 from fal_flower.studies.index import SUFFIX
@@ -64,8 +65,8 @@ def _save_both(figure: Figure, stem: Path) -> None:
 
 
 def publish_run(run: Path, target: Path) -> None:
-    """Leave out what only resuming needs, the log, and where this checkout lies."""
-    left_out = shutil.ignore_patterns("checkpoint.*", "state", "*.log", ".*")
+    """Leave out what only resuming needs, the log, the data's images and this checkout's path."""
+    left_out = shutil.ignore_patterns("checkpoint.*", "state", "*.log", ".*", EXAMPLES)
     shutil.rmtree(target, ignore_errors=True)
     shutil.copytree(run, target, ignore=left_out)
     for path in [*target.rglob("*.json"), *target.glob("*.toml")]:

@@ -92,6 +92,7 @@ def test_the_published_model_loads_and_is_the_one_that_was_audited():
     )
     assert read_manifest(run).keys["dataset"] == "data/cifar10-whole.npz"
     assert sum(path.stat().st_size for path in run.rglob("*")) < 5e6
+    assert not (run / "audit-examples.png").exists()  # it shows images of the dataset
 
 
 def test_no_search_shares_a_seed_with_a_result():
