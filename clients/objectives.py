@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, one_hot
 
 from clients.attacks import LossOfInput, Start
-from clients.borrow import unobserved
+from clients.model_state import unobserved
 
 Classifier: TypeAlias = Callable[[Tensor], Tensor]
 

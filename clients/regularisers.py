@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from clients.borrow import clone, trainable
 from clients.examples import Batch
+from clients.model_state import clone, trainable
 from clients.sgd import LocalSGD, Optimiser
 
 Regulariser: TypeAlias = Callable[[nn.Module, Batch], Tensor]

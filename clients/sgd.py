@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.sgd import sgd
 
-from clients.borrow import trainable
+from clients.model_state import trainable
 
 
 class TorchOptimizer(Protocol):

@@ -8,7 +8,7 @@ import torch
 from torch import Generator, Tensor, nn
 from torch.autograd import backward
 
-from clients.borrow import restored, trainable
+from clients.model_state import restored, trainable
 
 
 class BatchLoss(Protocol):

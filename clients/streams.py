@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from clients.borrow import same_draws
+from clients.model_state import same_draws
 from clients.seeds import seed_sequence
 
 CPU = torch.device("cpu")

@@ -1,6 +1,6 @@
 """Local adversarial training: the one place where the parts meet."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import NamedTuple
 
@@ -10,11 +10,10 @@ from torch.nn.functional import cross_entropy
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from clients.attacks import Attack
-from clients.batches import batches_per_epoch, shuffled_batches
-from clients.borrow import frozen_layers, named_trainable
 from clients.corrections import Correction, LocalRound, Tensors
 from clients.examples import Batch, Examples
 from clients.fast.freezer import Freezer
+from clients.model_state import frozen_layers, named_trainable
 from clients.objectives import CrossEntropy, MinMax, as_objective, is_built_in
 from clients.precision import unrounded
 from clients.regularisers import Penalty
@@ -181,3 +180,23 @@ class _Mean:
                 "the smoothing step must call attack_batch() and the loss it returns"
             )
         return float(self._total) / self._count
+
+
+def shuffled_batches(examples: int, size: int, rng: Generator) -> Iterator[Tensor]:
+    """Yield the rows of batch after batch, for ever, with a new shuffle for each epoch."""
+    while True:
+        rows = torch.randperm(examples, generator=rng, device=rng.device)
+        yield from rows.tensor_split(list(_cuts(examples, size)))
+
+
+def batches_per_epoch(examples: int, size: int) -> int:
+    """A last batch of one joins the one before, for BatchNorm's sake.
+
+    >>> batches_per_epoch(6, 2), batches_per_epoch(5, 2), batches_per_epoch(5, 3)
+    (3, 2, 2)
+    """
+    return len(_cuts(examples, size)) + 1
+
+
+def _cuts(examples: int, size: int) -> range:
+    return range(size, examples - (size > 1), size)

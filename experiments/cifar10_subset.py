@@ -7,9 +7,9 @@ rest is the whole without the subset.
 
 from pathlib import Path
 
-from fal_flower.data.labelled import Splits
-from fal_flower.data.named import read_named
-from fal_flower.data.npz import write_npz
+from fal_flower.data.examples import Splits
+from fal_flower.data.readers.built_in import read_built_in
+from fal_flower.data.readers.npz import write_npz
 
 PATH = Path("data/cifar10-subset.npz")
 WHOLE = Path("data/cifar10-whole.npz")
@@ -17,7 +17,7 @@ REST = Path("data/cifar10-rest.npz")
 
 
 def main() -> None:
-    official = read_named("cifar10").train
+    official = read_built_in("cifar10").train
     PATH.parent.mkdir(exist_ok=True)
     write_npz(PATH, Splits(official[:10_000], official[10_000:14_000]))
     write_npz(WHOLE, Splits(official[:45_000], official[45_000:]))

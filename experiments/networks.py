@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from fal_flower.models.laptop import laptop_cnn
+from fal_flower.models.baselines import laptop_cnn
 from fal_flower.models.layers import Blueprint
 
 _ACTIVATIONS = {"relu": nn.ReLU, "silu": nn.SiLU}

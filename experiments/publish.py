@@ -14,7 +14,7 @@ from fal_flower.audit.writing import EXAMPLES
 from fal_flower.studies.collect import Results, collect, settings_of
 from fal_flower.studies.columns import AUDITED, AUDITED_CLEAN
 from fal_flower.studies.index import SUFFIX
-from fal_flower.studies.report import write_report
+from fal_flower.studies.report.writing import write_report
 from fal_flower.support.errors import InputError
 from fal_flower.support.plots import save
 

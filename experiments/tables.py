@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from fal_flower.studies.cells import Cells, claim_cells, summary_cells
 from fal_flower.studies.columns import AUDITED, CLEAN, COMPUTE, GAP, TEST
-from fal_flower.studies.estimates import estimate
 from fal_flower.studies.plan import Study, plan_study
+from fal_flower.studies.report.intervals import estimate
+from fal_flower.studies.report.table_text import Cells, claim_cells, summary_cells
 
 RESULTS = Path(__file__).with_name("results")
 VALIDATION = "validation_robust_accuracy"

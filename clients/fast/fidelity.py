@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from clients.borrow import restored, same_draws, trainable, unobserved
 from clients.fast.tracing import UntraceableError, operation_of, run, trace
+from clients.model_state import restored, same_draws, trainable, unobserved
 
 Forward: TypeAlias = Callable[[Tensor], Tensor]
 

@@ -8,11 +8,11 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from clients.borrow import eval_mode, same_draws, unobserved
 from clients.fast.batch import FEWEST, suits_lanes
 from clients.fast.fidelity import check_logits, checked_trace
 from clients.fast.rewrite import Rewritten
 from clients.fast.tracing import StatefulError, UntraceableError, is_stock, trace
+from clients.model_state import eval_mode, same_draws, unobserved
 from clients.objectives import Classifier
 
 

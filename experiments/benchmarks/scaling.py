@@ -113,7 +113,7 @@ def _write_table(path: str, rows: int, columns: int) -> None:
 
 
 def _read_table(path: str) -> tuple[float, int]:
-    import_module("fal_flower.data.tables.reader")
+    import_module("fal_flower.data.readers.tables.reader")
     config = load(None, {"dataset": path, "rho": 0.05})
     before, start = psutil.Process().memory_info().rss, perf_counter()
     make_shards(config)

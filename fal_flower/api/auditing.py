@@ -11,14 +11,14 @@ from torch import nn
 from clients.examples import Examples
 from clients.streams import Streams
 from fal_flower.assembly.model import own_copy
-from fal_flower.assembly.soundness import logits_of
+from fal_flower.assembly.model_checks import logits_of
 from fal_flower.audit.examine import Effort, examine, threat
 from fal_flower.audit.record import Audit
 from fal_flower.audit.writing import write_audit
 from fal_flower.config.parse import absolute
-from fal_flower.data.arrays import clean
-from fal_flower.data.given import Pair, gathered
+from fal_flower.data.image_arrays import clean
 from fal_flower.data.inputs import Input
+from fal_flower.data.readers.in_memory import Pair, gathered
 from fal_flower.support.errors import InputError
 from fal_flower.support.files import check_writable
 from fal_flower.support.progress import showing_tasks, warn

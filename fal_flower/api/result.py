@@ -6,13 +6,13 @@ from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fal_flower.api.adopting import adopted
+from fal_flower.api.object_keys import with_references
 from fal_flower.config.identity import data_name
 from fal_flower.config.parse import absolute
+from fal_flower.plugins.objects import holding
 from fal_flower.runs.manifest import read_manifest
 from fal_flower.runs.tables import METRICS, read_metrics
 from fal_flower.support.errors import InputError
-from fal_flower.support.objects import holding
 from fal_flower.support.progress import showing_tasks, warn
 from fal_flower.support.signals import unwinding_first
 
@@ -49,7 +49,7 @@ class RunResult:
 
     def plot(self) -> "Figure":
         """Return the figure of `gap.png`, which a notebook shows."""
-        from fal_flower.federation.figures import gap_figure
+        from fal_flower.federation.server.figures import gap_figure
 
         if not (rows := read_metrics(self.path)):
             raise InputError(f"{self.path} has no evaluated round to plot")
@@ -64,7 +64,7 @@ class RunResult:
         if self.dataset is not None:
             held[read_manifest(self.path).config.dataset] = self.dataset
         if data is not None:
-            options["data"] = str(adopted({"dataset": data}, held)["dataset"])
+            options["data"] = str(with_references({"dataset": data}, held)["dataset"])
         settings = Options.checked({"trust": self.trust, "model": self.model} | options)
         target = None if out is None else Path(absolute(out))
         with holding(held), unwinding_first(), showing_tasks() as show:
@@ -122,7 +122,7 @@ def open_run(
     """Open any run folder. Give `model` and `dataset` again if they were Python objects."""
     read_manifest(path := Path(absolute(folder)))
     if dataset is not None:
-        from fal_flower.data.given import gathered
+        from fal_flower.data.readers.in_memory import gathered
 
         dataset = gathered(dataset)
     return RunResult(path, model=model, dataset=dataset, trust=trust)

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from fal_flower.api.adopting import adopted
+from fal_flower.api.object_keys import with_references
 from fal_flower.api.result import RunResult
-from fal_flower.config.parse import load_noting_idle_keys
+from fal_flower.config.parse import load_with_warnings
 from fal_flower.launch.placement import Placement
 from fal_flower.launch.supervisor import launch
+from fal_flower.plugins.objects import holding
 from fal_flower.support.events import Event
-from fal_flower.support.objects import holding
 from fal_flower.support.progress import showing_progress
 from fal_flower.support.signals import unwinding_first
 
@@ -30,7 +30,7 @@ def run(
     Raises `InputError` for bad input and `RunError` for a run that fails.
     """
     held: dict[str, Any] = {}
-    config, warnings = load_noting_idle_keys(preset_or_file, adopted(keys, held))
+    config, warnings = load_with_warnings(preset_or_file, with_references(keys, held))
     placement = Placement(engine, workers, gpu_share, ray_address)
     with holding(held), unwinding_first(), showing_progress() as emit:
         for warning in warnings:

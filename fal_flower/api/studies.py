@@ -7,15 +7,15 @@ from typing import Any
 
 import pandas as pd
 
-from fal_flower.api.adopting import adopted
+from fal_flower.api.object_keys import with_references
 from fal_flower.config.parse import absolute
 from fal_flower.launch.placement import Placement
-from fal_flower.studies import cells, markup
+from fal_flower.plugins.objects import holding
 from fal_flower.studies.collect import Results, collect
 from fal_flower.studies.plan import plan_study
-from fal_flower.studies.report import Tables, together, write_report
+from fal_flower.studies.report import markup, table_text
+from fal_flower.studies.report.writing import Tables, together, write_report
 from fal_flower.support.errors import InputError, RunError
-from fal_flower.support.objects import holding
 from fal_flower.support.progress import showing_progress, warn
 from fal_flower.support.signals import unwinding_first
 from fal_flower.support.wording import counted, duration
@@ -36,7 +36,7 @@ class StudyResult:
     runs: int = 0
 
     def _repr_html_(self) -> str:
-        return markup.html_table(cells.summary_cells(self.summary))
+        return markup.html_table(table_text.summary_cells(self.summary))
 
 
 def report(
@@ -86,9 +86,11 @@ def swept(
 ) -> StudyResult | None:
     held: dict[str, Any] = {}
     if isinstance(source, Mapping):
-        study = plan_study(Path("study"), adopted(keys, held), out, _adopted_in(source, held))
+        study = plan_study(
+            Path("study"), with_references(keys, held), out, _study_with_references(source, held)
+        )
     else:
-        study = plan_study(Path(absolute(source)), adopted(keys, held), out)
+        study = plan_study(Path(absolute(source)), with_references(keys, held), out)
     warn(study.warnings)
     from fal_flower.studies import sweep as running
 
@@ -112,19 +114,19 @@ def failed(failures: Mapping[str, str], runs: int) -> RunError:
     return RunError("\n".join([f"{len(failures)} of {runs} runs failed:", *lines]))
 
 
-def _adopted_in(study: Mapping[str, Any], held: dict[str, Any]) -> dict[str, Any]:
+def _study_with_references(study: Mapping[str, Any], held: dict[str, Any]) -> dict[str, Any]:
     entries = dict(study)
     if isinstance(keys := study.get("keys"), Mapping):
-        entries["keys"] = adopted(keys, held)
+        entries["keys"] = with_references(keys, held)
     if isinstance(arms := study.get("arms"), Mapping):
         entries["arms"] = {
-            name: adopted(own, held) if isinstance(own, Mapping) else own
+            name: with_references(own, held) if isinstance(own, Mapping) else own
             for name, own in arms.items()
         }
     for part in ("grid", "vary"):
         if isinstance(lists := study.get(part), Mapping):
             entries[part] = {
-                key: [adopted({key: v}, held)[key] for v in values]
+                key: [with_references({key: v}, held)[key] for v in values]
                 if isinstance(values, list)
                 else values
                 for key, values in lists.items()

@@ -10,8 +10,8 @@ from clients.examples import Examples
 from fal_flower.assembly.model import build_model
 from fal_flower.assembly.recipe import build_eval_attack, build_recipe
 from fal_flower.config.schema import Config
+from fal_flower.data.examples import Labelled, Splits
 from fal_flower.data.inputs import Task
-from fal_flower.data.labelled import Labelled, Splits
 from fal_flower.data.shards import take_validation
 from fal_flower.support.compute import pick_device
 from fal_flower.support.errors import InputError

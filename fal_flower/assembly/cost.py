@@ -7,15 +7,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from clients.borrow import named_trainable
 from clients.examples import Batch
+from clients.model_state import named_trainable
 from clients.streams import Streams
 from clients.training import States, Trainer
 from fal_flower.assembly.model import build_model
 from fal_flower.assembly.recipe import build_recipe
 from fal_flower.config.schema import Config
-from fal_flower.data.labelled import Shape
-from fal_flower.support.logged import collecting
+from fal_flower.data.examples import Shape
+from fal_flower.plugins.logged_metrics import collecting
 
 
 @lru_cache(maxsize=256)

@@ -6,16 +6,16 @@ from fnmatch import fnmatchcase
 import torch
 from torch import nn
 
-from clients.borrow import clone, eval_mode
+from clients.model_state import clone, eval_mode
 from clients.streams import Streams
-from fal_flower.assembly import plugins
+from fal_flower import plugins
 from fal_flower.config.schema import Config
 from fal_flower.config.values import TIMM
-from fal_flower.data.labelled import Shape
-from fal_flower.models import baselines, laptop, paper
+from fal_flower.data.examples import Shape
+from fal_flower.models import baselines, paper
 from fal_flower.models.layers import Blueprint
-from fal_flower.models.published import Normalised, timm_network
-from fal_flower.support import objects
+from fal_flower.models.timm_models import Normalised, timm_network
+from fal_flower.plugins import objects
 from fal_flower.support.errors import InputError
 from fal_flower.support.wording import joined
 
@@ -28,7 +28,7 @@ NETWORKS: dict[str, Callable[[Blueprint], nn.Module]] = {
     "nin": baselines.nin,
     "resnet18": baselines.resnet18,
     "mlp": baselines.mlp,
-    "laptop-cnn": laptop.laptop_cnn,
+    "laptop-cnn": baselines.laptop_cnn,
     "mnist-cnn": baselines.mnist_cnn,
 }
 

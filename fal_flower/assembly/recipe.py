@@ -1,5 +1,6 @@
 """The client's parts that a config's keys name."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -28,13 +29,13 @@ from clients.smoothing import (
     SurrogateSmoothing,
 )
 from clients.training import Recipe
-from fal_flower.assembly import plugins, schedules
+from fal_flower import plugins
 from fal_flower.config.schema import Config
 
 
 def build_recipe(config: Config, round_number: int, class_counts: Tensor) -> Recipe:
     objective = _objective(config, class_counts)
-    rho = config.radius * schedules.rho_share(config.rho_warmup, round_number)
+    rho = config.radius * rho_share(config.rho_warmup, round_number)
     penalties: list[Penalty] = []
     if config.proximal_mu:
         penalties.append(Proximal(config.proximal_mu))
@@ -122,7 +123,7 @@ def _sgd(config: Config, round_number: int) -> LocalSGD:
         weight_decay=config.weight_decay,
         steps=config.local_steps,
         schedule=partial(
-            schedules.lr_share, config.lr_schedule, config.lr_warmup, config.rounds, round_number
+            lr_share, config.lr_schedule, config.lr_warmup, config.rounds, round_number
         ),
         optimizer=None if config.optimizer == "sgd" else partial(_optimizer, config),
     )
@@ -135,3 +136,36 @@ def _optimizer(config: Config, weights: list[nn.Parameter], lr: float) -> TorchO
         config, "optimizer", weights, lr, kind=torch.optim.Optimizer
     )
     return optimizer
+
+
+def lr_share(schedule: str, warmup: float, rounds: int, round_number: int, within: float) -> float:
+    """Return the share of `lr` for a step that lies `within` its round, from 0 to 1.
+
+    The warm-up and `linear` change at every step, and the others once a round. The schedule
+    covers what the warm-up leaves of the run.
+
+    >>> [lr_share("linear", 0.5, 2, t, within) for t in (1, 2) for within in (0.25, 0.75)]
+    [0.25, 0.75, 0.75, 0.25]
+    """
+    rising, now = warmup * rounds, round_number - 1 + within
+    if now < rising:
+        return now / rising
+    if schedule == "linear":
+        return (rounds - now) / (rounds - rising)
+    since = max(0, round_number - 1 - rising)
+    progress = since / (rounds - rising)
+    return {
+        "constant": 1.0,
+        "inverse": 1 / (1 + since),
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+        "step": 1.0 if progress < 0.5 else 0.1 if progress < 0.75 else 0.01,
+    }[schedule]
+
+
+def rho_share(warmup: int, round_number: int) -> float:
+    """Return the share of `rho` that a round trains with.
+
+    >>> [rho_share(4, t) for t in (1, 4, 5)]
+    [0.25, 1.0, 1.0]
+    """
+    return min(1.0, round_number / warmup) if warmup else 1.0

@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from clients.borrow import named_trainable
 from clients.corrections import Correction
+from clients.model_state import named_trainable
 from clients.sgd import Optimiser
-from fal_flower.assembly import plugins
+from fal_flower import plugins
 from fal_flower.assembly.recipe import build_correction, build_recipe
 from fal_flower.config.schema import Config
 from fal_flower.support.errors import InputError

@@ -9,17 +9,17 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from clients.attacks import PGD
-from clients.borrow import clone, eval_mode, frozen_layers, unobserved
 from clients.examples import Batch, Examples
+from clients.model_state import clone, eval_mode, frozen_layers, unobserved
 from clients.sgd import LocalSGD
 from clients.streams import Streams
 from clients.training import Recipe, train
 from fal_flower.assembly.client import to_examples
 from fal_flower.assembly.model import NETWORKS, build_model
-from fal_flower.assembly.soundness import logits_of
+from fal_flower.assembly.model_checks import logits_of
 from fal_flower.config.schema import Config
+from fal_flower.data.examples import Splits
 from fal_flower.data.inputs import Task
-from fal_flower.data.labelled import Splits
 from fal_flower.support.errors import InputError
 from fal_flower.support.wording import joined
 from strategies.arrays import Arrays

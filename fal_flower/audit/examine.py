@@ -13,9 +13,8 @@ from clients.examples import Examples
 from clients.seeds import stream
 from clients.streams import Streams
 from fal_flower.assembly.trial import doubts, is_random
-from fal_flower.audit.meter import Meter
+from fal_flower.audit.attacks.target import Progress, Target
 from fal_flower.audit.record import Audit, record_of
-from fal_flower.audit.target import Target
 from fal_flower.audit.verdict import Level, Verdict, judge
 from fal_flower.config.parse import validate
 from fal_flower.config.values import suggestion
@@ -90,8 +89,8 @@ def examine(
     with reproducibly(threads() if threads else effort.threads), streams.as_global("audit"):
         sample = examples[:8].x
         told = list(doubts(model, sample, len(classes), "The model"))
-        meter = Meter(show, threads)
-        target = Target(model, examples, norm, movable, is_random(model, sample), meter)
+        progress = Progress(show, threads)
+        target = Target(model, examples, norm, movable, is_random(model, sample), progress)
         verdict = judge(target, rho, len(classes), streams, effort.restarts, effort.level)
     settings = {"rho": rho, "restarts": effort.restarts, "level": effort.level}
     return record_of(verdict, classes, told, **settings), verdict

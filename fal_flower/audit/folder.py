@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fal_flower.assembly.client import to_examples
-from fal_flower.audit import evidence
+from fal_flower.audit import held_out
 from fal_flower.audit.examine import RESTARTS, Effort, examine, threat
 from fal_flower.audit.record import Audit, by_group, worst
 from fal_flower.audit.writing import write_audit
@@ -49,7 +49,7 @@ def audit_run(
         raise InputError("an attacker can change no column of this run's table")
     model = load_model(folder, weights=options.weights, trust=options.trust, model=options.model)
     digest = hashlib.sha256((folder / WEIGHT_FILES[options.weights]).read_bytes()).hexdigest()
-    found = evidence.gather(manifest, options.data, options.split)
+    found = held_out.gather(manifest, options.data, options.split)
     rows = options.rows(len(found.examples), config.seed)
     variant = _variant(manifest, options, rho, norm, found, len(rows))
     same_threat = (rho, norm) == (config.radius, config.norm)
@@ -80,7 +80,7 @@ def audit_run(
 
 
 def _variant(
-    manifest: Manifest, options: Options, rho: float, norm: str, found: evidence.Evidence, size: int
+    manifest: Manifest, options: Options, rho: float, norm: str, found: held_out.HeldOut, size: int
 ) -> str:
     """Name what sets an audit apart from the run's own."""
     config, data = manifest.config, options.data or ""

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from clients.examples import Examples
 from clients.streams import Streams
-from fal_flower.audit.methods import FGSM, MARGIN, PGD_20, Method
-from fal_flower.audit.search import search_of
-from fal_flower.audit.target import BATCH_SIZE, Target
+from fal_flower.audit.attacks.pgd_variants import FGSM, MARGIN, PGD_20, Method
+from fal_flower.audit.attacks.search import search_of
+from fal_flower.audit.attacks.target import BATCH_SIZE, Target
 
 SIGN = "Possible gradient masking"
 

@@ -6,11 +6,12 @@ from typing import Literal, TypeAlias
 from torch import Tensor
 
 from clients.streams import Streams
-from fal_flower.audit import masking, methods
-from fal_flower.audit.autoattack import autoattacks
-from fal_flower.audit.escalation import Coverage, escalate
-from fal_flower.audit.search import Search, search_of
-from fal_flower.audit.target import Target
+from fal_flower.audit import masking
+from fal_flower.audit.attacks import pgd_variants
+from fal_flower.audit.attacks.autoattack import autoattacks
+from fal_flower.audit.attacks.escalation import Coverage, escalate
+from fal_flower.audit.attacks.search import Search, search_of
+from fal_flower.audit.attacks.target import Target
 
 Level: TypeAlias = Literal["quick", "default", "full"]
 
@@ -41,7 +42,7 @@ def judge(
         predicted = target.predict()
     right = predicted == target.examples.labels
     search, attacks, coverage = search_of(target, right, streams, "headline"), {}, {}
-    for method in methods.headline_methods(classes, restarts):
+    for method in pgd_variants.headline_methods(classes, restarts):
         attacks[method.name] = search.run([method], rho).accuracy
     # FAB and Square follow small changes in the output, which a random model's noise drowns.
     spared = (_FAB, SQUARE) if target.random else () if level == "full" else (_FAB,)
@@ -58,7 +59,7 @@ def _curve(
     search: Search, right: Tensor, rho: float, classes: int, streams: Streams
 ) -> dict[float, float]:
     """What withstands rho withstands less, and what falls at rho falls at more."""
-    light = [methods.RESCALED, methods.MARGIN, *methods.targeted(classes, 2)]
+    light = [pgd_variants.RESCALED, pgd_variants.MARGIN, *pgd_variants.targeted(classes, 2)]
     below = search_of(search.target, right & ~search.robust, streams, "below")
     above = search_of(search.target, search.robust, streams, "above")
     curve = {0.0: int(right.sum()) / len(right)}

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import torch
 
-from fal_flower.audit import pictures
+from fal_flower.audit import figures
+from fal_flower.audit.attacks.search import Search
 from fal_flower.audit.record import Audit
-from fal_flower.audit.search import Search
 from fal_flower.audit.verdict import Verdict
 from fal_flower.data.inputs import Input
 from fal_flower.runs.manifest import AUDIT
@@ -20,11 +20,11 @@ _PAIRS = 8
 def write_audit(out: Path, record: Audit, verdict: Verdict, kind: Input, names: list[str]) -> None:
     rho, norm, search = record.rho, record.norm, verdict.search
     with updating_folder(out) as folder:
-        pictures.draw_curve(folder / CURVE, verdict.curve, rho, norm)
+        figures.draw_curve(folder / CURVE, verdict.curve, rho, norm)
         if len(kind.shape) == 3:
-            pictures.draw_examples(folder / EXAMPLES, _pairs(search, names), rho, norm)
+            figures.draw_examples(folder / EXAMPLES, _pairs(search, names), rho, norm)
         else:
-            pictures.draw_changes(folder / EXAMPLES, _changes(search, kind), rho, norm)
+            figures.draw_changes(folder / EXAMPLES, _changes(search, kind), rho, norm)
         replace_json(folder / AUDIT, record.model_dump())
 
 
@@ -40,7 +40,7 @@ def _changes(search: Search, table: Input) -> dict[str, float]:
 
 
 @torch.no_grad()
-def _pairs(search: Search, labels: list[str]) -> list[pictures.Pair]:
+def _pairs(search: Search, labels: list[str]) -> list[figures.Pair]:
     """Pick broken examples evenly from those kept."""
     rows, target = sorted(search.found), search.target
     if not (rows := rows[:: max(1, len(rows) // _PAIRS)][:_PAIRS]):
@@ -49,6 +49,6 @@ def _pairs(search: Search, labels: list[str]) -> list[pictures.Pair]:
     x_adv = torch.stack([search.found[row] for row in rows])
     mistakes = target.model(x_adv).scatter(1, y[:, None], -torch.inf).argmax(1)
     return [
-        pictures.Pair(clean.cpu().numpy(), attacked.cpu().numpy(), labels[right], labels[wrong])
+        figures.Pair(clean.cpu().numpy(), attacked.cpu().numpy(), labels[right], labels[wrong])
         for clean, attacked, right, wrong in zip(x, x_adv, y, mistakes, strict=True)
     ]

@@ -53,7 +53,7 @@ def config_from(words: list[str] | None, *, writes_run: bool = True) -> Config:
     source, keys = parse.split_words(words or ())
     if "out" in keys and not writes_run:
         raise InputError("out= names a run folder, and this command writes none; give --out")
-    config, warnings = parse.load_noting_idle_keys(source, keys)
+    config, warnings = parse.load_with_warnings(source, keys)
     warn(warnings)
     return config
 

@@ -31,7 +31,7 @@ def deploy(
     source, keys = parse.split_words(words or ())
     if sites is not None and keys.setdefault("clients", str(sites)) != str(sites):
         raise InputError(f"--sites {sites} disagrees with clients={keys['clients']}; give one")
-    config, warnings = parse.load_noting_idle_keys(source, keys)
+    config, warnings = parse.load_with_warnings(source, keys)
     warn(warning for warning in warnings if not warning.startswith("clients "))
     if config.partition == "natural" and "clients" not in config.model_fields_set:
         from fal_flower.data.shards import make_shards, with_clients

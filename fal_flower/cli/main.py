@@ -8,14 +8,13 @@ from typing import Annotated
 
 import typer
 
-from fal_flower import __version__
-from fal_flower.assembly import plugins
+from fal_flower import __version__, plugins
 from fal_flower.cli.audit import audit
 from fal_flower.cli.common import EPILOG
 from fal_flower.cli.deploy import deploy
+from fal_flower.cli.partition import partition
 from fal_flower.cli.run import keys, run
 from fal_flower.cli.serving import export, predict
-from fal_flower.cli.sites import partition
 from fal_flower.cli.studies import report, sweep
 from fal_flower.cli.theory import bounds, stability
 from fal_flower.support import siblings

@@ -75,7 +75,7 @@ def keys() -> None:
 
 
 def _describe(config: Config, placement: Placement, path: Path) -> None:
-    from fal_flower.cli.sites import show_data
+    from fal_flower.cli.partition import show_data
     from fal_flower.data.shards import make_shards, with_clients
     from fal_flower.launch.estimate import START_SECONDS, estimate_seconds, fast_path, rehearse
     from fal_flower.runs.resuming import check_resumable
@@ -96,7 +96,7 @@ def _describe(config: Config, placement: Placement, path: Path) -> None:
 
 
 def _summarise(path: Path) -> None:
-    from fal_flower.assembly.plugins import references
+    from fal_flower.plugins import references
     from fal_flower.runs.manifest import read_manifest
     from fal_flower.runs.tables import read_metrics, sites_table
 

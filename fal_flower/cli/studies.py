@@ -76,19 +76,21 @@ def report(
 
 
 def _show(result: "StudyResult") -> None:
-    from fal_flower.studies import cells, page
-    from fal_flower.studies.report import PAGE
+    from fal_flower.studies.report import page, table_text
+    from fal_flower.studies.report.writing import PAGE
 
     for study, tables in result.studies:
         console.print(f"\n{study.index.title}", style="bold")
         if len(tables.summary):
             print_table(
-                cells.summary_cells(tables.summary.drop(columns=_ONLY_ON_THE_PAGE, errors="ignore"))
+                table_text.summary_cells(
+                    tables.summary.drop(columns=_ONLY_ON_THE_PAGE, errors="ignore")
+                )
             )
             console.print("In percent: means over seeds ± the 95% t interval\n")
-            print_table(cells.cost_cells(tables.summary))
+            print_table(table_text.cost_cells(tables.summary))
         if len(tables.claims):
-            _print_claims(cells.claim_cells(tables.claims)[1:])
+            _print_claims(table_text.claim_cells(tables.claims)[1:])
             console.print(page.correction(tables.claims))
         for note in study.notes:
             console.print(note, style="yellow")

@@ -12,8 +12,8 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from fal_flower.config.idle import idle_warnings
 from fal_flower.config.schema import KEYS, Config
+from fal_flower.config.unused_keys import unused_key_warnings
 from fal_flower.config.values import DATASETS, OBJECT, match, squeezed, suggestion
 from fal_flower.support.errors import InputError
 
@@ -41,10 +41,10 @@ _BARE_VALUE = re.compile(r"(?m)^([ \t]*[\w-]+[ \t]*=[ \t]*)([^\s\"'{#][^#\n]*?)(
 
 def load(source: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
     """Read a preset or a file, lay `overrides` over it, and make its paths absolute."""
-    return load_noting_idle_keys(source, overrides or {})[0]
+    return load_with_warnings(source, overrides or {})[0]
 
 
-def load_noting_idle_keys(
+def load_with_warnings(
     source: str | Path | None, overrides: Mapping[str, Any]
 ) -> tuple[Config, list[str]]:
     """Also return a warning for each key that the user chose, and that has no effect."""
@@ -53,7 +53,7 @@ def load_noting_idle_keys(
     config = validate(keys | overrides)
     config = config.model_copy(update={key: absolute(path) for key, path in paths(config).items()})
     ours = path in PRESETS.values() or len(keys) >= _KEYS_OF_A_RUN
-    return config, idle_warnings(overrides if ours else keys | overrides, config)
+    return config, unused_key_warnings(overrides if ours else keys | overrides, config)
 
 
 def validate(keys: Mapping[str, Any]) -> Config:

@@ -9,8 +9,8 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_valida
 
 from fal_flower.config.schema import Config
 from fal_flower.data.columns import Column, merged, observed
+from fal_flower.data.examples import Splits
 from fal_flower.data.inputs import Input, Task, table_input
-from fal_flower.data.labelled import Splits
 from fal_flower.data.labels import is_whole, sorted_classes
 from fal_flower.data.partition import heterogeneity
 from fal_flower.data.shards import check_class_count

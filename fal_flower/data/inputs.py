@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from fal_flower.config.values import suggestion
 from fal_flower.data.columns import Cells, Column, codes_in, column_key
-from fal_flower.data.labelled import Labelled
+from fal_flower.data.examples import Labelled
 from fal_flower.data.limits import MAX_FEATURES, check_size
 from fal_flower.support.errors import InputError
 

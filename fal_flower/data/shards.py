@@ -9,12 +9,12 @@ import numpy as np
 from clients.seeds import stream
 from fal_flower.config.schema import MAX_CLIENTS, Config
 from fal_flower.data import partition, sources
-from fal_flower.data.arrays import resized
 from fal_flower.data.columns import merged, observed
-from fal_flower.data.labelled import Labelled, Source, Splits, aligned, rows_by_owner
+from fal_flower.data.examples import Labelled, Source, Splits, aligned, rows_by_owner
+from fal_flower.data.image_arrays import resized
 from fal_flower.data.labels import sorted_classes
 from fal_flower.data.limits import MAX_CLASSES
-from fal_flower.data.roles import natural_order, readable
+from fal_flower.data.readers.split_names import natural_order, readable
 from fal_flower.support.errors import InputError
 from fal_flower.support.wording import listed
 

@@ -8,18 +8,18 @@ import numpy as np
 
 from fal_flower.config.schema import Config
 from fal_flower.config.values import DATASETS, OBJECT, suggestion
-from fal_flower.data import data_files
-from fal_flower.data.arrays import SET_PIXEL_MAX
 from fal_flower.data.columns import Column, column_key
-from fal_flower.data.folders import read_folders
-from fal_flower.data.hub import read_hub
-from fal_flower.data.labelled import About, Labelled, Source, aligned
+from fal_flower.data.examples import About, Labelled, Source, aligned
+from fal_flower.data.image_arrays import SET_PIXEL_MAX
 from fal_flower.data.labels import renamed, spellings
-from fal_flower.data.named import read_named
-from fal_flower.data.official import read_official
-from fal_flower.data.reading import Reading
-from fal_flower.data.tree import scan
-from fal_flower.support import objects
+from fal_flower.data.readers import data_files
+from fal_flower.data.readers.built_in import read_built_in
+from fal_flower.data.readers.file_tree import scan
+from fal_flower.data.readers.folders import read_folders
+from fal_flower.data.readers.hub import read_hub
+from fal_flower.data.readers.official import read_official
+from fal_flower.data.readers.reading import Reading
+from fal_flower.plugins import objects
 from fal_flower.support.errors import InputError
 
 READING_KEYS = (
@@ -75,13 +75,13 @@ def read(
 def _read(dataset: str, reading: Reading) -> Source:
     if dataset in DATASETS:
         reading.test_origins.append("a fixed fifth" if dataset == "digits" else "the official one")
-        return read_named(dataset)
+        return read_built_in(dataset)
     if dataset.startswith("hf:"):
         return read_hub(dataset.removeprefix("hf:"), reading)
     if dataset.startswith(OBJECT):
-        from fal_flower.data.given import read_given
+        from fal_flower.data.readers.in_memory import read_in_memory
 
-        return read_given(objects.fetch("dataset", dataset), reading)
+        return read_in_memory(objects.fetch("dataset", dataset), reading)
     path = Path(dataset).expanduser()
     if not path.exists():
         raise InputError(f"there is no data at {path}{suggestion(path.name, DATASETS)}")

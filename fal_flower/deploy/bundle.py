@@ -10,8 +10,7 @@ from pathlib import Path
 
 import tomli_w
 
-from fal_flower import __version__
-from fal_flower.assembly import plugins
+from fal_flower import __version__, plugins
 from fal_flower.config.schema import Config
 from fal_flower.deploy import credentials, scripts
 from fal_flower.deploy.gate import digest

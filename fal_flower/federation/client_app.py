@@ -8,14 +8,14 @@ from typing import TypeAlias
 from flwr.app import Context, Error, Message, MessageType, UserConfig
 from flwr.clientapp import ClientApp
 
-from fal_flower.assembly import plugins
+from fal_flower import plugins
 from fal_flower.config.parse import validate
 from fal_flower.config.schema import Config
+from fal_flower.data.examples import Splits
 from fal_flower.data.facts import SiteFacts
-from fal_flower.data.labelled import Splits
 from fal_flower.data.shards import cached_shards, site_shard
-from fal_flower.federation.messages import FROZEN, TRIAL, Code, describing
-from fal_flower.federation.packing import STAMP, packed, unpacked
+from fal_flower.federation.transport.messages import FROZEN, TRIAL, Code, describing
+from fal_flower.federation.transport.packing import STAMP, packed, unpacked
 from fal_flower.support import internals
 from fal_flower.support.errors import InputError, RunError
 from fal_flower.support.wording import counted
@@ -29,7 +29,7 @@ def make_client_app(shard_of: LoadShard) -> ClientApp:
         client, shard = _client_number(node), shard_of(config, node)
         if kind == MessageType.QUERY:
             return Message(describing(_facts(shard, client, node)), reply_to=message)
-        from fal_flower.federation.work import trial, work
+        from fal_flower.federation.site.work import trial, work
 
         if kind == TRIAL:
             return trial(message, config, shard)

@@ -8,21 +8,21 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from clients.borrow import named_trainable
-from fal_flower.assembly import plugins
+from clients.model_state import named_trainable
+from fal_flower import plugins
 from fal_flower.assembly.strategy import build_strategy
 from fal_flower.config.identity import changed_keys, data_name, run_path
-from fal_flower.config.idle import idle_warnings
 from fal_flower.config.parse import paths, validate
 from fal_flower.config.schema import Config
+from fal_flower.config.unused_keys import unused_key_warnings
 from fal_flower.data import facts
 from fal_flower.data.summary import summary
-from fal_flower.federation.figures import drawing
-from fal_flower.federation.link import Link
-from fal_flower.federation.opening import first_model
-from fal_flower.federation.records import findings
-from fal_flower.federation.roster import Nodes, Roster
-from fal_flower.federation.rounds import Rounds
+from fal_flower.federation.server.figures import drawing
+from fal_flower.federation.server.first_model import first_model
+from fal_flower.federation.server.records import findings
+from fal_flower.federation.server.rounds import Rounds
+from fal_flower.federation.transport.link import Link
+from fal_flower.federation.transport.roster import Nodes, Roster
 from fal_flower.runs.checkpoint import CHECKPOINT
 from fal_flower.runs.folder import open_folder
 from fal_flower.runs.resuming import check_resumable
@@ -48,7 +48,7 @@ def make_server_app(emit: Emit, *, simulated: bool | None = None) -> ServerApp:
         folder = run_path(config, internals.flower_home(), deployed=not in_simulation)
         if simulated is None and not folder.exists():
             # Flower passes every key, so the user's own are those that differ from the defaults.
-            for warning in idle_warnings(changed_keys(config), config):
+            for warning in unused_key_warnings(changed_keys(config), config):
                 emit(Event("warning", warning))
         nodes: Nodes = Link(grid) if simulated is None and not in_simulation else grid
         _serve(nodes, config, folder, emit, simulated=in_simulation)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fal_flower.assembly import plugins
+from fal_flower import plugins
 from fal_flower.config.schema import Config
 from fal_flower.launch.placement import WORKER_ENVIRONMENT, Allocation, Placement
 from fal_flower.support import internals, siblings

@@ -16,14 +16,14 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import NoReturn, TextIO
 
-from fal_flower.assembly import plugins
+from fal_flower import plugins
 from fal_flower.config.parse import validate
 from fal_flower.config.schema import Config
 from fal_flower.data.shards import make_shards, with_clients
-from fal_flower.launch import shipping
 from fal_flower.launch.grid import in_this_process, simulate
 from fal_flower.launch.placement import Placement
 from fal_flower.launch.ray_pool import RayPool
+from fal_flower.plugins import shipping
 from fal_flower.runs.folder import LOG
 from fal_flower.support import siblings
 from fal_flower.support.errors import InputError, RunError

@@ -11,17 +11,17 @@ import numpy as np
 
 from clients.fast.batch import FEWEST
 from clients.fast.freezer import Freezer
-from fal_flower.assembly import plugins
+from fal_flower import plugins
 from fal_flower.assembly.client import build_client, to_examples
-from fal_flower.assembly.soundness import build_checked_model
+from fal_flower.assembly.model_checks import build_checked_model
 from fal_flower.assembly.strategy import build_strategy, check_method
 from fal_flower.assembly.trial import needs_trial, try_model
 from fal_flower.config.schema import Config
+from fal_flower.data.examples import Splits
 from fal_flower.data.facts import combine, facts_of
-from fal_flower.data.labelled import Splits
 from fal_flower.data.shards import with_clients
 from fal_flower.launch.placement import Placement
-from fal_flower.runs.starting import load_init
+from fal_flower.runs.initial_weights import load_init
 from fal_flower.support.compute import device_warnings, pick_device, reproducibly
 from fal_flower.support.cores import usable_cores
 from strategies.sampling import participants

@@ -8,9 +8,9 @@ from flwr.app import ArrayRecord, Context, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from fal_flower.config.schema import Config
-from fal_flower.data.labelled import Splits
+from fal_flower.data.examples import Splits
 from fal_flower.data.shards import make_shards, with_clients
-from fal_flower.federation.messages import FROZEN
+from fal_flower.federation.transport.messages import FROZEN
 from fal_flower.launch.worker import answer
 from fal_flower.support import internals
 from fal_flower.support.compute import device_warnings

@@ -6,7 +6,7 @@ from typing import Self
 
 from fal_flower.config.identity import run_path
 from fal_flower.config.schema import Config
-from fal_flower.launch.handle import EngineHandle
+from fal_flower.launch.engine_handle import EngineHandle
 from fal_flower.launch.placement import Placement
 from fal_flower.runs.folder import mark_ended
 from fal_flower.runs.resuming import check_resumable

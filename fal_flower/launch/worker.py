@@ -4,10 +4,11 @@ import pickle
 
 from flwr.app import ArrayRecord, Context, Message
 
-from fal_flower.assembly import plugins
-from fal_flower.data.labelled import Splits
-from fal_flower.federation.messages import FROZEN
-from fal_flower.support import objects, siblings
+from fal_flower import plugins
+from fal_flower.data.examples import Splits
+from fal_flower.federation.transport.messages import FROZEN
+from fal_flower.plugins import objects
+from fal_flower.support import siblings
 from fal_flower.support.compute import usable_gpus
 
 

@@ -17,13 +17,12 @@ from fal_flower.config.parse import to_toml
 from fal_flower.config.schema import Config
 from fal_flower.data.facts import DataFacts
 from fal_flower.runs import tables
-from fal_flower.runs.board import Board
 from fal_flower.runs.checkpoint import CHECKPOINT, Checkpoint, read_checkpoint
 from fal_flower.runs.manifest import MANIFEST, Manifest, library_versions, read_manifest
-from fal_flower.runs.provenance import source_hashes
-from fal_flower.runs.resuming import check_resumable
+from fal_flower.runs.resuming import check_resumable, source_hashes
 from fal_flower.runs.states import StateFiles
 from fal_flower.runs.tables import CLASSES, CLIENTS, LOGGED, METRICS, SITES, Row
+from fal_flower.runs.tensorboard import Board
 from fal_flower.support import files
 from fal_flower.support.errors import InputError, RunError, cause
 from fal_flower.support.events import Event

@@ -8,13 +8,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
 
-from fal_flower.assembly import plugins
+from fal_flower import plugins
 from fal_flower.assembly.model import own_copy
-from fal_flower.assembly.soundness import build_checked_model
+from fal_flower.assembly.model_checks import build_checked_model
 from fal_flower.config.values import OBJECT
+from fal_flower.plugins import objects
 from fal_flower.runs.checkpoint import WEIGHT_FILES
 from fal_flower.runs.manifest import read_manifest
-from fal_flower.support import objects
 from fal_flower.support.errors import InputError
 
 Architecture: TypeAlias = nn.Module | Callable[..., nn.Module]

@@ -1,12 +1,14 @@
 """Whether a config may write to a folder."""
 
+import hashlib
 from pathlib import Path
 
+from fal_flower import plugins
 from fal_flower.config.identity import compared_keys
 from fal_flower.config.schema import Config
 from fal_flower.config.values import OBJECT
+from fal_flower.runs.checkpoint import WEIGHT_FILES
 from fal_flower.runs.manifest import MANIFEST, Manifest, read_manifest
-from fal_flower.runs.provenance import source_hashes
 from fal_flower.support.errors import InputError
 from fal_flower.support.files import LOCK, PARTIAL
 
@@ -50,3 +52,19 @@ def check_resumable(folder: Path, config: Config) -> Manifest | None:
             f"depends on that total, so it cannot change; choose another out"
         )
     return manifest
+
+
+def init_file(config: Config) -> Path | None:
+    if config.init in ("", "pretrained"):
+        return None
+    path = Path(config.init).expanduser()
+    return path / WEIGHT_FILES["latest"] if path.is_dir() else path
+
+
+def source_hashes(config: Config) -> dict[str, str]:
+    """Return them by key. An `init` that is gone has none, since resuming does not read it."""
+    hashes = plugins.source_hashes(config)
+    if (path := init_file(config)) and path.is_file():
+        with path.open("rb") as file:
+            hashes["init"] = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    return hashes

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import nn
 
-from fal_flower.data.arrays import resized
+from fal_flower.data.image_arrays import resized
 from fal_flower.data.inputs import Input
-from fal_flower.data.pictures import decode, is_picture
-from fal_flower.data.reading import Reading
+from fal_flower.data.readers.image_files import decode, is_picture
+from fal_flower.data.readers.reading import Reading
+from fal_flower.data.readers.tables.reader import read_unlabelled
+from fal_flower.data.readers.tables.sheet import Sheet
 from fal_flower.data.summary import strange_cells
-from fal_flower.data.tables.reader import read_unlabelled
-from fal_flower.data.tables.sheet import Sheet
 from fal_flower.runs.manifest import Manifest
 from fal_flower.support.errors import InputError
 

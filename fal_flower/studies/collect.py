@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,14 +11,14 @@ from typing import Any
 
 import pandas as pd
 
+from fal_flower import plugins
 from fal_flower.config.identity import compared_keys
 from fal_flower.config.schema import Config
 from fal_flower.runs.checkpoint import WEIGHT_FILES
-from fal_flower.runs.manifest import AUDIT, MANIFEST, read_manifest
-from fal_flower.runs.tables import METRICS, metrics_table, read_metrics
+from fal_flower.runs.manifest import AUDIT, MANIFEST, Manifest, read_manifest
+from fal_flower.runs.tables import METRICS, clients_table, metrics_table, read_metrics
 from fal_flower.studies.columns import AUDITED, AUDITED_CLEAN, COMPUTE
 from fal_flower.studies.index import SUFFIX, Arm, Index, read_index
-from fal_flower.studies.spending import teraflops_by_round
 from fal_flower.support.errors import InputError
 
 
@@ -124,3 +125,22 @@ def _results(index: Index, root: Path) -> Results:
         kinds |= {AUDITED: float, AUDITED_CLEAN: float}
         table = table.astype(kinds)
     return Results(index, table, notes, settings)
+
+
+def teraflops_by_round(folder: Path, manifest: Manifest) -> "pd.Series[float]":
+    """A plug-in's cost is known only if its run recorded it, since a report imports none."""
+    config, rounds = manifest.config, range(1, manifest.rounds_completed + 1)
+    flops = manifest.flops_per_example
+    if flops is None and not plugins.imports_code(config):
+        from fal_flower.assembly.cost import flops_per_example
+
+        shape, classes = manifest.input.shape, len(manifest.classes)
+        flops = flops_per_example(config.model_copy(update={"seed": 0, "out": ""}), shape, classes)
+    rows = pd.DataFrame(clients_table(folder).rows_of(rounds), columns=["round", "examples"])
+    sizes = pd.to_numeric(rows["examples"], errors="coerce").fillna(0)
+    seen = sizes * config.local_epochs
+    if config.local_steps:
+        batches = ((sizes - 1) / config.batch_size).map(math.ceil).clip(lower=1)
+        seen = sizes / batches * config.local_steps
+    total = seen.groupby(rows["round"].astype(int)).sum().cumsum()
+    return total * (math.nan if flops is None else flops / 1e12)

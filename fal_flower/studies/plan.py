@@ -11,8 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fal_flower.config import parse
 from fal_flower.config.identity import run_path
-from fal_flower.config.idle import idle_warnings
 from fal_flower.config.schema import Config
+from fal_flower.config.unused_keys import unused_key_warnings
 from fal_flower.config.values import match, suggestion
 from fal_flower.runs.tables import metric_columns
 from fal_flower.studies.columns import COMPUTE, OF_AUDIT
@@ -86,7 +86,9 @@ def plan_study(
         _check_column(claim, list(configs.values()), audited=study.audit)
     index = Index(title=study.title or path.stem, arms=[a for a, _ in arms], claims=study.claims)
     given = dict.fromkeys([*common, *(key for _, keys in arms for key in keys)])
-    return Study(path.stem, index, configs, study.audit, idle_warnings(given, *configs.values()))
+    return Study(
+        path.stem, index, configs, study.audit, unused_key_warnings(given, *configs.values())
+    )
 
 
 def _check_column(claim: Claim, configs: list[Config], *, audited: bool) -> None:

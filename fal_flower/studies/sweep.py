@@ -11,20 +11,20 @@ from typing import TypeAlias
 
 from fal_flower.config.identity import digest
 from fal_flower.data import sources
-from fal_flower.data.labelled import Source
+from fal_flower.data.examples import Source
 from fal_flower.data.shards import make_shards
 from fal_flower.launch.estimate import START_SECONDS, estimate_seconds, rehearse, speed_up
 from fal_flower.launch.placement import Placement
 from fal_flower.launch.supervisor import ENGINE, Supervisor
 from fal_flower.runs.resuming import check_resumable
-from fal_flower.studies import job
+from fal_flower.studies import auditing_engine
 from fal_flower.studies.index import SUFFIX
 from fal_flower.studies.plan import Study
 from fal_flower.support.errors import InputError, RunError, cause
 from fal_flower.support.events import Emit, Event
 from fal_flower.support.files import locked
 
-Watch: TypeAlias = Callable[[], AbstractContextManager[Emit]]
+Diagnostics: TypeAlias = Callable[[], AbstractContextManager[Emit]]
 
 
 def placement_of_a_job(placement: Placement, jobs: int) -> Placement:
@@ -71,7 +71,7 @@ def holding_folder(out: Path) -> AbstractContextManager[None]:
 
 
 def run_study(
-    study: Study, out: Path, placement: Placement, watch: Watch, jobs: int = 1
+    study: Study, out: Path, placement: Placement, watch: Diagnostics, jobs: int = 1
 ) -> dict[str, str]:
     """Run all that is left, carrying on past failures. Return those, by arm and seed."""
     queue, configs = _Queue(study, out), list(study.configs.values())
@@ -79,7 +79,7 @@ def run_study(
         with Supervisor(configs, placement) as supervisor:
             queue.drain(supervisor, watch, audit=study.audit)
         return queue.failures
-    main, count = job.__name__ if study.audit else ENGINE, min(jobs, len(configs))
+    main, count = auditing_engine.__name__ if study.audit else ENGINE, min(jobs, len(configs))
     with ExitStack() as stack, ThreadPoolExecutor(count) as pool:
         supervisors = [
             stack.enter_context(Supervisor(configs, placement, main)) for _ in range(count)
@@ -105,7 +105,7 @@ class _Queue:
         self.failures: dict[str, str] = {}
         self._index.write(self._path)
 
-    def drain(self, supervisor: Supervisor, watch: Watch, *, audit: bool = False) -> None:
+    def drain(self, supervisor: Supervisor, watch: Diagnostics, *, audit: bool = False) -> None:
         for number, (folder, config) in self._waiting:
             name = f"{_arm_of(self._study, folder)}, seed {config.seed}"
             with watch() as emit:
@@ -113,7 +113,7 @@ class _Queue:
                 try:
                     supervisor.run(number, emit)
                     if audit:
-                        job.audit(config, emit)
+                        auditing_engine.audit(config, emit)
                 except (InputError, RunError) as error:
                     emit(Event("warning", "This run failed, and the others go on"))
                     with self._lock:

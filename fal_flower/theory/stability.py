@@ -19,8 +19,8 @@ from clients.streams import CPU, Streams
 from fal_flower.assembly.client import to_examples
 from fal_flower.assembly.recipe import build_eval_attack
 from fal_flower.config.schema import Config
+from fal_flower.data.examples import Labelled, Splits
 from fal_flower.data.facts import combine, facts_of
-from fal_flower.data.labelled import Labelled, Splits
 from fal_flower.data.shards import classes_of, make_shards
 from fal_flower.launch.grid import in_this_process, simulate
 from fal_flower.runs.loading import load_model

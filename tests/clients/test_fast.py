@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn import functional
 
 from clients.attacks import input_gradient
-from clients.borrow import trainable
 from clients.fast.freezer import Freezer
+from clients.model_state import trainable
 from fal_flower.assembly.model import NETWORKS
 from fal_flower.models.layers import Blueprint
 

@@ -16,7 +16,7 @@ from fal_flower.runs.loading import load_model
 from fal_flower.runs.manifest import read_manifest
 from fal_flower.studies.collect import read_audit
 from fal_flower.studies.columns import CLEAN, GAP, TEST
-from fal_flower.studies.compare import summarise, weigh_claims
+from fal_flower.studies.report.comparisons import summarise, weigh_claims
 
 PUBLISHED = sorted(folder.name for folder in RESULTS.iterdir())
 SEARCHES = [name for name in PUBLISHED if name.endswith(("gamma", "rate", "search"))]

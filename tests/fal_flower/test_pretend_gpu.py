@@ -6,15 +6,15 @@ import pytest
 import torch
 
 import fal_flower
-from clients.borrow import named_trainable
+from clients.model_state import named_trainable
 from clients.streams import Streams
 from fal_flower.assembly.client import build_client
 from fal_flower.assembly.model import build_model
 from fal_flower.assembly.recipe import build_correction
-from fal_flower.audit.autoattack import autoattacks
-from fal_flower.audit.methods import headline_methods
-from fal_flower.audit.search import search_of
-from fal_flower.audit.target import Target
+from fal_flower.audit.attacks.autoattack import autoattacks
+from fal_flower.audit.attacks.pgd_variants import headline_methods
+from fal_flower.audit.attacks.search import search_of
+from fal_flower.audit.attacks.target import Target
 from fal_flower.config.parse import load
 from fal_flower.data.facts import combine, facts_of
 from fal_flower.data.shards import make_shards

@@ -5,8 +5,8 @@ from pathlib import Path
 import httpx
 
 from fal_flower.deploy.credentials import read_private_key
+from fal_flower.deploy.site.connection import joined, refusal
 from fal_flower.deploy.site.node import Node
-from fal_flower.deploy.site.presence import joined, refusal
 from fal_flower.deploy.site.terms import TERMS, read_terms
 from fal_flower.deploy.site.worker import Worker
 from fal_flower.support.errors import InputError, RunError

@@ -10,12 +10,12 @@ import httpx
 from flwr.app import Error, Message, MessageType, UserConfig
 
 from fal_flower.config.identity import changed_keys
-from fal_flower.deploy.site.journal import asked, left, log
-from fal_flower.deploy.site.presence import patiently
+from fal_flower.deploy.site.connection import patiently
+from fal_flower.deploy.site.log import asked, left, log
 from fal_flower.deploy.site.terms import Terms, declared_keys
 from fal_flower.deploy.site.worker import Worker
-from fal_flower.federation.messages import TRIAL, Code
-from fal_flower.federation.packing import check_stamp
+from fal_flower.federation.transport.messages import TRIAL, Code
+from fal_flower.federation.transport.packing import check_stamp
 from fal_flower.support.errors import InputError
 from fal_flower.support.internals.fleet import Envelope, Fleet
 

@@ -10,7 +10,7 @@ from typing import Any
 import tomli_w
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 
-from fal_flower.assembly import plugins
+from fal_flower import plugins
 from fal_flower.config.parse import canonical, read_toml, validate
 from fal_flower.config.schema import Config
 from fal_flower.config.values import PLUGIN_KEYS

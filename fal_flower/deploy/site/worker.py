@@ -11,9 +11,9 @@ from pathlib import Path
 
 from flwr.app import Context, Message, RecordDict, UserConfig
 
-from fal_flower.assembly import plugins
+from fal_flower import plugins
 from fal_flower.deploy.site.terms import PLUGINS
-from fal_flower.federation.messages import FROZEN
+from fal_flower.federation.transport.messages import FROZEN
 from fal_flower.launch.placement import WORKER_ENVIRONMENT
 from fal_flower.support import siblings
 
@@ -62,7 +62,9 @@ def _serve(pipe: Connection, node: UserConfig) -> None:
     plugins.search_in([str(Path(PLUGINS).absolute())])
     from fal_flower.federation.client_app import load_shard, make_client_app
 
-    importlib.import_module("fal_flower.federation.work")  # and torch, before the first message
+    importlib.import_module(
+        "fal_flower.federation.site.work"
+    )  # and torch, before the first message
     shard = lru_cache(maxsize=1)(lambda config: load_shard(config, node))
     app, context = make_client_app(lambda config, _: shard(config)), None
     while True:

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import fal_flower
-from clients.borrow import eval_mode
+from clients.model_state import eval_mode
 from tests import odd_models as odd
 from tests.helpers import outcome, rows
 from tests.odd_models import around, with_buffer
@@ -18,7 +18,7 @@ from tests.odd_models import around, with_buffer
 @pytest.fixture(autouse=True)
 def _no_pictures(monkeypatch):
     for picture in ("gap", "breakdown"):
-        monkeypatch.setattr(f"fal_flower.federation.figures.draw_{picture}", lambda *_: None)
+        monkeypatch.setattr(f"fal_flower.federation.server.figures.draw_{picture}", lambda *_: None)
 
 
 def loss(folder):
@@ -121,14 +121,14 @@ def test_it_trains_with_a_warning(train, capsys, factory, warning):
 
 def test_catastrophic_overfitting_is_warned_of_also_across_a_resumption():
     from fal_flower.config.schema import Config
-    from fal_flower.federation.watch import Watch
+    from fal_flower.federation.server.diagnostics import Diagnostics
 
     def row(robust, clean):
         return {"train_robust_accuracy": robust, "train_clean_accuracy": clean}
 
     def warnings(robust, clean):
         events = []
-        Watch(Config(), events.append, [row(0.3, 0.5), row(0.5, 0.7)]).overfitting(
+        Diagnostics(Config(), events.append, [row(0.3, 0.5), row(0.5, 0.7)]).overfitting(
             3, row(robust, clean)
         )
         return [event.text for event in events]

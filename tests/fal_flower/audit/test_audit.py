@@ -12,11 +12,11 @@ from torch import nn
 import fal_flower
 from clients.examples import Examples
 from clients.streams import Streams
-from fal_flower.audit import methods
+from fal_flower.audit.attacks import pgd_variants
+from fal_flower.audit.attacks.search import Search
+from fal_flower.audit.attacks.target import Target
 from fal_flower.audit.masking import Probes
 from fal_flower.audit.record import share
-from fal_flower.audit.search import Search
-from fal_flower.audit.target import Target
 from fal_flower.audit.verdict import judge
 from fal_flower.support.errors import InputError
 from tests.helpers import cli, start
@@ -85,7 +85,9 @@ def test_scaled_logits_do_not_fool_it_and_earn_a_warning(verdict, verdict_at, sc
 
 
 @pytest.mark.parametrize(
-    "method", [methods.MARGIN, methods.RESCALED, *methods.targeted(10, 1)], ids=lambda m: m.name
+    "method",
+    [pgd_variants.MARGIN, pgd_variants.RESCALED, *pgd_variants.targeted(10, 1)],
+    ids=lambda m: m.name,
 )
 def test_an_attack_without_a_scale_breaks_the_same_examples_at_any(method, trained, digits):
     model, examples = fal_flower.load_model(trained), Examples(*digits[:100])
@@ -113,7 +115,7 @@ def test_each_sign_of_masking():
 def test_a_broken_example_is_not_attacked_again(trained, digits):
     model, examples, sizes = fal_flower.load_model(trained), Examples(*digits[:100]), []
     search = search_on(model, examples)
-    left = int(search.run([methods.FGSM], 0.1).robust.sum())
+    left = int(search.run([pgd_variants.FGSM], 0.1).robust.sum())
     search.apply(lambda _, x, y: sizes.append(len(x)) or x)
     assert sizes == [left]
     assert left < search_on(model, examples).robust.sum()

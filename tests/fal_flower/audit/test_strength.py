@@ -7,12 +7,11 @@ from torch import nn
 import fal_flower
 from clients.examples import Examples
 from clients.streams import Streams
-from fal_flower.audit import autoattack
-from fal_flower.audit.canvas import Canvas
-from fal_flower.audit.escalation import escalate
-from fal_flower.audit.meter import Meter
-from fal_flower.audit.search import Search
-from fal_flower.audit.target import Target
+from fal_flower.audit.attacks import autoattack
+from fal_flower.audit.attacks.escalation import escalate
+from fal_flower.audit.attacks.search import Search
+from fal_flower.audit.attacks.square_layout import SquareLayout
+from fal_flower.audit.attacks.target import Progress, Target
 from fal_flower.support import cores
 from tests.odd_models import Around
 
@@ -85,7 +84,7 @@ def test_each_attack_breaks_rows_within_the_ball_and_the_free_columns(norm, clas
 @pytest.mark.usefixtures("_short_square")
 def test_square_takes_any_shape(norm, shape):
     x, y = torch.rand(4, *shape), torch.zeros(4, dtype=torch.long)
-    assert Canvas(x, 0, norm).read(Canvas(x, 0, norm).image, torch.arange(4)).equal(x)
+    assert SquareLayout(x, 0, norm).read(SquareLayout(x, 0, norm).image, torch.arange(4)).equal(x)
     square = autoattack.autoattacks(0.5, norm, 2, None, CPU)[-1].passes[0]
 
     def model(z):
@@ -136,9 +135,11 @@ def test_a_model_that_predicts_one_class_is_exposed_and_left_unchanged():
 def test_progress_rises_within_an_attack():
     layer, data, _ = linear_task("linf")
     shown = []
-    target = Target(layer, Examples(*data), "linf", meter=Meter(lambda _, done: shown.append(done)))
+    target = Target(
+        layer, Examples(*data), "linf", progress=Progress(lambda _, done: shown.append(done))
+    )
     search = Search(target, torch.ones(200, dtype=torch.bool), torch.Generator())
-    search.run([fal_flower.audit.methods.PGD_20], 0.01)
+    search.run([fal_flower.audit.attacks.pgd_variants.PGD_20], 0.01)
     assert shown == sorted(shown)
     assert (shown[0], shown[-1], len(shown)) == (0, 1, 43)
 

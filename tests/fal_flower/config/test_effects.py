@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 import fal_flower
-from fal_flower.config.idle import idle_keys
-from fal_flower.config.parse import load, load_noting_idle_keys, split_words, to_toml
+from fal_flower.config.parse import load, load_with_warnings, split_words, to_toml
 from fal_flower.config.schema import KEYS, Config
+from fal_flower.config.unused_keys import unused_keys
 from tests.helpers import outcome
 
 # Each group of changes is made, one at a time, on top of its heading.
@@ -64,11 +64,11 @@ def test_every_key_is_covered():
 @pytest.mark.parametrize("base", CHANGES)
 def test_every_key_has_an_effect(train, base, monkeypatch):
     for picture in ("gap", "breakdown"):
-        monkeypatch.setattr(f"fal_flower.federation.figures.draw_{picture}", lambda *_: None)
+        monkeypatch.setattr(f"fal_flower.federation.server.figures.draw_{picture}", lambda *_: None)
     seen = {}
     for change in ["", *CHANGES[base].split()]:
         keys = keys_of(f"{base} {change}")
-        assert not keys_of(change).keys() & idle_keys(load(None, keys | {"rho": 0.1})).keys()
+        assert not keys_of(change).keys() & unused_keys(load(None, keys | {"rho": 0.1})).keys()
         assert seen.setdefault(repr(outcome(train(**keys))), change) == change
 
 
@@ -92,7 +92,7 @@ def test_a_key_that_is_warned_of_really_has_no_effect(train, capsys, base, chang
 
 def test_only_what_the_user_set_is_warned_of():
     def warnings(source, **keys):
-        return load_noting_idle_keys(source, keys)[1]
+        return load_with_warnings(source, keys)[1]
 
     Path("mine.toml").write_text("concentration = 0.1")
     Path("resolved.toml").write_text(to_toml(Config(concentration=0.1)))

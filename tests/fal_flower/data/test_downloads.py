@@ -16,7 +16,7 @@ import pytest
 from scipy.io import savemat
 from torchvision import datasets
 
-from fal_flower.data.named import read_named
+from fal_flower.data.readers.built_in import read_built_in
 from fal_flower.support.errors import InputError
 from tests.fal_flower.data.test_readers import idx
 
@@ -92,7 +92,7 @@ def serve_cifar(kind, server, patch):
 def test_data_is_downloaded_once(server, monkeypatch, name, kind, serve, channels):
     serve(kind, server, monkeypatch.setattr)
     with ThreadPoolExecutor(3) as workers:
-        results = list(workers.map(read_named, [name] * 3))
+        results = list(workers.map(read_built_in, [name] * 3))
     for train, test, _ in results:
         np.testing.assert_array_equal(train.inputs, X[:, :channels])
         assert test.labels.tolist() == list("0123")
@@ -102,13 +102,13 @@ def test_data_is_downloaded_once(server, monkeypatch, name, kind, serve, channel
 def test_a_failed_download_says_what_to_do(server, monkeypatch):
     monkeypatch.setattr(datasets.MNIST, "mirrors", [server.url])
     with pytest.raises(InputError, match=r"(?s)cannot download mnist.*Put the official files"):
-        read_named("mnist")
+        read_built_in("mnist")
 
 
 def test_a_silent_server_times_out(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr("fal_flower.data.named._TIMEOUT", 0.1)
+    monkeypatch.setattr("fal_flower.data.readers.built_in._TIMEOUT", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setattr(datasets.CIFAR10, "url", f"http://127.0.0.1:{silent.getsockname()[1]}/")
         with pytest.raises(InputError, match="timed out"):
-            read_named("cifar10")
+            read_built_in("cifar10")

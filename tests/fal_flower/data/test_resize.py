@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fal_flower.data.arrays import resized
+from fal_flower.data.image_arrays import resized
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])

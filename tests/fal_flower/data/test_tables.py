@@ -100,8 +100,8 @@ def test_what_is_ambiguous_is_refused(payments, change, keys, message):
 @pytest.mark.parametrize(
     ("limit", "message"),
     [
-        ("tables.sheet.MAX_ROWS", "over 2 rows"),
-        ("tables.sheet.MAX_COLUMNS", "the limit is 2"),
+        ("readers.tables.sheet.MAX_ROWS", "over 2 rows"),
+        ("readers.tables.sheet.MAX_COLUMNS", "the limit is 2"),
         ("columns.MAX_CATEGORIES", "over 2 different texts"),
     ],
 )

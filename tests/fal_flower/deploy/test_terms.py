@@ -12,8 +12,8 @@ from fal_flower import InputError
 from fal_flower.config.parse import load
 from fal_flower.deploy.gate import HEADER, Gate, digest
 from fal_flower.deploy.site.terms import declared_keys, read_terms, terms_text
-from fal_flower.federation.link import Link
-from fal_flower.federation.packing import STAMP, packed, unpacked
+from fal_flower.federation.transport.link import Link
+from fal_flower.federation.transport.packing import STAMP, packed, unpacked
 from fal_flower.support.internals import set_message_id
 from strategies.replies import to_arrays, to_record
 

@@ -13,8 +13,7 @@ import fal_flower
 from clients.attacks import NoisyFGSM
 from clients.streams import Streams
 from fal_flower.assembly.model import build_model
-from fal_flower.assembly.recipe import build_recipe
-from fal_flower.assembly.schedules import lr_share
+from fal_flower.assembly.recipe import build_recipe, lr_share
 from fal_flower.config.parse import load
 from fal_flower.data.shards import make_shards
 from fal_flower.launch.grid import VirtualGrid, in_this_process, simulate
@@ -119,7 +118,7 @@ def test_the_app_runs_through_the_strategy_that_is_exported(train, monkeypatch):
 def test_updates_that_lie_on_a_disk_give_the_same_bytes(train, monkeypatch):
     keys = STATEFUL | {"aggregator": "median", "clip_norm": 0.1}
     expected = outcome(train(**keys))
-    monkeypatch.setattr("fal_flower.federation.spool._IN_MEMORY", 1)
+    monkeypatch.setattr("fal_flower.federation.server.update_store._IN_MEMORY", 1)
     assert outcome(train(**keys)) == expected
 
 

@@ -66,7 +66,9 @@ def test_a_card_that_torch_cannot_use_is_not_counted(monkeypatch, train, capsys)
 
 def test_resuming_on_another_kind_of_device_is_warned_of_once(train, monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr("fal_flower.federation.rounds.site_record", lambda _: {"device": "cuda"})
+        patch.setattr(
+            "fal_flower.federation.server.rounds.site_record", lambda _: {"device": "cuda"}
+        )
         folder = train()
     assert "ran on" not in capsys.readouterr().err
     train(out=folder, rounds=4)

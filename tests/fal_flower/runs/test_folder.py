@@ -65,7 +65,7 @@ def test_a_clients_state_is_never_lost_in_silence(train, refuses):
 
 def test_a_fault_at_any_write_costs_at_most_the_round_in_flight(train, monkeypatch, tmp_path):
     """Fail each sync in turn, as a full disk does, with half of the file written."""
-    monkeypatch.setattr("fal_flower.federation.figures.draw_gap", lambda *_: None)
+    monkeypatch.setattr("fal_flower.federation.server.figures.draw_gap", lambda *_: None)
     keys = RICH | {"eval_every": 1, "model": "two-layer", "correction": "scaffold"}
     expected, fsync = outcome(train(**keys)), os.fsync
     for failing in itertools.count():
@@ -96,7 +96,7 @@ def test_a_run_cut_back_to_where_it_stands_is_evaluated(train, monkeypatch, tmp_
         return 1.0
 
     with monkeypatch.context() as patch:
-        patch.setattr("fal_flower.assembly.schedules.rho_share", interrupt)
+        patch.setattr("fal_flower.assembly.recipe.rho_share", interrupt)
         with pytest.raises(KeyboardInterrupt):
             train(out="out")
     assert json.loads(Path("out/run.json").read_text())["status"] == "interrupted"

@@ -4,9 +4,9 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from fal_flower.studies.compare import summarise, value_at, weigh_claims
-from fal_flower.studies.estimates import estimate
 from fal_flower.studies.index import Claim
+from fal_flower.studies.report.comparisons import summarise, value_at, weigh_claims
+from fal_flower.studies.report.intervals import estimate
 
 
 def run(arm, seed, *accuracies):

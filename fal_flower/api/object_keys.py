@@ -1,0 +1,51 @@
+"""From keys that may hold Python objects to keys that hold only text."""
+
+import re
+from collections.abc import Mapping
+from os import PathLike
+from typing import Any
+
+from fal_flower.config.parse import known_key
+from fal_flower.config.values import OBJECT, PLUGIN_KEYS
+from fal_flower.support.errors import InputError
+
+
+def with_references(keys: Mapping[str, Any], held: dict[str, Any]) -> dict[str, Any]:
+    """Move each object into `held`, under a reference that ends in its hash.
+
+    A dict of sites makes a natural federation, unless the keys ask for another split.
+    """
+    result, given = dict(keys), set(map(known_key, keys))
+    for name, value in keys.items():
+        key = known_key(name)
+        if key in (*PLUGIN_KEYS, "dataset") and not isinstance(value, str | PathLike):
+            from fal_flower.data.readers.in_memory import names_sites
+            from fal_flower.plugins.hashing import object_hash
+
+            label, value = _data(value) if key == "dataset" else _part(key, value)
+            result[name] = f"{OBJECT}{label}_{object_hash(value)}"
+            held[result[name]] = value
+            if key == "dataset" and names_sites(value) and not given & {"partition", "folders"}:
+                result["partition"] = "natural"
+    return result
+
+
+def _data(value: Any) -> tuple[str, Any]:
+    from fal_flower.data.readers.in_memory import gathered
+
+    return "data", gathered(value)
+
+
+def _part(key: str, value: Any) -> tuple[str, Any]:
+    from torch import nn
+
+    from fal_flower.assembly.model import own_copy
+
+    if not callable(value):
+        raise InputError(
+            f"{key} takes a name or a factory, and got a {type(value).__name__}; give its class, "
+            f"or a function that makes it"
+        )
+    if key == "model" and isinstance(value, nn.Module):
+        value = own_copy(value)
+    return re.sub(r"\W", "", getattr(value, "__name__", type(value).__name__)), value

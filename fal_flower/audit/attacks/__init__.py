@@ -1,0 +1,1 @@
+"""The attacks that an audit runs, and the search that drives them."""

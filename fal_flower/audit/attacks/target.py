@@ -1,0 +1,78 @@
+"""The model under attack, and what an attacker may do to its inputs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from clients.examples import Examples
+from clients.fast.freezer import Freezer
+from clients.objectives import Classifier
+from fal_flower.support.events import Show, unseen
+
+
+class Progress:
+    """Shows progress, and keeps torch to the number of `threads`, which may change."""
+
+    def __init__(self, show: Show = unseen, threads: Callable[[], int] | None = None) -> None:
+        self._show, self._threads = show, threads
+        self._name, self._done, self._total = "", 0, 1
+
+    def begin(self, name: str, passes: int) -> None:
+        """`passes` is the most that the attack can make, summed over its examples."""
+        self._name, self._done, self._total = name, 0, max(1, passes)
+        self.count(0)
+
+    def count(self, examples: int) -> None:
+        self._done += examples
+        self._show(self._name, min(1, self._done / self._total))
+        if self._threads and (wanted := self._threads()) != torch.get_num_threads():
+            torch.set_num_threads(wanted)
+
+
+BATCH_SIZE = 128
+
+_DRAWS = 8  # of a random model, in each step of an attack
+
+
+@dataclass
+class Target:
+    """`model` is in eval mode. `movable` is the places in a row that may change; None is all."""
+
+    model: nn.Module
+    examples: Examples
+    norm: str
+    movable: list[int] | None = None
+    random: bool = False
+    progress: Progress = field(default_factory=Progress)
+
+    @cached_property
+    def freezer(self) -> Freezer:
+        return Freezer(self.model, self.examples[:2].x)
+
+    @contextmanager
+    def view(self) -> Iterator[Classifier]:
+        """Yield the model as attacks see it: fast, and with a finite gradient, if only of zeros."""
+        with self.freezer.frozen() as frozen:
+
+            def classify(x: Tensor) -> Tensor:
+                self.progress.count(len(x))
+                x = self.freezer.lay_out(x)
+                if x.requires_grad:
+                    x.register_hook(lambda gradient: gradient.nan_to_num().contiguous())
+                draws = _DRAWS if self.random else 1
+                logits = torch.stack([frozen(x) for _ in range(draws)]).mean(0)
+                cut_off = x.requires_grad and not logits.requires_grad
+                return logits + 0 * x.sum() if cut_off else logits
+
+            yield classify
+
+    @torch.no_grad()
+    def predict(self, inputs: Callable[[slice], Tensor] | None = None) -> Tensor:
+        """Ask the model itself about the examples, or about `inputs` in their place."""
+        inputs = inputs or (lambda rows: self.examples[rows].x)
+        parts = (slice(i, i + BATCH_SIZE) for i in range(0, len(self.examples), BATCH_SIZE))
+        return torch.cat([self.model(inputs(rows)).argmax(1) for rows in parts])

@@ -1,0 +1,101 @@
+"""The examples that an audit attacks."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fal_flower.data import sources
+from fal_flower.data.examples import Labelled, Splits, joined
+from fal_flower.data.image_arrays import resized
+from fal_flower.data.labels import renamed
+from fal_flower.data.shards import make_shards, site_shard, take_validation
+from fal_flower.runs.manifest import Manifest
+from fal_flower.support.errors import InputError
+from fal_flower.support.wording import listed
+
+
+class HeldOut(NamedTuple):
+    examples: Labelled
+    clients: NDArray[np.int64] | None
+    """Each example's client, where the data is the run's own."""
+    whole: bool
+    """Whether it is the run's own, from every client."""
+
+    @property
+    def fingerprint(self) -> str:
+        return Splits(self.examples, self.examples[:0]).fingerprint
+
+
+def gather(manifest: Manifest, data: str | None, split: str) -> HeldOut:
+    """Take the run's own held-out examples or, from other `data`, its test set or else all."""
+    config = manifest.config
+    if split not in ("test", "validation"):
+        raise InputError(f"--split is test or validation, not {split}")
+    if split == "validation" and not config.validation_share:
+        raise InputError("this run has no validation split; it needs validation-share above 0")
+    if shards := _recognise(manifest, data):
+        parts = {
+            client: shard.test if split == "test" else take_validation(shard, config, client)[1]
+            for client, shard in shards.items()
+        }
+        if not (held_out := {client: part for client, part in parts.items() if part}):
+            raise InputError(f"{data} has no {split} examples")
+        examples = joined({f"site {client}": part for client, part in held_out.items()})
+        clients = np.repeat(list(held_out), list(map(len, held_out.values())))
+    elif data is None or split != "test":
+        raise InputError(
+            f"{data or config.dataset} does not match this run's data fingerprints. To audit on "
+            f"the test examples of other data, such as a site's own, give --data PATH"
+        )
+    else:
+        examples, clients = _foreign(manifest, data), None
+    return HeldOut(examples, clients, len(shards) == len(manifest.sites))
+
+
+def _recognise(manifest: Manifest, data: str | None) -> dict[int, Splits]:
+    """Return the clients whose data this is: all of them, one site, or none."""
+    config = manifest.config
+    name = data or config.dataset
+    try:
+        source = sources.read(name, config)
+    except InputError as error:
+        if data is None:
+            error.add_note("That is the run's data. To audit on another copy, give --data PATH.")
+            raise
+        source = None
+    with suppress(InputError):
+        shards = make_shards(config, source) if source else []
+        if [shard.fingerprint for shard in shards] == manifest.fingerprints:
+            return dict(enumerate(shards))
+    with suppress(InputError):
+        site = site_shard(name, config, None if config.partition == "natural" else source)
+        if site.fingerprint in manifest.fingerprints:
+            return {manifest.fingerprints.index(site.fingerprint): site}
+    return {}
+
+
+def _foreign(manifest: Manifest, name: str) -> Labelled:
+    wanted = manifest.input
+    try:
+        source = sources.read(name, manifest.config, one_site=True, expected=wanted.columns)
+    except InputError:
+        if manifest.config.partition != "natural":
+            raise
+        source = sources.read(name, manifest.config, expected=wanted.columns)
+    found = source.test or source.train
+    if not (wanted.columns or found.columns):
+        found = replace(found, inputs=resized(found.inputs, wanted.image_size))
+    if not (wanted.columns and found.columns) and found.shape != wanted.shape:
+        raise InputError(
+            f"{name} has inputs of shape {found.shape}, and the model takes {wanted.shape}"
+        )
+    labels = dict(zip(manifest.class_names + manifest.labels, 2 * manifest.labels, strict=True))
+    if unknown := sorted(found.counts().keys() - labels.keys()):
+        raise InputError(
+            f"{name} has {listed('label', unknown)}, and the model knows only "
+            f"{listed('label', manifest.class_names)}"
+        )
+    return replace(found, labels=renamed(found.labels, labels.__getitem__))

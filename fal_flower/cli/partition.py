@@ -1,0 +1,77 @@
+"""`fal-flower partition`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fal_flower.cli.common import Words, config_from, console, print_table, short
+from fal_flower.config.parse import absolute
+from fal_flower.config.schema import Config
+from fal_flower.support.files import creating_folder
+from fal_flower.support.progress import warn
+from fal_flower.support.wording import shortened
+
+if TYPE_CHECKING:
+    from fal_flower.data.examples import Splits
+    from fal_flower.data.facts import DataFacts
+
+_MOST_ROWS = 50
+
+
+def partition(
+    words: Words = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A new folder for site-N.npz files and the heat map.")
+    ] = None,
+) -> None:
+    """Show how the data is split among clients, and export a file for each site."""
+    from fal_flower.data.heat_map import draw_split
+    from fal_flower.data.readers.npz import write_npz
+    from fal_flower.data.shards import make_shards
+
+    config = config_from(words, writes_run=False)
+    shards = make_shards(config)
+    data, counts = show_data(shards, config)
+    if out is None:
+        draw_split(Path("partition.png"), counts, data.class_names, data.sites)
+        console.print("Drew partition.png. To export a file for each site, add --out DIR.")
+        return
+    target = Path(absolute(out))
+    with creating_folder(target) as folder:
+        draw_split(folder / "partition.png", counts, data.class_names, data.sites)
+        for client, shard in enumerate(shards):
+            write_npz(folder / f"site-{client}.npz", shard)
+    console.print(
+        f"Wrote site-0.npz to site-{len(shards) - 1}.npz and partition.png in {short(target)}"
+    )
+
+
+def show_data(shards: "list[Splits]", config: Config) -> "tuple[DataFacts, list[list[int]]]":
+    """Print what was read, and a row for each client. Also return their counts by class."""
+    from fal_flower.data.facts import combine, facts_of
+    from fal_flower.data.summary import strange_cells, summary
+
+    sites = facts_of(shards)
+    data = combine(sites, config)
+    account, *warnings = summary(sites, data, config)
+    console.print(account.text)
+    strange = [data.input.encode(shard.test)[1:] for shard in shards]
+    if any(totals := [sum(counts) for counts in zip(*strange, strict=True)]):
+        console.print(f"In the test data, {strange_cells(*totals)}")
+    names = dict(zip(data.labels, map(shortened, data.class_names), strict=True))
+    cells = [["site", "number", "train", "test", "classes", "most common"]]
+    for site in sites[:_MOST_ROWS]:
+        tally, size = site.train_counts, site.train_examples
+        top = sorted(tally, key=tally.__getitem__, reverse=True)[:3]
+        shares = ", ".join(f"{names[label]} ({tally[label] / size:.0%})" for label in top)
+        figures = (site.client, size, site.test_examples, len(tally))
+        cells.append([data.sites[site.client], *map(str, figures), shares])
+    named = any(site.name != str(site.client) for site in sites)
+    console.print()
+    print_table(cells if named else [[row[0], *row[2:]] for row in cells])
+    if len(shards) > _MOST_ROWS:
+        console.print(f"and {len(shards) - _MOST_ROWS:,} more")
+    console.print(f"The split has heterogeneity {data.heterogeneity:.3f}")
+    warn(warning.text for warning in warnings)
+    return data, [[site.train_counts.get(label, 0) for label in data.labels] for site in sites]

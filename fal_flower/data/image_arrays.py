@@ -1,0 +1,108 @@
+"""Bring arrays of images and labels into the clean form, or say why that would be a guess."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from fal_flower.data.examples import Labelled, Pixels
+from fal_flower.data.labels import text_labels
+from fal_flower.data.limits import check_size
+from fal_flower.support.errors import InputError
+
+SET_PIXEL_MAX = "set pixel-max to the value that means white"
+
+_ROUNDING = 1e-6
+_CHUNK = 1024
+_RESIZED_AT_ONCE = 2**18  # values
+
+
+def clean(pixels: NDArray[Any], labels: NDArray[Any], name: str, pixel_max: float = 0) -> Labelled:
+    """`name` says in errors where the arrays came from."""
+    pixels = _channels_first(pixels, name)
+    if labels.ndim == 2 and labels.shape == (1, len(pixels)):
+        labels = labels[0]
+    if labels.shape[:1] != pixels.shape[:1]:
+        raise InputError(f"{name} has {len(pixels)} images but labels of shape {labels.shape}")
+    scaled = np.ascontiguousarray(_scaled(pixels, name, pixel_max))
+    return Labelled(scaled, text_labels(labels, name))
+
+
+def resized(pixels: Pixels, side: int) -> Pixels:
+    """Resize to a square, with Pillow's anti-aliased bilinear filter. A side of 0 keeps all."""
+    if not side or pixels.shape[2:] == (side, side):
+        return pixels
+    shape = (*pixels.shape[:2], side, side)
+    check_size(f"the data at image-size={side}", shape, pixels.itemsize)
+    result = np.empty(shape, pixels.dtype)
+    count = max(1, _RESIZED_AT_ONCE // (pixels.shape[1] * max(*pixels.shape[2:], side) ** 2))
+    for first in range(0, len(pixels), count):
+        narrowed = _resized_rows(pixels[first : first + count], side)
+        result[first : first + count] = _resized_rows(narrowed.mT, side).mT
+    return result if result.dtype == np.uint8 else result.clip(0, 1, out=result)
+
+
+def _resized_rows(pixels: Pixels, width: int) -> Pixels:
+    """The filter treats rows and columns in turn, so all rows can go as one tall picture."""
+    tall = Image.fromarray(pixels.reshape(-1, pixels.shape[3]))
+    tall = tall.resize((width, tall.height), Image.Resampling.BILINEAR)
+    return np.asarray(tall).reshape(*pixels.shape[:3], width)
+
+
+def _channels_first(pixels: NDArray[Any], name: str) -> NDArray[Any]:
+    if not pixels.size:
+        raise InputError(f"{name} holds no images")
+    if pixels.ndim == 3:
+        return pixels[:, None]
+    if pixels.ndim == 4:
+        for sizes in ((1, 3), (1, 2, 3, 4)):
+            first, last = pixels.shape[1] in sizes, pixels.shape[3] in sizes
+            if first != last:
+                return pixels if first else pixels.transpose(0, 3, 1, 2)
+    raise InputError(
+        f"cannot tell the layout of {name}, of shape {pixels.shape}; reshape it to N x H x W, "
+        f"N x H x W x C or N x C x H x W, with 1 to 4 channels and larger sides. Give rows of "
+        f"features as a table"
+    )
+
+
+def _scaled(pixels: NDArray[Any], name: str, pixel_max: float) -> Pixels:
+    if pixels.dtype.kind == "b":
+        return pixels.astype(np.uint8) * np.uint8(255)
+    if pixels.dtype.kind not in "iuf":
+        raise InputError(f"{name} holds {pixels.dtype}; images must be uint8, or floats in [0, 1]")
+    low, high = pixels.min(), pixels.max()
+    if not np.isfinite([low, high]).all():
+        raise InputError(f"{name} holds NaN or infinity; remove or repair those images")
+    span = f"{name} holds {pixels.dtype} values from {low:g} to {high:g}"
+    if pixel_max and low >= 0:
+        if high > pixel_max:
+            raise InputError(f"{span}, beyond pixel-max={pixel_max:g}")
+        return _as_bytes_if_exact(np.divide(pixels, pixel_max, dtype=np.float32))
+    if pixels.dtype.kind != "f":
+        if low < 0 or high > 255 or high == 1:
+            fix = "scale them to floats in [0, 1]" if low < 0 else SET_PIXEL_MAX
+            raise InputError(f"{span}, not 0 to 255; {fix}")
+        return pixels.astype(np.uint8, copy=False)
+    if low < -_ROUNDING:
+        raise InputError(
+            f"{span}, so it looks already normalised. rho is in pixel units: undo the "
+            f"normalisation (x * std + mean) and save floats in [0, 1]"
+        )
+    if high > 1 + _ROUNDING:
+        raise InputError(f"{span}, beyond [0, 1]; {SET_PIXEL_MAX} (255, for most images)")
+    return _as_bytes_if_exact(pixels)
+
+
+def _as_bytes_if_exact(pixels: NDArray[Any]) -> Pixels:
+    """Floats that are bytes divided by 255 become those bytes, and so the same data."""
+    tolerance = 255 * max(float(np.finfo(pixels.dtype).eps) / 2, _ROUNDING)
+    result = np.empty(pixels.shape, np.uint8)
+    for first in range(0, len(pixels), _CHUNK):
+        scaled = pixels[first : first + _CHUNK].astype(np.float32) * 255
+        whole = np.rint(scaled)
+        if np.abs(scaled - whole).max() > tolerance:
+            return np.asarray(pixels.clip(0, 1), np.float32)
+        result[first : first + _CHUNK] = whole
+    return result

@@ -1,0 +1,1 @@
+"""A reader for each source of data, and what the readers share."""

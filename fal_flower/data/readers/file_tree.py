@@ -1,0 +1,71 @@
+"""The files beneath a folder, in the same order on every system."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fal_flower.data.readers.image_files import is_picture
+from fal_flower.data.readers.split_names import natural_order, readable
+
+_LITTER = {
+    ".ds_store",
+    ".git",
+    ".ipynb_checkpoints",
+    "__macosx",
+    "@eadir",
+    "thumbs.db",
+    "desktop.ini",
+}
+
+
+@dataclass
+class Folder:
+    path: Path
+    folders: dict[str, "Folder"] = field(default_factory=dict)
+    """Those directly in it that hold images, by name."""
+    loose: list[Path] = field(default_factory=list)
+    """The images directly in it."""
+    images: list[Path] = field(default_factory=list)
+    """The images at any depth."""
+    others: list[Path] = field(default_factory=list)
+    """All else at any depth: other files, empty folders and hidden folders."""
+
+
+def scan(path: Path, above: tuple[Path, ...] = ()) -> Folder:
+    folder, real = Folder(path), path.resolve()
+    entries = [] if real in above else list(path.iterdir())  # a link may lead back up the tree
+    for entry in sorted(entries, key=_order):
+        if entry.name.lower() in _LITTER:
+            continue
+        if entry.name.startswith("."):
+            folder.others += [entry] * entry.is_dir()
+        elif entry.is_dir():
+            inner = scan(entry, (*above, real))
+            folder.images += inner.images
+            folder.others += inner.others if inner.others or inner.images else [entry]
+            if inner.images:
+                folder.folders[readable(entry)] = inner
+        elif is_picture(entry.name):
+            folder.loose.append(entry)
+            folder.images.append(entry)
+        else:
+            folder.others.append(entry)
+    return folder
+
+
+def summarised(paths: list[Path], root: Path) -> list[str]:
+    """Name the paths, or one of each kind that is numerous."""
+    kinds: dict[str, list[str]] = {}
+    for path in paths:
+        name = readable(path) if path.parent == root else str(path.relative_to(root))
+        kinds.setdefault(path.suffix.lower(), []).append(name + "/" * path.is_dir())
+    return [
+        text
+        for kind, names in kinds.items()
+        for text in (
+            names if len(names) <= 3 or not kind else [f"{len(names):,} files like {names[0]}"]
+        )
+    ]
+
+
+def _order(path: Path) -> tuple[list[int | str], str]:
+    return natural_order(Path(readable(path)).stem), path.name

@@ -1,0 +1,103 @@
+"""Hugging Face data sets, of images or of rows."""
+
+import io
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fal_flower.config.values import match
+from fal_flower.data.examples import Labelled, Source
+from fal_flower.data.labels import text_labels
+from fal_flower.data.readers.image_files import decode_all
+from fal_flower.data.readers.reading import Reading, training_part
+from fal_flower.support.errors import InputError
+
+_USUAL_LABELS = ("label", "labels", "fine_label")
+
+
+def read_hub(reference: str, reading: Reading) -> Source:
+    """Read `NAME` or `NAME:SUBSET`."""
+    try:
+        from datasets import load_dataset
+    except ImportError:
+        raise InputError(
+            "hf: data needs the datasets package; install fal-flower with its `datasets` extra"
+        ) from None
+    (name, _, subset), where = reference.partition(":"), f"hf:{reference}"
+    try:
+        splits = dict(load_dataset(name, subset or None))
+    except Exception as error:  # the hub's client has error types of its own
+        raise InputError(f"cannot load {where}: {error}") from None
+    first = training_part(splits, where) if len(splits) > 1 else next(iter(splits))
+    if first is None:
+        raise InputError(f"{where} has the splits {', '.join(splits)}, and none is for training")
+    if (train := _read(splits.pop(first), where, reading)) is None:
+        raise InputError(f"{where} has no labelled examples to train on")
+    others = {n: partial(_read, split, where, reading) for n, split in splits.items()}
+    return _same_channels(train, reading.held_out(others))
+
+
+def _read(split: Any, where: str, reading: Reading) -> Labelled | None:
+    from datasets import ClassLabel, Image
+
+    features, config = split.features, reading.config
+    label = _label_column(features, config.label_column, where)
+    raw = split.data.column(label).to_pylist()
+    if isinstance(features[label], ClassLabel):
+        raw = [None if value == -1 else value for value in raw]
+        names = {str(number): name for number, name in enumerate(features[label].names)}
+        reading.class_names |= {number: name for number, name in names.items() if name != number}
+    if not (rows := [row for row, value in enumerate(raw) if value is not None]):
+        return None
+    if len(rows) < len(raw):
+        reading.unread.append(f"{len(raw) - len(rows):,} examples with no label")
+        split = split.select(rows).flatten_indices(keep_in_memory=True)
+    pictures = [key for key, kind in features.items() if isinstance(kind, Image)]
+    if not pictures:
+        from fal_flower.data.readers.tables.reader import read_sheet
+        from fal_flower.data.readers.tables.sheet import Sheet
+
+        sheet = Sheet.in_memory(split.to_pandas(), where)
+        return read_sheet(sheet, reading, label_column=label).train
+    if len(pictures) > 1:
+        raise InputError(f"{where} needs one image column, but has {', '.join(pictures)}")
+    site = match(config.site_column, features)
+    reading.headings += features
+    reading.unread += [
+        f"the column {key}" for key in features if key not in (*pictures, label, site)
+    ]
+    files = (
+        (f"{row} of {where}", io.BytesIO(cell["bytes"]) if cell["bytes"] else cell["path"])
+        for row, cell in enumerate(split.cast_column(pictures[0], Image(decode=False))[pictures[0]])
+    )
+    sites = None
+    if site:
+        sites = text_labels(np.array(split.data.column(site).to_pylist()), f"{site} in {where}")
+    labels = text_labels(np.array([raw[row] for row in rows]), where)
+    return Labelled(decode_all(files, len(rows), reading), labels, sites)
+
+
+def _label_column(features: Any, asked: str, where: str) -> str:
+    from datasets import ClassLabel
+
+    found = [match(name, features) for name in (_USUAL_LABELS if asked == "label" else [asked])]
+    classes = [key for key, kind in features.items() if isinstance(kind, ClassLabel)]
+    if asked == "label" and len(classes) == 1:
+        found += classes
+    if label := next(filter(None, found), None):
+        return label
+    raise InputError(
+        f"{where} has no column {asked}; set label-column to one of {', '.join(features)}"
+    )
+
+
+def _same_channels(train: Labelled, test: Labelled | None) -> Source:
+    """A split of colour images may happen to hold grey ones alone."""
+    if test is None or train.columns or train.shape[0] == test.shape[0]:
+        return Source(train, test)
+    train, test = (
+        Labelled(part.inputs.repeat(3 // part.shape[0], axis=1), part.labels, part.sites)
+        for part in (train, test)
+    )
+    return Source(train, test)

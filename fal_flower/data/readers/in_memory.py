@@ -1,0 +1,148 @@
+"""Data that a caller gives as Python objects."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from fal_flower.data.examples import Source, joined
+from fal_flower.data.labels import text_label, text_labels
+from fal_flower.data.readers.named_arrays import read_named_arrays
+from fal_flower.data.readers.reading import Reading, training_part
+from fal_flower.data.readers.split_names import role, without_role
+from fal_flower.data.readers.tables.reader import read_sheet
+from fal_flower.data.readers.tables.sheet import Sheet
+from fal_flower.support.errors import InputError
+
+_KINDS = (
+    "(x, y), a torch Dataset, a DataFrame, a dict of x_train, y_train and so on, or a dict from "
+    "the sites' names to any of those"
+)
+
+
+class Pair(NamedTuple):
+    x: "NDArray[Any] | pd.DataFrame"
+    y: NDArray[Any]
+
+
+InMemory: TypeAlias = "Pair | pd.DataFrame | dict[str, Any]"
+
+
+def gathered(data: Any, where: str = "dataset") -> InMemory:
+    """Return the data as arrays and frames, which can be hashed and sent to another process."""
+    if isinstance(data, pd.DataFrame):
+        return data
+    if isinstance(data, Mapping) and data:
+        if all(map(_is_array, data.values())):
+            return {str(name): _array(value, f"{name} in {where}") for name, value in data.items()}
+        names = [text_label(name, where) for name in data]
+        if len(set(names)) < len(names):
+            raise InputError(f"{where} names {max(names, key=names.count)} twice")
+        return {
+            n: gathered(v, f"{where}[{n!r}]") for n, v in zip(names, data.values(), strict=True)
+        }
+    if _is_pair(data):
+        x, y = data
+        x = x if isinstance(x, pd.DataFrame) else _array(x, f"x of {where}")
+        return Pair(x, _array(y, f"y of {where}"))
+    from torch.utils.data import Dataset
+
+    if isinstance(data, Dataset):
+        return _stacked(data, where)
+    hint = "; give its .dataset" if hasattr(data, "dataset") else ""
+    raise InputError(f"{where} is a {type(data).__name__}, and must be {_KINDS}{hint}")
+
+
+def names_sites(data: InMemory) -> bool:
+    return isinstance(data, dict) and not _holds_arrays(data) and not _holds_splits(data)
+
+
+def read_in_memory(data: InMemory, reading: Reading, where: str = "dataset") -> Source:
+    if isinstance(data, pd.DataFrame):
+        return read_sheet(Sheet.in_memory(data, where), reading)
+    if isinstance(data, Pair):
+        return _read_pair(data, reading, where)
+    if _holds_arrays(data):
+        return _read_arrays(data, reading, where)
+    parts = {
+        name: read_in_memory(part, reading, f"{where}[{name!r}]") for name, part in data.items()
+    }
+    if _holds_splits(data):
+        train = parts.pop(training_part(parts, where) or "").train
+        others = {name: (lambda part=part: part.train) for name, part in parts.items()}
+        return Source(train, reading.held_out(others))
+    tests = {site: part.test.at_site(site) for site, part in parts.items() if part.test}
+    trains = {site: part.train.at_site(site) for site, part in parts.items()}
+    return Source(joined(trains), joined(tests) if tests else None)
+
+
+def _read_pair(pair: Pair, reading: Reading, where: str) -> Source:
+    if pair.x.ndim != 2:
+        return read_named_arrays({"x": np.asarray(pair.x), "y": pair.y}, where, reading)
+    if len(pair.x) != len(pair.y):
+        raise InputError(f"{where} has {len(pair.x)} rows but {len(pair.y)} labels")
+    frame = pd.DataFrame(pair.x).assign(**{reading.config.label_column: text_labels(pair.y, where)})
+    return read_sheet(Sheet.in_memory(frame, where), reading)
+
+
+def _read_arrays(arrays: dict[str, Any], reading: Reading, where: str) -> Source:
+    """Rows of features make a table."""
+    lower = {name.lower(): array for name, array in arrays.items()}
+    pairs = {
+        name[2:] or "train": Pair(array, lower[f"y{name[1:]}"])
+        for name, array in lower.items()
+        if name.startswith("x") and array.ndim == 2 and f"y{name[1:]}" in lower
+    }
+    if 2 * len(pairs) == len(arrays):
+        return read_in_memory(pairs, reading, where)
+    return read_named_arrays(arrays, where, reading)
+
+
+def _holds_arrays(data: dict[str, Any]) -> bool:
+    return all(isinstance(value, np.ndarray) for value in data.values())
+
+
+def _holds_splits(data: dict[str, Any]) -> bool:
+    return "train" in map(role, data) and not any(map(without_role, data))
+
+
+def _is_pair(data: Any) -> bool:
+    return (
+        isinstance(data, tuple | list)
+        and len(data) == 2
+        and hasattr(data[0], "__len__")
+        and not isinstance(data[0], str)
+    )
+
+
+def _is_array(value: Any) -> bool:
+    if isinstance(value, list):
+        return not _is_pair(value) or np.ndim(value[0]) == np.ndim(value[1])
+    return hasattr(value, "__array__") and not isinstance(value, pd.DataFrame)
+
+
+def _array(value: Any, where: str) -> NDArray[Any]:
+    try:
+        array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{where} is not one array of a single shape: {error}") from None
+    if array.dtype.hasobject and array.ndim == 1:
+        if pd.isna(array).any():
+            raise InputError(f"{where} has an empty label; label that example or remove it")
+        return np.array(array.tolist())
+    return array
+
+
+def _stacked(dataset: Any, where: str) -> Pair:
+    """Each example is read once, so a random transform gives one fixed draw."""
+    from clients.streams import Streams
+
+    with Streams(0).as_global("dataset"):
+        indexed = hasattr(dataset, "__len__") and not hasattr(dataset, "__iter__")
+        items = [dataset[i] for i in range(len(dataset))] if indexed else list(dataset)
+    if not items or not all(isinstance(item, tuple | list) and len(item) == 2 for item in items):
+        raise InputError(f"{where} must give pairs of an input and its label")
+    x, y = ([_array(item[part], where) for item in items] for part in (0, 1))
+    return Pair(_array(x, f"the inputs of {where}"), _array(y, f"the labels of {where}"))

@@ -1,0 +1,56 @@
+"""One reading of a source: what was asked for, and what the user must be told."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from fal_flower.config.schema import Config
+from fal_flower.data.columns import Column
+from fal_flower.data.readers.split_names import preference, role, without_role
+from fal_flower.support.errors import InputError
+
+_Part = TypeVar("_Part")
+
+
+@dataclass
+class Reading:
+    config: Config
+    by_site: bool = False
+    """Whether a folder's top level holds sites."""
+    expected: Sequence[Column] = ()
+    """A trained model's columns. With them, a table's others are passed over."""
+
+    headings: list[str] = field(default_factory=list)
+    class_names: dict[str, str] = field(default_factory=dict)
+    exported: bool = False
+    """Whether `partition` wrote the data, so that its labels stand as they are."""
+    test_origins: list[str] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def held_out(
+        self, others: Mapping[str, Callable[[], _Part | None]], within: str = ""
+    ) -> _Part | None:
+        """Load the best test set of the parts beside the training data, and note the rest.
+
+        A loader returns None for a part that has no labels.
+        """
+        chosen = None
+        for name in sorted(others, key=preference):
+            if chosen is not None or role(name) != "held-out":
+                self.unread.append(within + name)
+            elif (chosen := others[name]()) is None:
+                self.unread.append(f"{within}{name} (it has no labels)")
+            else:
+                self.test_origins.append(name)
+        return chosen
+
+
+def training_part(names: Iterable[str], where: object) -> str | None:
+    """Return the name that marks the training data, if one does."""
+    found = [name for name in names if role(name) == "train"]
+    found = [name for name in found if not without_role(name)] or found
+    found = [name for name in found if name.lower() == "train"] or found
+    if len(found) > 1:
+        raise InputError(f"{where} has both {found[0]} and {found[1]} to train on; keep one")
+    return found[0] if found else None

@@ -1,0 +1,1 @@
+"""What the ServerApp does: the rounds, and what is recorded of them."""

@@ -1,0 +1,76 @@
+"""Signs, in a run's evaluations, that its figures will mislead."""
+
+from collections.abc import Mapping, Sequence
+
+from flwr.app import RecordDict
+
+from fal_flower.config.schema import Config
+from fal_flower.data.summary import strange_cells
+from fal_flower.federation.transport.messages import read_total
+from fal_flower.support.events import Emit, Event
+from strategies.replies import metrics_of
+
+_COLLAPSED = 0.99
+_ROBUST, _CLEAN = "train_robust_accuracy", "train_clean_accuracy"
+
+
+class Diagnostics:
+    """Warns of each sign when it first shows, and again if it is still there at the end."""
+
+    def __init__(self, config: Config, emit: Emit, earlier: Sequence[Mapping[str, float]]) -> None:
+        self._config, self._emit = config, emit
+        self._history = [(row[_ROBUST], row[_CLEAN]) for row in earlier]
+        self._seen: set[str] = set()
+
+    def collapse(self, number: int, replies: Sequence[RecordDict]) -> bool:
+        """Return whether the model predicts one class for nearly every training example."""
+        metrics = [metrics_of(reply) for reply in replies]
+        shares = [record.get("top-class-share") for record in metrics]
+        collapsed = len({str(record.get("top-class")) for record in metrics}) == 1 and (
+            sum(share for share in shares if isinstance(share, float)) >= _COLLAPSED * len(shares)
+        )
+        if collapsed:
+            self._warn(
+                "collapse",
+                number,
+                "the model predicts one class for nearly every example, so its gap means "
+                "nothing. If that lasts, lower rho or lr, or set rho-warmup",
+            )
+        return collapsed
+
+    def overfitting(self, number: int, scores: Mapping[str, float]) -> None:
+        """Ordinary overfitting spares the training data. This does not (Wong et al. 2020)."""
+        robust, clean = scores[_ROBUST], scores[_CLEAN]
+        self._history.append((robust, clean))
+        best, clean_then = max(self._history)
+        fell = best - robust >= max(0.1, best / 4)
+        if fell and clean >= clean_then - 0.02 and self._config.attack != "none":
+            self._warn(
+                "overfitting",
+                number,
+                f"robust training accuracy has fallen from {best:.1%} to {robust:.1%}, while clean "
+                f"accuracy holds at {clean:.1%}. That is catastrophic overfitting: the training "
+                f"attack no longer works. Use attack=pgd or n-fgsm, or lower lr",
+            )
+
+    def devices(self, number: int, before: str | None, now: str) -> None:
+        """Warn once of a kind of device that the last round did not have."""
+        if before and set(now.split(", ")) - set(before.split(", ")) and "device" not in self._seen:
+            self._seen.add("device")
+            text = (
+                f"Round {number} ran on {now}, and the one before on {before}. They round and draw "
+                f"differently, so no single device will reproduce this run; set device to hold one"
+            )
+            self._emit(Event("warning", text))
+
+    def strange_cells(self, replies: Sequence[RecordDict]) -> None:
+        """Count, once, the cells of a table's test rows that training did not prepare for."""
+        clipped, unseen = (read_total(replies, name) for name in ("clipped", "unseen"))
+        if (clipped or unseen) and "cells" not in self._seen:
+            self._seen.add("cells")
+            self._emit(Event("note", f"In the test data, {strange_cells(clipped, unseen)}"))
+
+    def _warn(self, sign: str, number: int, text: str) -> None:
+        if sign not in self._seen or number == self._config.rounds:
+            self._seen.add(sign)
+            self._emit(Event("warning", f"After round {number} {text}"))

@@ -1,0 +1,58 @@
+"""A round's outcome, as the run folder records it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from flwr.app import RecordDict
+
+from fal_flower.assembly.trial import Findings
+from fal_flower.config.schema import Config
+from fal_flower.data.facts import DataFacts
+from fal_flower.federation.server.failures import status
+from fal_flower.federation.transport.messages import read_logged
+from fal_flower.runs.checkpoint import Checkpoint
+from fal_flower.runs.tables import Row
+from fal_flower.support.wording import inert
+from strategies.fedavg import Aggregate
+
+
+def client_rows(number: int, sites: Sequence[str], result: Aggregate) -> list[Row]:
+    rows: list[Row] = [
+        {"round": number, "client": client, "status": "idle", "weight": 0.0, "site": inert(name)}
+        for client, name in enumerate(sites)
+    ]
+    for client, failure in result.rejected.items():
+        rows[client]["status"] = status(failure)
+    for (client, examples, loss, _), weight in zip(result.reports, result.weights, strict=True):
+        rows[client].update(status="ok", examples=examples, adversarial_loss=loss, weight=weight)
+    return rows
+
+
+def logged_rows(
+    number: int, replies: Mapping[int, RecordDict], at_server: Mapping[str, float]
+) -> list[Row]:
+    """The server's own figures have no client."""
+    logged = [*((client, read_logged(reply)) for client, reply in replies.items()), ("", at_server)]
+    return [
+        {"round": number, "client": str(client), "name": name, "value": value}
+        for client, figures in logged
+        for name, value in figures.items()
+    ]
+
+
+def findings(config: Config, data: DataFacts, trial: Findings, state: Checkpoint) -> dict[str, Any]:
+    """Return the fields of `run.json` that depend on the method."""
+    norm = state.weight_norm
+    return {
+        "frozen": trial.frozen,
+        "flops_per_example": state.flops_per_example,
+        "gamma_over_weight_norm": config.gamma / norm
+        if config.smoothing == "rsa" and norm
+        else None,
+        "resolved": config.resolved()
+        | {
+            "model": config.network_for(data.input.shape),
+            "alpha": state.alpha,
+            "device": state.device,
+        },
+    }

@@ -1,0 +1,1 @@
+"""What the ClientApp does: a site's answers."""

@@ -1,0 +1,1 @@
+"""What passes between the two apps, and how it travels."""

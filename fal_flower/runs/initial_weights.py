@@ -1,0 +1,82 @@
+"""The weights that a run begins with. They are read once, at the server."""
+
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from fal_flower.assembly.model import build_model, head_of, inner_prefix
+from fal_flower.config.schema import Config
+from fal_flower.data.facts import DataFacts
+from fal_flower.runs.manifest import read_manifest
+from fal_flower.runs.resuming import init_file
+from fal_flower.support.errors import InputError
+from fal_flower.support.wording import joined
+
+
+def load_init(model: nn.Module, config: Config, data: DataFacts) -> list[str]:
+    """Load what `init` names into the model, and return any warnings."""
+    if not config.init:
+        return []
+    if (path := init_file(config)) is None:
+        published = build_model(config, data.input.shape, len(data.labels), pretrained=True)
+        model.load_state_dict(published.state_dict())
+        return []
+    warnings = _other_task(Path(config.init), data) if Path(config.init).is_dir() else []
+    own, found = model.state_dict(keep_vars=True), _read(path)
+    if not found.keys() & own.keys():
+        found = {inner_prefix(model) + name: value for name, value in found.items()}
+    misfits = {
+        name: f"{name} is {list(found[name].shape)}, not {list(value.shape)}"
+        for name, value in own.items()
+        if name in found and found[name].shape != value.shape
+    }
+    head = set(head_of(model).parameters())
+    if misfits and all(own[n] in head and own[n].shape[1:] == found[n].shape[1:] for n in misfits):
+        warnings = [f"The head is new, since in init {joined([*misfits.values()], 2, ' and ')}"]
+        found, misfits = found | {name: own[name] for name in misfits}, {}
+    tied = {own[name] for name in found.keys() & own.keys()}  # a file may store those once
+    lacking = [n for n in own if own[n] not in tied and not n.endswith("num_batches_tracked")]
+    faults = {
+        "it lacks": lacking,
+        "the model lacks": [name for name in found if name not in own],
+        "in it,": list(misfits.values()),
+        "NaN or infinity is in": [
+            n for n in found.keys() & own.keys() if own[n].requires_grad and not _finite(found[n])
+        ],
+    }
+    if told := [f"{fault} {joined(names, 5)}" for fault, names in faults.items() if names]:
+        raise InputError(
+            f"init={path} does not fit the model: {'; '.join(told)}. Give the model, width and "
+            f"input that it was trained with"
+        )
+    model.load_state_dict(found, strict=False)
+    return warnings
+
+
+def _finite(tensor: Tensor) -> bool:
+    return bool(tensor.isfinite().all())
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    if not path.is_file():
+        raise InputError(f"init: there is no {path}")
+    try:
+        return load_file(path)
+    except (SafetensorError, OSError) as error:
+        raise InputError(
+            f"init={path} is not a .safetensors file ({error}). Pickles such as .pt are never "
+            f"loaded; convert one with safetensors.torch.save_file"
+        ) from None
+
+
+def _other_task(folder: Path, data: DataFacts) -> list[str]:
+    earlier = read_manifest(folder)
+    differences = {
+        "other classes. Its head is kept, and must learn these": earlier.class_names
+        != data.class_names,
+        "other columns or ranges, so its weights may mean little here": earlier.input.columns
+        != data.input.columns,
+    }
+    return [f"The run in init had {what}" for what, differs in differences.items() if differs]

@@ -1,0 +1,27 @@
+"""A sweep's audit of one run. As a program, this is an engine that audits what it trains."""
+
+from pathlib import Path
+
+from fal_flower.config.schema import Config
+from fal_flower.plugins import objects
+from fal_flower.studies.collect import read_audit
+from fal_flower.support.events import Emit, Event
+
+
+def audit(config: Config, emit: Emit) -> None:
+    """It takes the run's number of threads, so that its bytes never depend on the load."""
+    from fal_flower.audit.folder import Options, audit_run
+
+    folder = Path(config.out)
+    if (done := read_audit(folder)) is None or done["variant"] or done["level"] == "quick":
+        emit(Event("note", "Auditing"))
+        model = objects.HELD.get(config.model)
+        options = Options(trust=True, model=model, threads=config.threads, device=config.device)
+        for warning in audit_run(folder, folder, options)[0].warnings:
+            emit(Event("warning", warning))
+
+
+if __name__ == "__main__":
+    from fal_flower.launch.engine import serve
+
+    serve(audit)

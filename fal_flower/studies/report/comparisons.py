@@ -1,0 +1,126 @@
+"""Means over seeds, paired differences, and verdicts."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fal_flower.studies.columns import CLEAN, COMPUTE, GAP, HEADINGS, OF_AUDIT, TEST, TRAIN
+from fal_flower.studies.index import Claim
+from fal_flower.studies.report.intervals import estimate, holm
+
+_BESIDE = {GAP: "gap_difference", TEST: f"{TEST}_difference", CLEAN: f"{CLEAN}_difference"}
+
+
+def value_at(run: pd.DataFrame, level: float, column: str = GAP) -> float:
+    """Interpolate a column where robust training accuracy first reaches `level`.
+
+    It is NaN if the run never does, or was already past it when first evaluated.
+    """
+    train, values = run[TRAIN].to_numpy(), run[column].to_numpy()
+    if not train[0] <= level <= train.max():
+        return math.nan
+    after = int(np.argmax(train >= level))
+    around = slice(max(0, after - 1), after + 1)
+    return float(np.interp(level, train[around], values[around]))
+
+
+def _averaged(run: pd.DataFrame, columns: Sequence[str], window: int) -> pd.DataFrame:
+    """Make each figure the mean of the `window` evaluations that end there, or of all so far."""
+    if window == 1:  # running sums would round, and so part arms that are equal
+        return run
+    return run.assign(**{name: run[name].rolling(window, min_periods=1).mean() for name in columns})
+
+
+def summarise(rows: pd.DataFrame, target: float | None = None) -> pd.DataFrame:
+    """Return a row for each arm, of means over seeds at the last round.
+
+    `target` is a robust test accuracy. By default it is the highest that every run reaches.
+    """
+    runs = rows.groupby(["arm", "seed"], sort=False)
+    last, target = runs.tail(1), runs[TEST].max().min() if target is None else target
+    reached = rows[rows[TEST] >= target].groupby(["arm", "seed"])[COMPUTE].first()
+    table = []
+    for arm, own in last.groupby("arm", sort=False):
+        entry: dict[str, Any] = {"study": own["study"].iloc[0], "arm": arm, "seeds": len(own)}
+        for column in (name for name in HEADINGS if name in last and last[name].notna().any()):
+            found = estimate(own[column])
+            margin = found.high - found.mean
+            entry |= {column: found.mean, f"{column}_margin": margin, f"{column}_std": found.std}
+        entry |= {name: own[name].mean() for name in ("heterogeneity", "elapsed_seconds", COMPUTE)}
+        costs = [reached.get((arm, seed), math.nan) for seed in own["seed"]]
+        table.append(entry | {"target": target, f"{COMPUTE}_to_target": np.mean(costs)})
+    return pd.DataFrame(table)
+
+
+def weigh_claims(rows: pd.DataFrame, claims: Sequence[Claim]) -> pd.DataFrame:
+    """Return the `larger` arm minus the `smaller`, paired by seed, on each basis of each claim."""
+    tests = [
+        (claim, basis, changes, estimate(changes[claim.column]))
+        for claim in claims
+        for basis, changes in _changes(rows, claim)
+    ]
+    adjusted = holm([found.p_value for *_, found in tests])
+    count, table = sum(not math.isnan(p) for p in adjusted), []
+    for (claim, basis, changes, found), p_value in zip(tests, adjusted, strict=True):
+        undecided = (verdict := found.verdict(p_value)) == "inconclusive"
+        table.append(
+            {
+                "study": rows["study"].iloc[0],
+                "claim": claim.text,
+                "larger": claim.larger,
+                "smaller": claim.smaller,
+                "at_equal": basis,
+                "seeds": found.seeds,
+                "column": claim.column,
+                "difference": found.mean,
+                "low": found.low,
+                "high": found.high,
+                **{name: estimate(changes[column]).mean for column, name in _BESIDE.items()},
+                "p_value": found.p_value,
+                "tests": count,
+                "corrected_p_value": p_value,
+                "verdict": verdict,
+                "rules_out_above": found.high if undecided else math.nan,
+                "seeds_needed": found.seeds_needed(count) if undecided else math.nan,
+                "evaluations": _window(claim),
+            }
+        )
+    return pd.DataFrame(table)
+
+
+def _window(claim: Claim) -> int:
+    return 1 if claim.column in OF_AUDIT else claim.evaluations
+
+
+def _changes(rows: pd.DataFrame, claim: Claim) -> Iterator[tuple[str, pd.DataFrame]]:
+    """Yield each basis, with a row of differences for each seed.
+
+    A harder setting fits less in the same rounds, and so shows a smaller gap. The second basis is
+    therefore the highest robust training accuracy that both runs of a pair reach.
+    """
+    columns = list(dict.fromkeys([claim.column, *_BESIDE]))
+    rows = rows.reindex(columns=list(dict.fromkeys([*rows, *columns])))
+    runs = {
+        key: _averaged(run, [*columns, TRAIN], _window(claim))
+        for key, run in rows.groupby(["arm", "seed"], sort=False)
+    }
+    pairs = [
+        (runs[claim.larger, seed], runs[claim.smaller, seed])
+        for seed in rows["seed"].unique()
+        if (claim.larger, seed) in runs and (claim.smaller, seed) in runs
+    ]
+
+    def frame(differences: list[Any]) -> pd.DataFrame:
+        return pd.DataFrame(differences, columns=columns, dtype=float)
+
+    if claim.column in OF_AUDIT:
+        yield "seeds", frame([a[columns].iloc[-1] - b[columns].iloc[-1] for a, b in pairs])
+        return
+    by_round = ((a.set_index("round")[columns] - b.set_index("round")[columns]) for a, b in pairs)
+    yield "rounds", frame([known.iloc[-1] for d in by_round if len(known := d.dropna(how="all"))])
+    levels = [(a, b, min(a[TRAIN].max(), b[TRAIN].max())) for a, b in pairs]
+    changes = [[value_at(a, at, c) - value_at(b, at, c) for c in columns] for a, b, at in levels]
+    yield "training accuracy", frame(changes)

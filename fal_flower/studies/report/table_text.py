@@ -1,0 +1,127 @@
+"""A report's tables as rows of plain text, with the headings first."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import pandas as pd
+
+from fal_flower.config.identity import compared_keys
+from fal_flower.config.schema import Config
+from fal_flower.studies.columns import CLEAN, COMPUTE, GAP, HEADINGS, TEST, is_share
+from fal_flower.studies.report.intervals import MOST_SEEDS
+from fal_flower.support.wording import duration
+
+Cells: TypeAlias = list[list[str]]
+Settings: TypeAlias = Mapping[str, Mapping[str, Any]]
+
+
+def summary_cells(summary: pd.DataFrame, spread: str = "margin") -> Cells:
+    """`spread` is what follows the ±: `margin` or `std`."""
+    shown = [column for column in HEADINGS if column in summary]
+    cells = [["Arm", "Seeds", *(HEADINGS[column] for column in shown)]]
+    for arm in summary.to_dict("records"):
+        figures = (_with_spread(arm[column], arm[f"{column}_{spread}"]) for column in shown)
+        cells.append([arm["arm"], str(arm["seeds"]), *figures])
+    return cells
+
+
+def cost_cells(summary: pd.DataFrame) -> Cells:
+    cells = [
+        ["Arm", "Time", "TFLOP", f"TFLOP to reach {summary['target'].iloc[0]:.1%} robust test"]
+    ]
+    for arm in summary.to_dict("records"):
+        known, needed = not math.isnan(arm[COMPUTE]), arm[f"{COMPUTE}_to_target"]
+        costs = [f"{arm[COMPUTE]:.3g}", "not reached" if math.isnan(needed) else f"{needed:.3g}"]
+        cells.append(
+            [arm["arm"], duration(arm["elapsed_seconds"]), *(costs if known else ["", ""])]
+        )
+    return cells
+
+
+def claim_cells(claims: pd.DataFrame) -> Cells:
+    cells = [
+        [
+            "Claim",
+            "At equal",
+            "Seeds",
+            "Δ",
+            "95% interval",
+            "Δ robust test",
+            "Δ clean test",
+            "Verdict",
+        ]
+    ]
+    for row in claims.to_dict("records"):
+        column = row["column"]
+        change, low, high = (_signed(row[name], column) for name in ("difference", "low", "high"))
+        beside = (_signed(row[f"{name}_difference"], name) for name in (TEST, CLEAN))
+        claim = f"({_contrast(row['larger'], row['smaller'])})"
+        if row["at_equal"] != "training accuracy":
+            claim = row["claim"] + f" [{HEADINGS.get(column, column)}]" * (column != GAP)
+            claim += f" (mean of {row['evaluations']} evaluations)" * (row["evaluations"] > 1)
+        figures = [str(row["seeds"]), change, low and f"{low} to {high}", *beside]
+        cells.append([claim, row["at_equal"], *figures, _verdict(row)])
+    return cells
+
+
+def shared_settings(settings: Settings) -> str:
+    """Leave out the keys at their defaults, which never change."""
+    first, defaults = next(iter(settings.values())), compared_keys(Config())
+    differing = _differing(settings)
+    shared = [key for key in first if key not in differing]
+    wanted = [k for k in shared if k in ("model", "rho", "norm") or first[k] != defaults.get(k)]
+    return " ".join(f"{key}={_spelled(first[key])}" for key in wanted)
+
+
+def settings_cells(settings: Settings) -> Cells:
+    keys = _differing(settings)
+    rows = ([arm, *(_spelled(own[key]) for key in keys)] for arm, own in settings.items())
+    return [["Arm", *keys], *rows]
+
+
+def _differing(settings: Settings) -> list[str]:
+    first = next(iter(settings.values()))
+    return [key for key in first if any(own[key] != first[key] for own in settings.values())]
+
+
+def _spelled(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _verdict(row: Mapping[Any, Any]) -> str:
+    if math.isnan(row["rules_out_above"]):
+        return str(row["verdict"])
+    told, needed = (
+        f"inconclusive; not above {_signed(row['high'], row['column'])}",
+        row["seeds_needed"],
+    )
+    if math.isnan(needed):
+        return told
+    seeds = f"over {MOST_SEEDS:,}" if math.isinf(needed) else f"{needed:.0f}"
+    return f"{told}; needs {seeds} seeds"
+
+
+def _signed(value: float, column: str) -> str:
+    if math.isnan(value):
+        return ""
+    return f"{100 * value:+.1f}" if is_share(column) else f"{value:+.3g}"
+
+
+def _contrast(larger: str, smaller: str) -> str:
+    """Name two arms by the keys in which they differ.
+
+    >>> _contrast("rho=0.2 clients=5", "rho=0.1 clients=5")
+    'rho=0.2 minus rho=0.1'
+    """
+    shared = {word for word in larger.split() if "=" in word} & set(smaller.split())
+    names = (" ".join(w for w in n.split() if w not in shared) or n for n in (larger, smaller))
+    return " minus ".join(names)
+
+
+def _with_spread(mean: float, spread: float) -> str:
+    if math.isnan(mean):
+        return ""
+    return f"{100 * mean:.1f}" + ("" if math.isnan(spread) else f" ± {100 * spread:.1f}")
