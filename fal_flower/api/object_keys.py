@@ -20,7 +20,7 @@ def with_references(keys: Mapping[str, Any], held: dict[str, Any]) -> dict[str, 
         key = known_key(name)
         if key in (*PLUGIN_KEYS, "dataset") and not isinstance(value, str | PathLike):
             from fal_flower.data.readers.in_memory import names_sites
-            from fal_flower.plugins.hashing import object_hash
+            from fal_flower.support.hashing import object_hash
 
             label, value = _data(value) if key == "dataset" else _part(key, value)
             result[name] = f"{OBJECT}{label}_{object_hash(value)}"

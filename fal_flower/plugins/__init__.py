@@ -14,9 +14,9 @@ from typing import Any
 from fal_flower.config.schema import Config
 from fal_flower.config.values import OBJECT, PLUGIN_KEYS, TIMM
 from fal_flower.plugins import objects
-from fal_flower.plugins.sources import is_installed, is_own, source_hash
 from fal_flower.support.errors import InputError, RunError
 from fal_flower.support.siblings import SIBLINGS
+from fal_flower.support.sources import is_installed, is_own, source_hash
 
 _KINDS = dict.fromkeys(PLUGIN_KEYS, "a function") | {
     "model": "an nn.Module",

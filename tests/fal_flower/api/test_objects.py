@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fal_flower
-from fal_flower.plugins.hashing import object_hash
+from fal_flower.support.hashing import object_hash
 from tests.helpers import ROOT, TINY, outcome, rows
 
 

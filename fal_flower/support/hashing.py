@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fal_flower.plugins.sources import is_own, source_hash
+from fal_flower.support.sources import is_own, source_hash
 
 _PLAIN = (type(None), int, float, complex, str, bytes, range, slice, PurePath, np.generic)
 _PLAIN_TORCH = (torch.dtype, torch.device)
