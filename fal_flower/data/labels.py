@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
+from decimal import Decimal
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -60,6 +61,22 @@ def plain(label: str) -> str:
     """
     word = label.strip()
     return str(int(word)) if re.fullmatch(r"-?[0-9]{1,100}", word) else word
+
+
+def gist(label: str) -> str:
+    """Drop what a typist or a program may vary, and keep signs that carry meaning.
+
+    >>> gist(">9K."), gist("'Bénign'"), gist("Not_Spam"), gist("not spam"), gist("01.50")
+    ('>9k', 'benign', 'notspam', 'notspam', '1.5')
+    >>> gist("A+"), gist("A-"), gist("1-2"), gist("-1"), gist(".")
+    ('a+', 'a-', '1-2', '-1', '.')
+    """
+    letters = unicodedata.normalize("NFKD", label).casefold()
+    word = re.sub("[\u0300-\u036f\u200b-\u200f\ufeff]", "", letters).strip()
+    word = re.sub(r"^b(?=')", "", word).strip("'\"‘’“” ").rstrip(".,;: ") or word
+    if re.fullmatch(r"[-+]?[0-9]{1,20}([.,][0-9]{1,20})?", word):
+        return f"{Decimal(word.replace(',', '.')).normalize():f}"
+    return re.sub(r"\s|(?<=[^\W\d])[-_.](?=\w)|(?<=\w)[-_.](?=[^\W\d])", "", word)
 
 
 def is_whole(label: str) -> bool:

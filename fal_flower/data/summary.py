@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from fal_flower.config.schema import Config
 from fal_flower.data.facts import DataFacts, SiteFacts, all_columns
 from fal_flower.data.inputs import Input, why_unused
-from fal_flower.data.labels import alike, plain
+from fal_flower.data.labels import alike, gist
 from fal_flower.support.events import Event
 from fal_flower.support.wording import counted, joined, listed
 
@@ -102,8 +102,8 @@ def _doubts(classes: Mapping[str, int]) -> Iterator[str]:
         yield f"No client trains on {listed('test label', unseen)}"
     if "-1" in classes and classes.keys() != {"-1", "1"}:
         yield "The label -1 is taken as a class. If it means unlabelled, remove those examples"
-    if groups := alike(classes, lambda name: plain(name).casefold()):
+    for group in alike(classes, gist)[:5]:
         yield (
-            f"The labels {' and '.join(map(repr, groups[0]))} are different classes. If they mean "
+            f"The labels {' and '.join(map(repr, group))} are different classes. If they mean "
             f"the same, spell them alike"
         )
