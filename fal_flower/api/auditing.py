@@ -18,11 +18,13 @@ from fal_flower.audit.writing import write_audit
 from fal_flower.config.parse import absolute
 from fal_flower.data.image_arrays import clean
 from fal_flower.data.inputs import Input
+from fal_flower.data.readers.dataset_classes import numbered
 from fal_flower.data.readers.in_memory import Pair, gathered
 from fal_flower.support.errors import InputError
 from fal_flower.support.files import check_writable
 from fal_flower.support.progress import showing_tasks, warn
 from fal_flower.support.signals import unwinding_first
+from fal_flower.support.wording import counted
 
 
 def audit_model(
@@ -83,7 +85,10 @@ def _examples(model: nn.Module, data: Any) -> tuple[Examples, int]:
         raise InputError("data must be (x, y), or a Dataset of such pairs")
     x, y = np.asarray(pair.x), pair.y
     if y.dtype.kind not in "biuf" or y.size != len(y) or (y % 1).any():
-        raise InputError("each label must be a whole number: the index of the model's right output")
+        raise InputError(
+            "each label must be a whole number: the index of the model's right output. Datasets "
+            "that number their classes differently each need a target_transform that gives it"
+        )
     try:
         inputs = torch.tensor(x if x.dtype == np.uint8 else x.astype(np.float32))
         examples = Examples(inputs, torch.tensor(y.reshape(-1).astype(np.int64)))
@@ -100,4 +105,10 @@ def _examples(model: nn.Module, data: Any) -> tuple[Examples, int]:
             f"the labels run from {y.min():g} to {y.max():g}, and the model's outputs from 0 to "
             f"{classes - 1}"
         )
+    if (named := numbered(data, y)) and (count := min(map(len, named.classes))) < classes:
+        told = (
+            f"The data numbers {counted(count, 'class name')} from 0, and the model has {classes} "
+            f"outputs. If it lacks a class, give a target_transform to the model's numbers"
+        )
+        warn([told])
     return examples, classes

@@ -20,6 +20,7 @@ from fal_flower.support.errors import InputError
 def build_client(
     config: Config, shard: Splits, task: Task, client: int, round_number: int
 ) -> AdversarialClient:
+    shard = task.relabelled(shard)
     if unknown := set(shard.classes) - set(task.labels):
         raise InputError(f"its data has changed, and now has the label {min(unknown)}")
     device, movable = pick_device(config.device), task.input.movable

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fal_flower.data import sources
-from fal_flower.data.examples import Labelled, Splits, joined
+from fal_flower.data.examples import Labelled, Source, Splits, joined
 from fal_flower.data.image_arrays import resized
-from fal_flower.data.labels import renamed
+from fal_flower.data.labels import alike, first_spellings, folded, renamed
 from fal_flower.data.shards import make_shards, site_shard, take_validation
 from fal_flower.runs.manifest import Manifest
 from fal_flower.support.errors import InputError
@@ -73,7 +73,7 @@ def _recognise(manifest: Manifest, data: str | None) -> dict[int, Splits]:
     with suppress(InputError):
         site = site_shard(name, config, None if config.partition == "natural" else source)
         if site.fingerprint in manifest.fingerprints:
-            return {manifest.fingerprints.index(site.fingerprint): site}
+            return {manifest.fingerprints.index(site.fingerprint): manifest.relabelled(site)}
     return {}
 
 
@@ -92,10 +92,25 @@ def _foreign(manifest: Manifest, name: str) -> Labelled:
         raise InputError(
             f"{name} has inputs of shape {found.shape}, and the model takes {wanted.shape}"
         )
-    labels = dict(zip(manifest.class_names + manifest.labels, 2 * manifest.labels, strict=True))
+    labels = _model_labels(manifest, source)
     if unknown := sorted(found.counts().keys() - labels.keys()):
         raise InputError(
             f"{name} has {listed('label', unknown)}, and the model knows only "
             f"{listed('label', manifest.class_names)}"
         )
     return replace(found, labels=renamed(found.labels, labels.__getitem__))
+
+
+def _model_labels(manifest: Manifest, source: Source) -> dict[str, str]:
+    """Map the labels of other data to the model's, by their names if both name their numbers."""
+    known = dict(zip(manifest.class_names + manifest.labels, 2 * manifest.labels, strict=True))
+    unclear = {name for group in alike(known, folded) for name in group}
+    loosely = {folded(name): label for name, label in known.items() if name not in unclear}
+    written, names = first_spellings(source.about.label_groups), source.about.class_names
+    labels: dict[str, str] = {}
+    for label in (source.test or source.train).counts():
+        tried = [names.get(label, ""), written.get(label, label)]
+        matches = (known.get(name) or loosely.get(folded(name)) for name in tried)
+        if match := next(filter(None, matches), None):
+            labels[label] = match
+    return labels

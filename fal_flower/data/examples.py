@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from fal_flower.data import columns as tables
 from fal_flower.data.columns import Column
-from fal_flower.data.labels import Names, sorted_classes
+from fal_flower.data.labels import LabelGroups, Names, sorted_classes
+from fal_flower.data.majority import disagreement
 from fal_flower.support.errors import InputError
 
 Pixels: TypeAlias = NDArray[Any]
@@ -87,6 +88,8 @@ class About:
     class_names: Mapping[str, str] = field(default_factory=dict)
     """By label, where the labels are numbers that the data also names."""
     test_origin: str = ""
+    label_groups: LabelGroups = ()
+    """The labels of each split as they were written. Empty once the classes are settled."""
     unread: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
@@ -129,17 +132,22 @@ def rows_by_owner(owners: NDArray[np.integer[Any]], count: int) -> list[Rows]:
 
 def aligned(parts: Mapping[str, Labelled]) -> list[Labelled]:
     """Give tables the same columns, or say how the named parts differ."""
-    (usual, first), *_ = parts.items()
     if all(part.columns for part in parts.values()):
         columns = tables.merged({name: part.columns for name, part in parts.items()})
         return [part.as_columns(columns) for part in parts.values()]
-    for name, part in parts.items():
-        if part.shape != first.shape:
-            raise InputError(
-                f"{usual} has inputs of shape {first.shape} but {name} has {part.shape}; give "
-                f"images the same channels, and the same size or set image-size"
-            )
+    check_shapes({name: part.shape for name, part in parts.items()})
     return list(parts.values())
+
+
+def check_shapes(shapes: Mapping[str, Shape]) -> None:
+    """Name the parts that differ from most, unless all are images of one shape."""
+    kinds = {name: "has images" if shape[1:] else "has a table" for name, shape in shapes.items()}
+    if told := disagreement(kinds):
+        raise InputError(f"{told}; give all the same kind of data")
+    if told := disagreement({n: f"has inputs of shape {s}" for n, s in shapes.items()}):
+        raise InputError(
+            f"{told}; give images the same channels, and the same size or set image-size"
+        )
 
 
 def joined(parts: Mapping[str, Labelled]) -> Labelled:

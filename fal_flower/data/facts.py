@@ -1,7 +1,7 @@
 """What a node tells the server about its data. The server holds none itself."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -9,9 +9,17 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_valida
 
 from fal_flower.config.schema import Config
 from fal_flower.data.columns import Column, merged, observed
-from fal_flower.data.examples import Splits
+from fal_flower.data.examples import Splits, check_shapes
 from fal_flower.data.inputs import Input, Task, table_input
-from fal_flower.data.labels import is_whole, sorted_classes
+from fal_flower.data.labels import (
+    LabelGroups,
+    first_spellings,
+    folded,
+    is_whole,
+    sorted_classes,
+    spellings,
+)
+from fal_flower.data.majority import disagreement
 from fal_flower.data.partition import heterogeneity
 from fal_flower.data.shards import check_class_count
 from fal_flower.support.errors import InputError
@@ -28,6 +36,7 @@ class SiteFacts(BaseModel):
     test_examples: NonNegativeInt
     test_origin: str
     class_names: dict[str, str]
+    label_groups: LabelGroups = ()
     fingerprint: str
     unread: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
@@ -48,14 +57,27 @@ class SiteFacts(BaseModel):
             test_examples=len(shard.test),
             test_origin=about.test_origin,
             class_names={**about.class_names},
+            label_groups=about.label_groups,
             fingerprint=shard.fingerprint,
             unread=about.unread,
             warnings=about.warnings,
         )
 
     @property
+    def labels(self) -> list[str]:
+        return [*self.train_counts, *self.test_labels]
+
+    @property
     def train_examples(self) -> int:
         return sum(self.train_counts.values())
+
+    def relabelled(self, task: Task) -> Self:
+        names, counts = task.renaming(self.label_groups), Counter[str]()
+        for label, count in self.train_counts.items():
+            counts[names.get(label, label)] += count
+        tested = [names.get(label, label) for label in self.test_labels]
+        update = {"train_counts": dict(counts), "test_labels": tested, "label_groups": ()}
+        return self.model_copy(update=update)
 
 
 class DataFacts(Task):
@@ -91,9 +113,10 @@ def facts_of(shards: Sequence[Splits]) -> list[SiteFacts]:
 
 def combine(sites: Sequence[SiteFacts], config: Config) -> DataFacts:
     """Agree on the input, and fix the classes as the sorted union of the sites' labels."""
-    labels = sorted_classes(
-        label for site in sites for label in (*site.train_counts, *site.test_labels)
-    )
+    found, names = _input(sites, config), _class_names(sites)
+    agreed = Task(input=found, labels=[], spellings=_spellings(sites, names))
+    sites = [site.relabelled(agreed) for site in sites]
+    labels = sorted_classes(label for site in sites for label in site.labels)
     check_class_count(len(labels))
     if not any(site.test_examples for site in sites):
         raise InputError("no site has a test example, or two examples to take one from")
@@ -103,8 +126,6 @@ def combine(sites: Sequence[SiteFacts], config: Config) -> DataFacts:
             "or use fewer clients"
         )
     counts = [[site.train_counts.get(label, 0) for label in labels] for site in sites]
-    found, names = _input(sites, config), _class_names(sites)
-    repeated = Counter(site.name for site in sites)
     return DataFacts(
         input=found,
         image_shape=None if found.columns else found.shape,
@@ -112,14 +133,25 @@ def combine(sites: Sequence[SiteFacts], config: Config) -> DataFacts:
             names.get(label) or (int(label) if is_whole(label) else label) for label in labels
         ],
         labels=labels,
-        sites=[s.name + f" ({s.client})" * (repeated[s.name] > 1) for s in sites],
+        spellings=agreed.spellings,
+        sites=_distinct_names(sites),
         fingerprints=[site.fingerprint for site in sites],
         heterogeneity=heterogeneity(counts),
     )
 
 
 def all_columns(sites: Sequence[SiteFacts]) -> tuple[Column, ...]:
-    return merged({f"site {site.name}": site.columns for site in sites})
+    return merged({name: site.columns for name, site in _by_name(sites).items()})
+
+
+def _distinct_names(sites: Sequence[SiteFacts]) -> list[str]:
+    """Real sites take their names from their files, which may all be called the same."""
+    repeated = Counter(site.name for site in sites)
+    return [site.name + f" ({site.client})" * (repeated[site.name] > 1) for site in sites]
+
+
+def _by_name(sites: Sequence[SiteFacts]) -> dict[str, SiteFacts]:
+    return {f"site {name}": site for name, site in zip(_distinct_names(sites), sites, strict=True)}
 
 
 def _input(sites: Sequence[SiteFacts], config: Config) -> Input:
@@ -134,25 +166,44 @@ def _input(sites: Sequence[SiteFacts], config: Config) -> Input:
                 "free a column of numbers, or set rho=0"
             )
         return found
-    ((shape, _),) = Counter(site.shape for site in sites).most_common(1)
-    usual = next(site.name for site in sites if site.shape == shape)
-    if odd := [site for site in sites if site.shape != shape]:
-        raise InputError(
-            "".join(f"site {site.name} has inputs of shape {site.shape}, " for site in odd[:5])
-            + f"but site {usual} has {shape}; give all the same channels, and set image-size"
-        )
+    check_shapes({name: site.shape for name, site in _by_name(sites).items()})
     if config.fixed_columns:
         raise InputError("fixed-columns is for tables, and the data is images")
-    return Input(shape=shape, image_size=config.image_size, pixel_max=config.pixel_max)
+    return Input(shape=sites[0].shape, image_size=config.image_size, pixel_max=config.pixel_max)
 
 
 def _class_names(sites: Sequence[SiteFacts]) -> dict[str, str]:
-    names: dict[str, str] = {}
-    for site in sites:
+    meanings: dict[str, dict[str, str]] = {}
+    for where, site in _by_name(sites).items():
         for label, name in site.class_names.items():
-            if names.setdefault(label, name) != name:
-                raise InputError(
-                    f"the label {label} means {name} at site {site.name}, and {names[label]} at "
-                    f"another; give all sites the same list of classes"
-                )
-    return names
+            meanings.setdefault(label, {})[where] = name
+    for label, names in meanings.items():
+        phrases = {where: f"calls the label {label} {name}" for where, name in names.items()}
+        if told := disagreement(phrases, str.casefold):
+            raise InputError(f"{told}; give all sites the same list of classes")
+    return {label: next(iter(names.values())) for label, names in meanings.items()}
+
+
+def _spellings(sites: Sequence[SiteFacts], names: Mapping[str, str]) -> dict[str, str]:
+    """Make the classes that a simulation makes, where sites have each read their data alone.
+
+    A label that is one of the `names` that another site gives its numbers becomes that number.
+    """
+    # A simulation meets the sites by name, and all their training data before any test data.
+    alone = sorted((site for site in sites if site.label_groups), key=lambda site: site.name)
+    settled = {label for site in sites if not site.label_groups for label in site.labels}
+    groups = [site.label_groups[0] for site in alone]
+    groups += [group for site in alone for group in site.label_groups[1:]]
+    classes = spellings([sorted(settled), *groups])
+    # Labels that are settled stay as they are, so the others take their spelling.
+    known = {folded(name): label for label, name in names.items() if not is_whole(name)}
+    kept = {classes[label]: label for label in settled}
+    agreed = {
+        label: kept.get(name, known.get(folded(name), name)) for label, name in classes.items()
+    }
+    return {
+        written: agreed[written]
+        for site in alone
+        for own, written in first_spellings(site.label_groups).items()
+        if agreed[written] != own
+    }

@@ -1,6 +1,7 @@
 """What a run's input is: its shape, what an attacker may change, and how raw data becomes it."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,8 @@ from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from fal_flower.config.values import suggestion
 from fal_flower.data.columns import Cells, Column, codes_in, column_key
-from fal_flower.data.examples import Labelled
+from fal_flower.data.examples import Labelled, Splits
+from fal_flower.data.labels import LabelGroups, first_spellings, renamed
 from fal_flower.data.limits import MAX_FEATURES, check_size
 from fal_flower.support.errors import InputError
 
@@ -94,6 +96,25 @@ class Task(BaseModel):
 
     input: Input
     labels: list[str]
+    spellings: dict[str, str] = {}
+    """For labels as real sites write them, the one of `labels`, if a site alone finds another."""
+
+    def renaming(self, groups: LabelGroups) -> dict[str, str]:
+        """Map the labels of a site that has these `groups` to the task's, where they differ."""
+        return {
+            own: self.spellings[written]
+            for own, written in first_spellings(groups).items()
+            if self.spellings.get(written, own) != own
+        }
+
+    def relabelled(self, shard: Splits) -> Splits:
+        if not (names := self.renaming(shard.about.label_groups)):
+            return shard
+        train, test = (
+            replace(part, labels=renamed(part.labels, lambda label: names.get(label, label)))
+            for part in (shard.train, shard.test)
+        )
+        return Splits(train, test, replace(shard.about, label_groups=()))
 
 
 def table_input(columns: Sequence[Column], fixed: Sequence[str], dropped: Sequence[str]) -> Input:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from fal_flower.support.errors import InputError
 
 Names: TypeAlias = NDArray[np.str_]
+LabelGroups: TypeAlias = tuple[tuple[str, ...], ...]
 
 
 def text_labels(labels: NDArray[Any], name: str) -> Names:
@@ -79,6 +80,11 @@ def gist(label: str) -> str:
     return re.sub(r"\s|(?<=[^\W\d])[-_.](?=\w)|(?<=\w)[-_.](?=[^\W\d])", "", word)
 
 
+def folded(label: str) -> str:
+    """Drop the padding and the letter case."""
+    return plain(label).casefold()
+
+
 def is_whole(label: str) -> bool:
     return bool(re.fullmatch(r"0|-?[1-9][0-9]{0,99}", label))
 
@@ -122,3 +128,12 @@ def spellings(groups: Collection[Collection[str]]) -> dict[str, str]:
         first: dict[str, str] = {}
         names = {label: first.setdefault(name.casefold(), name) for label, name in names.items()}
     return names
+
+
+def first_spellings(groups: LabelGroups) -> dict[str, str]:
+    """Map each class that `spellings` makes back to the first label that was written for it.
+
+    >>> first_spellings((("07", "cat"), ("7", "Cat")))
+    {'cat': 'cat', '7': '07'}
+    """
+    return {name: label for label, name in reversed(spellings(groups).items())}

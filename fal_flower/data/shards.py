@@ -31,6 +31,7 @@ def make_shards(config: Config, source: Source | None = None) -> list[Splits]:
     split = _natural if config.partition == "natural" else _made_up
     shards = split([source or sources.read(config.dataset, config)], config)
     check_class_count(len(classes_of(shards)))
+    shards = [replace(shard, about=replace(shard.about, label_groups=())) for shard in shards]
     quiet = [replace(s, about=replace(s.about, unread=(), warnings=())) for s in shards[1:]]
     return [shards[0], *quiet]
 

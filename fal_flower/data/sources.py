@@ -11,7 +11,7 @@ from fal_flower.config.values import DATASETS, OBJECT, suggestion
 from fal_flower.data.columns import Column, column_key
 from fal_flower.data.examples import About, Labelled, Source, aligned
 from fal_flower.data.image_arrays import SET_PIXEL_MAX
-from fal_flower.data.labels import renamed, spellings
+from fal_flower.data.labels import LabelGroups, renamed, spellings
 from fal_flower.data.readers import data_files
 from fal_flower.data.readers.built_in import read_built_in
 from fal_flower.data.readers.file_tree import scan
@@ -52,8 +52,8 @@ def read(
     if test and (train.columns or test.columns):
         parts = aligned({"the training data": train, "the test data": test})
     _check_keys(parts, dataset, reading, natural=natural)
-    if not reading.exported:
-        parts = _with_classes(parts, reading)
+    groups = () if reading.exported else _label_groups(parts)
+    parts = _with_classes(parts, groups, reading)
     if train.sites is not None and not (natural or by_site or one_site):
         reading.unread.append("which site holds each example (partition=natural would use it)")
     brightest = train.inputs.max() / (255 if train.inputs.dtype == np.uint8 else 1)
@@ -66,6 +66,7 @@ def read(
     about = About(
         class_names=reading.class_names,
         test_origin=" and ".join(origins[:3]) + " and others" * (len(origins) > 3),
+        label_groups=groups,
         unread=tuple(dict.fromkeys(reading.unread)),
         warnings=tuple(dict.fromkeys(reading.warnings)),
     )
@@ -117,9 +118,16 @@ def _check_keys(parts: list[Labelled], dataset: str, reading: Reading, *, natura
                 )
 
 
-def _with_classes(parts: list[Labelled], reading: Reading) -> list[Labelled]:
+def _label_groups(parts: list[Labelled]) -> LabelGroups:
+    return tuple(
+        tuple(np.unique(part.labels[rows]).tolist())
+        for part in parts
+        for _, rows in part.site_rows()
+    )
+
+
+def _with_classes(parts: list[Labelled], groups: LabelGroups, reading: Reading) -> list[Labelled]:
     """Give each class one spelling."""
-    groups = [np.unique(p.labels[rows]).tolist() for p in parts for _, rows in p.site_rows()]
     names = spellings(groups)
     if all(label == name for label, name in names.items()):
         return parts

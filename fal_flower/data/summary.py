@@ -15,6 +15,8 @@ _UNEVEN = 30  # times
 
 
 def summary(sites: Sequence[SiteFacts], data: DataFacts, config: Config) -> list[Event]:
+    respelled = [pair for site in sites for pair in data.renaming(site.label_groups).items()]
+    sites = [site.relabelled(data) for site in sites]
     totals = sum((Counter(site.train_counts) for site in sites), Counter[str]())
     classes = {
         name: totals[label] for name, label in zip(data.class_names, data.labels, strict=True)
@@ -30,6 +32,9 @@ def summary(sites: Sequence[SiteFacts], data: DataFacts, config: Config) -> list
     if unread := [text for site in sites for text in site.unread]:
         lines.append(f"Not read: {joined(unread, separator='; ')}")
     warnings = [*(text for site in sites for text in site.warnings), *_doubts(classes)]
+    warnings += [
+        f"The labels {a!r} and {b!r} are read as one class" for a, b in dict(respelled).items()
+    ]
     warnings += _uneven(sizes, config)
     if data.input.columns and (config.image_size or config.pixel_max):
         warnings.append("image-size and pixel-max have no effect on a table")

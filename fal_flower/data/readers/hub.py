@@ -1,15 +1,18 @@
 """Hugging Face data sets, of images or of rows."""
 
 import io
-from functools import partial
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from functools import cache, partial
 from typing import Any
+from zipfile import ZipFile
 
 import numpy as np
 
 from fal_flower.config.values import match
 from fal_flower.data.examples import Labelled, Source
 from fal_flower.data.labels import text_labels
-from fal_flower.data.readers.image_files import decode_all
+from fal_flower.data.readers.image_files import File, decode_all
 from fal_flower.data.readers.reading import Reading, training_part
 from fal_flower.support.errors import InputError
 
@@ -67,15 +70,37 @@ def _read(split: Any, where: str, reading: Reading) -> Labelled | None:
     reading.unread += [
         f"the column {key}" for key in features if key not in (*pictures, label, site)
     ]
-    files = (
-        (f"{row} of {where}", io.BytesIO(cell["bytes"]) if cell["bytes"] else cell["path"])
-        for row, cell in enumerate(split.cast_column(pictures[0], Image(decode=False))[pictures[0]])
-    )
+    files = _files(split.cast_column(pictures[0], Image(decode=False))[pictures[0]], where)
     sites = None
     if site:
         sites = text_labels(np.array(split.data.column(site).to_pylist()), f"{site} in {where}")
     labels = text_labels(np.array([raw[row] for row in rows]), where)
     return Labelled(decode_all(files, len(rows), reading), labels, sites)
+
+
+def _files(cells: Iterable[Any], where: str) -> Iterator[tuple[str, File]]:
+    """A cell holds an image's bytes, its path, or `zip://MEMBER::ARCHIVE`."""
+    from datasets.utils.file_utils import xopen
+
+    with ExitStack() as stack:
+
+        @cache  # opening an archive reads its whole list of members
+        def archive(path: str) -> ZipFile:
+            return stack.enter_context(ZipFile(stack.enter_context(xopen(path, "rb"))))
+
+        for row, cell in enumerate(cells):
+            name, cell = f"{row} of {where}", cell or {"bytes": None, "path": None}
+            if not (cell["bytes"] or cell["path"]):
+                raise InputError(f"row {name} has no image; remove it")
+            if cell["bytes"] or not cell["path"].startswith("zip://"):
+                yield name, io.BytesIO(cell["bytes"]) if cell["bytes"] else cell["path"]
+                continue
+            member, _, path = cell["path"].removeprefix("zip://").partition("::")
+            try:
+                content = archive(path).read(member)
+            except Exception as error:  # a remote archive fails as the hub's client does
+                raise InputError(f"cannot read {member} in {path}: {error}") from None
+            yield f"{member} in {path}", io.BytesIO(content)
 
 
 def _label_column(features: Any, asked: str, where: str) -> str:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from fal_flower.data.examples import Source, joined
 from fal_flower.data.labels import text_label, text_labels
+from fal_flower.data.readers.dataset_classes import Numbered, numbered, numbered_differently
 from fal_flower.data.readers.named_arrays import read_named_arrays
 from fal_flower.data.readers.reading import Reading, training_part
 from fal_flower.data.readers.split_names import role, without_role
@@ -31,7 +32,30 @@ InMemory: TypeAlias = "Pair | pd.DataFrame | dict[str, Any]"
 
 
 def gathered(data: Any, where: str = "dataset") -> InMemory:
-    """Return the data as arrays and frames, which can be hashed and sent to another process."""
+    """Return the data as arrays and frames, which can be hashed and sent to another process.
+
+    Where datasets number their classes differently, their labels become the classes' names.
+    """
+    named: dict[str, Numbered] = {}
+    found = _gathered(data, where, named)
+    return _by_name(found, named, where) if numbered_differently(named.values()) else found
+
+
+def _by_name(data: InMemory, named: Mapping[str, Numbered], where: str) -> InMemory:
+    if isinstance(data, dict) and not _holds_arrays(data):
+        return {n: _by_name(part, named, f"{where}[{n!r}]") for n, part in data.items()}
+    if isinstance(data, Pair) and where in named:
+        return Pair(data.x, np.array(named[where].names))
+    if isinstance(data, Pair) and data.y.dtype.kind in "SU":
+        return data
+    raise InputError(
+        f"the datasets number their classes differently, so they are joined by class name, but "
+        f"{where} does not name its classes; give it as (x, y), with the names as y"
+    )
+
+
+def _gathered(data: Any, where: str, named: dict[str, Numbered]) -> InMemory:
+    """Note in `named`, by their place, the datasets that name their classes."""
     if isinstance(data, pd.DataFrame):
         return data
     if isinstance(data, Mapping) and data:
@@ -41,7 +65,8 @@ def gathered(data: Any, where: str = "dataset") -> InMemory:
         if len(set(names)) < len(names):
             raise InputError(f"{where} names {max(names, key=names.count)} twice")
         return {
-            n: gathered(v, f"{where}[{n!r}]") for n, v in zip(names, data.values(), strict=True)
+            n: _gathered(v, f"{where}[{n!r}]", named)
+            for n, v in zip(names, data.values(), strict=True)
         }
     if _is_pair(data):
         x, y = data
@@ -50,7 +75,10 @@ def gathered(data: Any, where: str = "dataset") -> InMemory:
     from torch.utils.data import Dataset
 
     if isinstance(data, Dataset):
-        return _stacked(data, where)
+        pair = _stacked(data, where)
+        if classes := numbered(data, pair.y):
+            named[where] = classes
+        return pair
     hint = "; give its .dataset" if hasattr(data, "dataset") else ""
     raise InputError(f"{where} is a {type(data).__name__}, and must be {_KINDS}{hint}")
 

@@ -1,6 +1,7 @@
 """The hub's client reads a local folder as it does a downloaded repository."""
 
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -59,3 +60,16 @@ def test_classes_keep_their_names_and_order_and_a_column_makes_sites(publish):
     shards = make_shards(config.model_copy(update={"site_column": "writer_id"}))
     data = combine(facts_of(shards), config)
     assert (data.classes, data.sites) == (["zebra", "ant", "moth"], ["p", "q"])
+
+
+def test_images_that_lie_in_a_zip(publish):
+    name = publish()
+    Path("repository").mkdir()
+    for split in ("train", "test"):
+        with zipfile.ZipFile(f"repository/{split}.zip", "w") as file:
+            listing = "".join(f"{row}.png,{label}\n" for row, label in enumerate(Y))
+            file.writestr("metadata.csv", "file_name,label\n" + listing)
+            for row, picture in enumerate(X):
+                with file.open(f"{row}.png", "w") as member:
+                    Image.fromarray(picture).save(member, "PNG")
+    assert prepared(name).fingerprint == archive().fingerprint
