@@ -24,7 +24,7 @@ from fal_flower.support.errors import InputError, RunError, cause
 from fal_flower.support.events import Emit, Event
 from fal_flower.support.files import locked
 
-Diagnostics: TypeAlias = Callable[[], AbstractContextManager[Emit]]
+Watch: TypeAlias = Callable[[], AbstractContextManager[Emit]]
 
 
 def placement_of_a_job(placement: Placement, jobs: int) -> Placement:
@@ -71,7 +71,7 @@ def holding_folder(out: Path) -> AbstractContextManager[None]:
 
 
 def run_study(
-    study: Study, out: Path, placement: Placement, watch: Diagnostics, jobs: int = 1
+    study: Study, out: Path, placement: Placement, watch: Watch, jobs: int = 1
 ) -> dict[str, str]:
     """Run all that is left, carrying on past failures. Return those, by arm and seed."""
     queue, configs = _Queue(study, out), list(study.configs.values())
@@ -105,7 +105,7 @@ class _Queue:
         self.failures: dict[str, str] = {}
         self._index.write(self._path)
 
-    def drain(self, supervisor: Supervisor, watch: Diagnostics, *, audit: bool = False) -> None:
+    def drain(self, supervisor: Supervisor, watch: Watch, *, audit: bool = False) -> None:
         for number, (folder, config) in self._waiting:
             name = f"{_arm_of(self._study, folder)}, seed {config.seed}"
             with watch() as emit:
