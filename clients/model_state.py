@@ -78,5 +78,12 @@ def named_trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
+def aliases(model: nn.Module) -> dict[str, str]:
+    """Map each further name of a tied tensor to its first."""
+    first: dict[Tensor, str] = {}
+    names = {n: first.setdefault(t, n) for n, t in model.state_dict(keep_vars=True).items()}
+    return {name: original for name, original in names.items() if name != original}
+
+
 def trainable(model: nn.Module) -> list[nn.Parameter]:
     return list(named_trainable(model).values())

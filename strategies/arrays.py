@@ -1,12 +1,15 @@
 """Named arrays: what a model, an update and a state all are at the server."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Arrays: TypeAlias = Mapping[str, NDArray[Any]]
+
+_NEGLIGIBLE = 1e-6  # of the largest weight
 
 
 def cast_like(value: ArrayLike, template: NDArray[Any]) -> NDArray[Any]:
@@ -23,18 +26,42 @@ def difference(array: NDArray[Any], base: NDArray[Any]) -> NDArray[np.float64]:
     return change
 
 
-def weighted_mean(models: Iterable[Arrays], weights: Iterable[float]) -> Arrays:
+def weighted_mean(models: Sequence[Arrays], weights: Iterable[float]) -> Arrays:
     """Average in float64 and in the given order, with weights that sum to 1. Dtypes are kept.
 
-    It sums the differences from the first model, so identical models average to themselves.
+    It sums the differences from one model, so identical models average to themselves. That one has
+    a real say, since the huge values of a model that has none would round the others away.
 
     >>> weighted_mean([{"n": np.array([0, 4])}, {"n": np.array([4, 4])}], [0.25, 0.75])
     {'n': array([3, 4])}
     """
-    pairs = zip(models, weights, strict=True)
-    first = dict(next(pairs)[0])
-    shift = {name: np.zeros(array.shape) for name, array in first.items()}
+    pairs = [(model, weight) for model, weight in zip(models, weights, strict=True) if weight]
+    least = _NEGLIGIBLE * max(weight for _, weight in pairs)
+    anchor = dict(pairs.pop(next(i for i, (_, w) in enumerate(pairs) if w >= least))[0])
+    shift = {name: np.zeros(array.shape) for name, array in anchor.items()}
     for model, weight in pairs:
-        for name, base in first.items():
+        for name, base in anchor.items():
             shift[name] += weight * difference(model[name], base)
-    return {name: cast_like(base + shift[name], base) for name, base in first.items()}
+    return {name: cast_like(base + shift[name], base) for name, base in anchor.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Untied(Mapping[str, NDArray[Any]]):
+    """A model that lists each tied array once. `aliases` maps its other names to its first.
+
+    >>> model = Untied({"a": np.ones(1), "b": np.zeros(1)}, {"b": "a"})
+    >>> list(model), model["b"].tolist()
+    (['a'], [1.0])
+    """
+
+    model: Arrays
+    aliases: Mapping[str, str]
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        return self.model[self.aliases.get(name, name)]
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self.model if name not in self.aliases)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)

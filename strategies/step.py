@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from strategies.aggregators import Aggregator, mean
-from strategies.arrays import Arrays, cast_like, difference
+from strategies.arrays import Arrays, Untied, cast_like, difference
 from strategies.optimizers import ServerOptimizer
 from strategies.weighting import Report, Weighting, Weights
 
@@ -41,7 +41,8 @@ class ServerStep:
     """`parameters` names the trainable arrays, and `population` counts all clients, idle or not.
 
     `correct` is the server's half of a method with state. From the aggregate and the clients'
-    mean state, it returns the arrays that it would change.
+    mean state, it returns the arrays that it would change. `aliases` maps each further name of a
+    tied array to its first. No part sees those, so each array counts once, whatever a client sent.
     """
 
     weighting: Weighting
@@ -51,15 +52,18 @@ class ServerStep:
     correct: Callable[[Arrays, Arrays], Arrays] | None = None
     parameters: Collection[str] = ()
     population: int = 1
+    aliases: Mapping[str, str] = field(default_factory=dict)
 
     def __call__(
         self, state: ServerState, updates: Sequence[Update]
     ) -> tuple[ServerState, Weights]:
         """Return the new state, and the weight that each update had."""
-        start, memory = state.model, state.optimizer
+        start, memory = Untied(state.model, self.aliases), state.optimizer
         models = [update.model for update in updates]
         if self.clip_norm:
             models = [clipped(model, start, self.parameters, self.clip_norm) for model in models]
+        if self.aliases:
+            models = [Untied(model, self.aliases) for model in models]
         weights = self.weighting([update.report for update in updates])
         weights = _checked_weights(weights, len(updates), "a weighting rule")
         model, weights = _checked_pair(self.aggregator(start, models, weights))
@@ -67,7 +71,7 @@ class ServerStep:
         changes = (update.state_change for update in updates)
         mean_state = _moved_mean(state.mean_state, changes, self.population)
         if self.correct:
-            corrected = {**model, **self.correct(model, mean_state)}
+            corrected = {**model, **self.correct(Untied(model, self.aliases), mean_state)}
             model = _checked_model(corrected, start, "a correction")
         if self.optimizer:
             change = {name: difference(model[name], start[name]) for name in self.parameters}
@@ -75,6 +79,7 @@ class ServerStep:
             moved = {name: cast_like(start[name] + step[name], start[name]) for name in step}
             model = {**model, **moved}
         weights = _checked_weights(weights, len(updates), "an aggregator")
+        model = {name: model[self.aliases.get(name, name)] for name in state.model}
         return ServerState(model, memory, mean_state), weights
 
 

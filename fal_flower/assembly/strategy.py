@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from clients.corrections import Correction
-from clients.model_state import named_trainable
+from clients.model_state import aliases, named_trainable
 from clients.sgd import Optimiser
 from fal_flower import plugins
 from fal_flower.assembly.recipe import build_correction, build_recipe
@@ -31,15 +31,14 @@ def build_strategy(config: Config, model: nn.Module, *, quorum: float) -> Weight
     options = {"fraction": config.fraction, "quorum": quorum, "min_nodes": 1, "seed": config.seed}
     strategy = _weighted(config, **options)
     correction = build_correction(config)
-    # Tied weights have several names, and each must take the same step.
-    weights = model.named_parameters(remove_duplicate=False)
     strategy.step = replace(
         strategy.step,
         aggregator=_aggregator(config),
         optimizer=_optimizer(config),
         clip_norm=config.clip_norm,
         correct=None if config.correction == "none" else correction.at_server,
-        parameters=[name for name, weight in weights if weight.requires_grad],
+        parameters=list(named_trainable(model)),
+        aliases=aliases(model),
         population=config.clients,
     )
     strategy.state = ServerState(

@@ -9,6 +9,7 @@ from flwr.serverapp import strategy as stock
 from flwr.supercore.differential_privacy import compute_clip_model_update
 
 from strategies import aggregators, optimizers
+from strategies.arrays import weighted_mean
 from strategies.replies import to_arrays, to_record
 from strategies.step import ServerState, ServerStep, StepError, Update
 from strategies.weighting import Report, by_examples, equal
@@ -114,3 +115,28 @@ def test_a_faulty_aggregator_is_told_why(result, message):
     model = {"w": np.zeros(2)}
     with pytest.raises(StepError, match=message):
         ServerStep(equal, lambda *_: result)(ServerState(model), updates(model))
+
+
+@pytest.mark.parametrize("weight", [0, 1e-60])
+@pytest.mark.parametrize("place", range(3))
+def test_a_client_with_no_say_cannot_affect_the_mean(weight, place):
+    values, weights = [1, 3], [0.5, 0.5]
+    values.insert(place, 1e30)
+    weights.insert(place, weight)
+    assert weighted_mean([{"w": np.float32([v])} for v in values], weights)["w"].tolist() == [2]
+
+
+def tied(a, c, b=None):
+    return {"a": np.float32([a]), "b": np.float32([a if b is None else b]), "c": np.float32([c])}
+
+
+def test_a_tied_array_counts_once_in_a_distance():
+    """Counted twice, `a` would make the last two the nearest pair."""
+    models = tied(0, 0), tied(3, 0), tied(3, 4)
+    step = ServerStep(equal, aggregators.Krum(0), aliases={"b": "a"})
+    assert step(ServerState(tied(0, 0)), updates(*models))[1].tolist() == [1, 0, 0]
+
+
+def test_a_client_cannot_slip_a_value_in_under_a_tied_arrays_other_name():
+    step = ServerStep(equal, clip_norm=2.5, parameters=["a", "c"], aliases={"b": "a"})
+    assert step(ServerState(tied(0, 0)), updates(tied(3, 4, b=1e9)))[0].model == tied(1.5, 2)

@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.nn.utils import parameters_to_vector
 
 from clients.client import AdversarialClient
+from fal_flower import load_model
 from fal_flower.assembly.model import build_model
 from fal_flower.config.parse import load
 from fal_flower.data.shards import make_shards
@@ -66,3 +69,18 @@ def test_two_of_ten_sites_send_scaled_and_reversed_updates(train, monkeypatch, d
     (row,) = rows(train(**keys, **defence), "metrics.csv")
     accuracy = float(row["test_clean_accuracy"])
     assert accuracy > 0.7 if learns else accuracy < 0.2
+
+
+def tied_network():
+    first, second = nn.Linear(64, 64), nn.Linear(64, 64)
+    second.weight = first.weight
+    return nn.Sequential(nn.Flatten(), first, nn.Tanh(), second, nn.Linear(64, 10))
+
+
+def test_a_clipped_update_of_tied_weights_has_the_norm_that_was_asked_for(train):
+    keys = {"model": tied_network, "clients": 1, "rounds": 1}
+    start, end = (
+        parameters_to_vector(load_model(train(**keys, **more), model=tied_network).parameters())
+        for more in ({"lr": 1e-30}, {"lr": 1, "clip_norm": 0.01})
+    )
+    assert torch.dist(start, end).item() == pytest.approx(0.01, rel=1e-3)
