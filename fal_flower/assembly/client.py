@@ -28,8 +28,9 @@ def build_client(
     train = to_examples(kept, task)
     counts = train.labels.bincount(minlength=len(task.labels)).to(device)
     recipe = build_recipe(config, round_number, counts)
+    model = build_model(config, task.input.shape, len(task.labels), pretrained=task.pretrained)
     return AdversarialClient(
-        build_model(config, task.input.shape, len(task.labels)).to(device),
+        model.to(device),
         replace(recipe, attack=confined(recipe.attack, movable, device)),
         train,
         to_examples(shard.test, task) if shard.test else None,

@@ -19,9 +19,12 @@ from fal_flower.plugins.logged_metrics import collecting
 
 
 @lru_cache(maxsize=256)
-def flops_per_example(config: Config, shape: Shape, classes: int) -> float:
+def flops_per_example(
+    config: Config, shape: Shape, classes: int, *, pretrained: bool = False
+) -> float:
     """Count one step's convolutions and matrix products, as plain algorithms would do them."""
-    model, streams = build_model(config, shape, classes), Streams(config.seed)
+    model = build_model(config, shape, classes, pretrained=pretrained)
+    streams = Streams(config.seed)
     # So few examples run in torch, where the counter can see them, and not in our kernels.
     batch = Batch(torch.full((2, *shape), 0.5), torch.arange(2))
     with streams.as_global("cost"), collecting():

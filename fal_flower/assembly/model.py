@@ -34,11 +34,14 @@ NETWORKS: dict[str, Callable[[Blueprint], nn.Module]] = {
 
 
 def build_model(
-    config: Config, shape: Shape, classes: int, *, pretrained: bool = False
+    config: Config, shape: Shape, classes: int, *, pretrained: bool = False, download: bool = False
 ) -> nn.Module:
-    """Return the network in training mode, with the same weights on every machine."""
+    """Return the network in training mode, with the same weights on every machine.
+
+    `pretrained` is the task's. With `download` too, the weights are the published ones.
+    """
     with Streams(config.seed).as_global("initial weights"):
-        model = _network(config, shape, classes, pretrained)
+        model = _network(config, shape, classes, pretrained, download)
         model.train()
         if any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values())):
             with eval_mode(model), torch.no_grad():
@@ -77,7 +80,9 @@ def inner_prefix(model: nn.Module) -> str:
     return "net." if isinstance(model, Normalised) else ""
 
 
-def _network(config: Config, shape: Shape, classes: int, pretrained: bool) -> nn.Module:
+def _network(
+    config: Config, shape: Shape, classes: int, pretrained: bool, download: bool
+) -> nn.Module:
     name = config.network_for(shape)
     ours = name in NETWORKS or name.startswith(TIMM)
     if ours and len(shape) == 1 and name not in ("mlp", "two-layer"):
@@ -85,7 +90,9 @@ def _network(config: Config, shape: Shape, classes: int, pretrained: bool) -> nn
     if name in NETWORKS:
         return NETWORKS[name](Blueprint(shape, classes, config.width, config.normalization))
     if name.startswith(TIMM):
-        return timm_network(name.removeprefix(TIMM), shape, classes, pretrained=pretrained)
+        return timm_network(
+            name.removeprefix(TIMM), shape, classes, pretrained=pretrained, download=download
+        )
     if isinstance(given := objects.HELD.get(name), nn.Module):
         return clone(given)
     model: nn.Module = plugins.make(config, "model", shape, classes, kind=nn.Module)

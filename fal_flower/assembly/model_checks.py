@@ -16,10 +16,13 @@ _FLOATS = (torch.float16, torch.float32, torch.float64)
 _WHOLE = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
-def build_checked_model(config: Config, shape: Shape, classes: int) -> nn.Module:
+def build_checked_model(
+    config: Config, shape: Shape, classes: int, *, pretrained: bool = False
+) -> nn.Module:
     """Build the model, having refused one that is too large, or does not fit the data."""
     check_size(config, shape, classes)
-    name, model = f"model={config.network_for(shape)}", build_model(config, shape, classes)
+    name = f"model={config.network_for(shape)}"
+    model = build_model(config, shape, classes, pretrained=pretrained)
     if fault := next(_state_faults(model), None):
         raise InputError(f"{name} cannot be averaged and saved: {fault}")
     with eval_mode(model), torch.no_grad(), Streams(config.seed).as_global("check"):

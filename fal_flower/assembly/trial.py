@@ -42,7 +42,7 @@ def needs_trial(config: Config) -> bool:
 def try_model(config: Config, shard: Splits, task: Task, weights: Arrays) -> Findings:
     rows = np.linspace(0, len(shard.train) - 1, _EXAMPLES).astype(int)
     examples, classes = to_examples(task.relabelled(shard).train[rows], task), len(task.labels)
-    model = build_model(config, task.input.shape, classes)
+    model = build_model(config, task.input.shape, classes, pretrained=task.pretrained)
     model.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
     name, batch = f"model={config.network_for(task.input.shape)}", examples[:]
     with Streams(config.seed).as_global("trial"):

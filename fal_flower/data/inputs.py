@@ -96,6 +96,8 @@ class Task(BaseModel):
 
     input: Input
     labels: list[str]
+    pretrained: bool = False
+    """Whether the weights descend from published ones, for which timm may build another network."""
     spellings: dict[str, str] = {}
     """For labels as real sites write them, the one of `labels`, if a site alone finds another."""
 

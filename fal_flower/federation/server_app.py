@@ -25,6 +25,7 @@ from fal_flower.federation.transport.link import Link
 from fal_flower.federation.transport.roster import Nodes, Roster
 from fal_flower.runs.checkpoint import CHECKPOINT
 from fal_flower.runs.folder import open_folder
+from fal_flower.runs.initial_weights import with_origin
 from fal_flower.runs.resuming import check_resumable
 from fal_flower.support import internals
 from fal_flower.support.errors import InputError
@@ -67,7 +68,7 @@ def _serve(grid: Nodes, config: Config, path: Path, show: Emit, *, simulated: bo
     roster = Roster(grid, config, emit, known, simulated=simulated)
     roster.gather()
     sites = [site for _, site in sorted(roster.sites.items())]
-    data = known or facts.combine(sites, config)
+    data = known or with_origin(facts.combine(sites, config), config)
     if config.rho == "auto" and data.input.shape != (1, *[config.image_size or 8] * 2):
         raise InputError("rho is not set, and the sites' images are not the digits; give rho")
     account = [] if known else summary(sites, data, config)

@@ -21,7 +21,7 @@ from fal_flower.data.examples import Splits
 from fal_flower.data.facts import combine, facts_of
 from fal_flower.data.shards import with_clients
 from fal_flower.launch.placement import Placement
-from fal_flower.runs.initial_weights import load_init
+from fal_flower.runs.initial_weights import load_init, with_origin
 from fal_flower.support.compute import device_warnings, pick_device, reproducibly
 from fal_flower.support.cores import usable_cores
 from strategies.sampling import participants
@@ -34,8 +34,11 @@ _SAMPLED_ROUNDS = 20
 def rehearse(config: Config, shards: list[Splits]) -> list[str]:
     """Make the checks that a run makes before round 1, and return their warnings."""
     config, task = with_clients(config, shards), combine(facts_of(shards), config)
+    task = with_origin(task, config)
     with reproducibly(config.threads):
-        model = build_checked_model(config, task.input.shape, len(task.labels))
+        model = build_checked_model(
+            config, task.input.shape, len(task.labels), pretrained=task.pretrained
+        )
         warnings = load_init(model, config, task) + check_method(config, model, len(task.labels))
         if needs_trial(config):
             weights = {name: tensor.numpy() for name, tensor in model.state_dict().items()}

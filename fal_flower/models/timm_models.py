@@ -1,6 +1,8 @@
 """timm's networks, and their published weights."""
 
+from contextlib import nullcontext
 from types import ModuleType
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -26,21 +28,28 @@ class Normalised(nn.Module):
         return logits
 
 
-def timm_network(name: str, shape: tuple[int, ...], classes: int, *, pretrained: bool) -> nn.Module:
-    """The head is always new. Only `pretrained` downloads anything."""
+def timm_network(
+    name: str, shape: tuple[int, ...], classes: int, *, pretrained: bool, download: bool
+) -> nn.Module:
+    """Build the network as its `pretrained` weights need it, and fetch those only on `download`.
+
+    timm has one switch for both: with it, `fbnetc_100` gets another BatchNorm epsilon. The head is
+    always new.
+    """
     timm, channels = _timm(), shape[0]
     if not timm.is_model(name):
         raise InputError(f"timm has no model {name}{suggestion(name, timm.list_models())}")
     try:
         facts = timm.get_pretrained_cfg(name)
         size = {"img_size": shape[1:]} if facts and facts.fixed_input_size else {}
-        net = timm.create_model(name, pretrained, num_classes=classes, in_chans=channels, **size)
+        with nullcontext() if download else patch("timm.models._builder.load_pretrained"):
+            net = timm.create_model(
+                name, pretrained, num_classes=classes, in_chans=channels, **size
+            )
         if pretrained and facts.num_classes == classes:
             net.reset_classifier(classes)
     except Exception as error:  # the hub's client has error types of its own
-        raise InputError(
-            f"cannot {'load' if pretrained else 'build'} timm:{name}: {error}"
-        ) from None
+        raise InputError(f"cannot {'load' if download else 'build'} timm:{name}: {error}") from None
     mean, std = (torch.tensor(net.pretrained_cfg[key]) for key in ("mean", "std"))
     if len(mean) != channels:
         mean, std = mean.mean(), std.mean()

@@ -9,10 +9,20 @@ from torch import Tensor, nn
 from fal_flower.assembly.model import build_model, head_of, inner_prefix
 from fal_flower.config.schema import Config
 from fal_flower.data.facts import DataFacts
-from fal_flower.runs.manifest import read_manifest
+from fal_flower.runs.checkpoint import WEIGHT_FILES
+from fal_flower.runs.manifest import MANIFEST, read_manifest
 from fal_flower.runs.resuming import init_file
 from fal_flower.support.errors import InputError
 from fal_flower.support.wording import joined
+
+
+def with_origin(data: DataFacts, config: Config) -> DataFacts:
+    """Record whether a new run begins pretrained, since its sites cannot look into `init`."""
+    pretrained = config.init == "pretrained"
+    path = init_file(config)
+    if path and path.name in WEIGHT_FILES.values() and (path.parent / MANIFEST).exists():
+        pretrained = read_manifest(path.parent).pretrained
+    return data.model_copy(update={"pretrained": pretrained})
 
 
 def load_init(model: nn.Module, config: Config, data: DataFacts) -> list[str]:
@@ -20,7 +30,9 @@ def load_init(model: nn.Module, config: Config, data: DataFacts) -> list[str]:
     if not config.init:
         return []
     if (path := init_file(config)) is None:
-        published = build_model(config, data.input.shape, len(data.labels), pretrained=True)
+        published = build_model(
+            config, data.input.shape, len(data.labels), pretrained=True, download=True
+        )
         model.load_state_dict(published.state_dict())
         return []
     warnings = _other_task(Path(config.init), data) if Path(config.init).is_dir() else []

@@ -61,7 +61,9 @@ def load_model(
     if not path.exists():
         raise InputError(f"{folder} has no {path.name}{_WHEN_KEPT[weights]}")
     with objects.holding(given):
-        network = build_checked_model(config, manifest.input.shape, len(manifest.classes))
+        network = build_checked_model(
+            config, manifest.input.shape, len(manifest.classes), pretrained=manifest.pretrained
+        )
     try:
         network.load_state_dict(load_file(path))
     except (SafetensorError, OSError, RuntimeError) as error:

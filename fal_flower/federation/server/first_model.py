@@ -24,7 +24,9 @@ def first_model(
 ) -> tuple[nn.Module, Findings, list[Event]]:
     """A run that has `begun` takes its weights from its checkpoint, and has passed its trial."""
     with reproducibly(config.threads):
-        model = build_checked_model(config, data.input.shape, len(data.classes))
+        model = build_checked_model(
+            config, data.input.shape, len(data.classes), pretrained=data.pretrained
+        )
         warnings = [] if begun else load_init(model, config, data)
     warnings += check_method(config, model, len(data.classes))
     found = Findings()

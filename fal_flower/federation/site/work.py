@@ -47,7 +47,9 @@ def work(
 
         # A report counts our own parts itself, but imports nobody else's.
         with suppress(Exception), reproducibly(config.threads):  # it is not worth a failed run
-            flops = flops_per_example(config, task.input.shape, len(task.labels))
+            flops = flops_per_example(
+                config, task.input.shape, len(task.labels), pretrained=task.pretrained
+            )
             site_record(reply.content)["flops"] = flops
     if worker.scores:
         reply.content["counts"] = counting(worker.scores, task.input.encode(shard.test))

@@ -1,6 +1,7 @@
 """`init` and `freeze`."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import fal_flower
 from fal_flower.launch import grid
+from fal_flower.models.timm_models import timm_network
 from tests.helpers import outcome
 from tests.odd_models import with_backbone
 
@@ -92,6 +94,59 @@ def test_a_mismatch_names_the_tensors(train, start, change, message):
 def test_bad_keys(train, keys, message):
     with pytest.raises(fal_flower.InputError, match=message):
         train(**keys)
+
+
+@pytest.fixture
+def epsilons(monkeypatch):
+    """Make `timm:tiny_net` differ when pretrained, as `fbnetc_100` does. Collect what is run."""
+    import timm
+
+    found = set()
+
+    class Net(torch.nn.Sequential):
+        def __init__(self, eps, num_classes, **_):
+            super().__init__(*with_backbone(None, num_classes))
+            self[0][1].eps = eps
+
+        def get_classifier(self):
+            return self[1]
+
+        def forward(self, x):
+            found.add(self[0][1].eps)
+            return super().forward(x)
+
+    def create(name, pretrained, **options):
+        facts = {"file": "start.safetensors", "num_classes": 10, "input_size": (1, 8, 8)}
+        options |= {"pretrained_cfg": facts, "eps": 1e-3 if pretrained else 1e-5}
+        return timm.models.build_model_with_cfg(Net, name, pretrained, **options)
+
+    monkeypatch.setattr(timm, "create_model", create)
+    monkeypatch.setattr(timm, "is_model", lambda name: True)
+    monkeypatch.setattr(timm, "get_pretrained_cfg", lambda name: timm.models.PretrainedCfg())
+    return found
+
+
+def test_weights_that_began_pretrained_keep_their_network(train, start, epsilons):
+    keys = {"model": "timm:tiny_net", "rounds": 1}
+    first = train(init="pretrained", lr=1e-9, **keys)
+    torch.testing.assert_close(weights(first)["net.1.weight"], start["1.weight"])
+    Path("start.safetensors").unlink()  # from here on, a download would fail
+    second = train(init=first, **keys)
+    third = train(init=second / "model.safetensors", **keys)
+    shutil.rmtree(second)
+    train(init=second / "model.safetensors", out=third, **keys | {"rounds": 2})
+    fal_flower.load_model(third)
+    assert epsilons == {1e-3}
+    epsilons.clear()
+    fal_flower.load_model(train(init=train(**keys), **keys))
+    assert epsilons == {1e-5}
+
+
+@pytest.mark.parametrize(("pretrained", "eps"), [(False, 1e-5), (True, 1e-3)])
+def test_timm_builds_either_fbnetc_without_its_weights(monkeypatch, pretrained, eps):
+    monkeypatch.setattr("timm.models._builder._resolve_pretrained_source", pytest.fail)
+    model = timm_network("fbnetc_100", (3, 32, 32), 10, pretrained=pretrained, download=False)
+    assert model.net.bn1.eps == eps
 
 
 @pytest.mark.slow
