@@ -1,13 +1,16 @@
 """From keys that may hold Python objects to keys that hold only text."""
 
 import re
+import secrets
 from collections.abc import Mapping
 from os import PathLike
 from typing import Any
 
 from fal_flower.config.parse import known_key
 from fal_flower.config.values import OBJECT, PLUGIN_KEYS
+from fal_flower.plugins.objects import UNREADABLE
 from fal_flower.support.errors import InputError
+from fal_flower.support.progress import warn
 
 
 def with_references(keys: Mapping[str, Any], held: dict[str, Any]) -> dict[str, Any]:
@@ -20,14 +23,29 @@ def with_references(keys: Mapping[str, Any], held: dict[str, Any]) -> dict[str, 
         key = known_key(name)
         if key in (*PLUGIN_KEYS, "dataset") and not isinstance(value, str | PathLike):
             from fal_flower.data.readers.in_memory import names_sites
-            from fal_flower.support.hashing import object_hash
 
             label, value = _data(value) if key == "dataset" else _part(key, value)
-            result[name] = f"{OBJECT}{label}_{object_hash(value)}"
+            result[name] = _reference(key, label, value, held)
             held[result[name]] = value
             if key == "dataset" and names_sites(value) and not given & {"partition", "folders"}:
                 result["partition"] = "natural"
     return result
+
+
+def _reference(key: str, label: str, value: Any, held: Mapping[str, Any]) -> str:
+    from fal_flower.support.hashing import UnreadableError, object_hash
+
+    if known := [reference for reference, other in held.items() if other is value]:
+        return known[0]
+    try:
+        return f"{OBJECT}{label}_{object_hash(value)}"
+    except UnreadableError as error:
+        told = (
+            f"{key}={label} holds a {error}, whose contents cannot be read, so a later call cannot "
+            f"resume what this one begins. To allow that, make the {error} inside the factory"
+        )
+        warn([told] * (key != "dataset"))  # data has its fingerprints
+        return f"{OBJECT}{label}_{UNREADABLE}{secrets.token_hex(8)}"
 
 
 def _data(value: Any) -> tuple[str, Any]:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from fal_flower.api.legacy_runs import continuing_run
 from fal_flower.api.object_keys import with_references
 from fal_flower.api.result import RunResult
 from fal_flower.config.parse import load_with_warnings
@@ -31,6 +32,7 @@ def run(
     """
     held: dict[str, Any] = {}
     config, warnings = load_with_warnings(preset_or_file, with_references(keys, held))
+    config = continuing_run(config, held)
     placement = Placement(engine, workers, gpu_share, ray_address)
     with holding(held), unwinding_first(), showing_progress() as emit:
         for warning in warnings:

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from fal_flower.api.legacy_runs import continuing_study
 from fal_flower.api.object_keys import with_references
 from fal_flower.config.parse import absolute
 from fal_flower.launch.placement import Placement
@@ -92,6 +93,7 @@ def swept(
     else:
         study = plan_study(Path(absolute(source)), with_references(keys, held), out)
     warn(study.warnings)
+    study = continuing_study(study, out, held)
     from fal_flower.studies import sweep as running
 
     placement = running.placement_of_a_job(placement, jobs)

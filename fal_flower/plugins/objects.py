@@ -8,6 +8,8 @@ from typing import Any
 from fal_flower.support.errors import InputError
 
 HELD: dict[str, Any] = {}
+UNREADABLE = "unreadable"
+"""In a reference, this and a random number stand for the hash of an object that has none."""
 
 _HOLDERS: Counter[str] = Counter()
 

@@ -1,12 +1,14 @@
 """Whether a config may write to a folder."""
 
 import hashlib
+import re
 from pathlib import Path
 
 from fal_flower import plugins
 from fal_flower.config.identity import compared_keys
 from fal_flower.config.schema import Config
 from fal_flower.config.values import OBJECT
+from fal_flower.plugins.objects import UNREADABLE
 from fal_flower.runs.checkpoint import WEIGHT_FILES
 from fal_flower.runs.manifest import MANIFEST, Manifest, read_manifest
 from fal_flower.support.errors import InputError
@@ -16,6 +18,10 @@ _HARMLESS = {LOCK, MANIFEST + PARTIAL, ".DS_Store", "lost+found"}
 _OBJECTS = (
     ". An object's code, settings or weights have changed; a module gets new weights whenever it "
     "is made, so to resume, give its class or seed torch first"
+)
+_UNREADABLE_OBJECTS = (
+    ". An object's contents cannot be read, so nothing shows that it is unchanged, and its run "
+    "cannot be resumed"
 )
 
 
@@ -36,6 +42,8 @@ def check_resumable(folder: Path, config: Config) -> Manifest | None:
     then, now = compared_keys(old), compared_keys(config)
     if changed := [f"{key}={then[key]} (now {now[key]})" for key in now if then[key] != now[key]]:
         hint = _OBJECTS if OBJECT in "".join(changed) else ""
+        if re.search(rf"_{UNREADABLE}[0-9a-f]+\b", " ".join(changed)):
+            hint = _UNREADABLE_OBJECTS
         raise InputError(
             f"{folder} holds a run with {', '.join(changed)}; choose another out{hint}"
         )

@@ -70,7 +70,7 @@ def plan_study(
             config = parse.load(base, common | keys | {"seed": seed})
         except InputError as error:
             raise InputError(f"arm {arm.name}: {error}") from None
-        folder = f"{run_path(config, Path())}-r{config.rounds}"
+        folder = run_folder(config)
         config = config.model_copy(update={"out": str(out / folder)})
         if (other := configs.setdefault(folder, config).dataset) != config.dataset:
             raise InputError(f"{other} and {config.dataset} have the same name; rename one")
@@ -89,6 +89,11 @@ def plan_study(
     return Study(
         path.stem, index, configs, study.audit, unused_key_warnings(given, *configs.values())
     )
+
+
+def run_folder(config: Config) -> str:
+    """Return where a run lies within its study's folder."""
+    return f"{run_path(config.model_copy(update={'out': ''}), Path())}-r{config.rounds}"
 
 
 def _check_column(claim: Claim, configs: list[Config], *, audited: bool) -> None:

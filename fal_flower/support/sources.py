@@ -7,6 +7,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
@@ -16,6 +17,7 @@ from fal_flower.support.siblings import SIBLINGS
 _LIBRARIES = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
 
 
+@cache
 def is_installed(path: str | Path) -> bool:
     return any(map(Path(path).is_relative_to, _LIBRARIES))
 
@@ -26,6 +28,17 @@ def is_own(module: str | None) -> bool:
         return True
     file = getattr(sys.modules.get(module or ""), "__file__", None)
     return bool(file and not is_installed(file) and not _is_ours(module or ""))
+
+
+def is_library(module: str | None) -> bool:
+    """Whether it is an imported module that is not the user's own. Code from `exec` has none."""
+    return module in sys.modules and not is_own(module)
+
+
+def has_own_source(module: str) -> bool:
+    """As `is_own`, for a module that need not have been imported."""
+    spec = None if _is_ours(module) else _find(module)
+    return bool(spec and spec.has_location and not is_installed(str(spec.origin)))
 
 
 def source_hash(module: str) -> str:
