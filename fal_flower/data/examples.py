@@ -91,6 +91,8 @@ class About:
     label_groups: LabelGroups = ()
     """The labels of each split as they were written. Empty once the classes are settled."""
     unread: tuple[str, ...] = ()
+    changes: Mapping[str, int] = field(default_factory=dict)
+    """How many images each change was made to."""
     warnings: tuple[str, ...] = ()
 
 

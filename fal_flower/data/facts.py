@@ -39,6 +39,7 @@ class SiteFacts(BaseModel):
     label_groups: LabelGroups = ()
     fingerprint: str
     unread: tuple[str, ...] = ()
+    changes: dict[str, PositiveInt] = {}
     warnings: tuple[str, ...] = ()
 
     @classmethod
@@ -60,6 +61,7 @@ class SiteFacts(BaseModel):
             label_groups=about.label_groups,
             fingerprint=shard.fingerprint,
             unread=about.unread,
+            changes={**about.changes},
             warnings=about.warnings,
         )
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fal_flower.data.examples import Labelled, Pixels
+from fal_flower.data.examples import Labelled, Pixels, Shape
 from fal_flower.data.labels import text_labels
 from fal_flower.data.limits import check_size
 from fal_flower.support.errors import InputError
@@ -41,6 +41,14 @@ def resized(pixels: Pixels, side: int) -> Pixels:
         narrowed = _resized_rows(pixels[first : first + count], side)
         result[first : first + count] = _resized_rows(narrowed.mT, side).mT
     return result if result.dtype == np.uint8 else result.clip(0, 1, out=result)
+
+
+def resizing(shape: Shape, side: int) -> list[str]:
+    """Say what `resized` does to an image of this shape."""
+    height, width = shape[-2:]
+    if not side or height == width == side:
+        return []
+    return [f"{'resized' if height == width else 'stretched'} to {side} x {side}"]
 
 
 def _resized_rows(pixels: Pixels, width: int) -> Pixels:

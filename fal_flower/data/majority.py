@@ -10,7 +10,7 @@ def disagreement(found: Mapping[str, str], key: Callable[[str], Hashable] = str)
     """Given a phrase about each name, say which differ from most. In a tie, the first is usual.
 
     >>> disagreement({"a": "has 3", "b": "has 1", "c": "has 1"})
-    'a has 3, but b, like 1 more, has 1'
+    'a has 3, but b, like most, has 1'
     >>> disagreement({"a": "has 1", "b": "has 1"})
     ''
     """
@@ -19,5 +19,5 @@ def disagreement(found: Mapping[str, str], key: Callable[[str], Hashable] = str)
     if not odd:
         return ""
     first = next(name for name, phrase in found.items() if key(phrase) == usual)
-    others = f", like {count - 1:,} more," * (count > 1)
+    others = ", like most," * (2 * count > len(found))
     return f"{joined(odd, most=5)}, but {first}{others} {found[first]}"

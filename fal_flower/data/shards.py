@@ -15,6 +15,7 @@ from fal_flower.data.image_arrays import resized
 from fal_flower.data.labels import sorted_classes
 from fal_flower.data.limits import MAX_CLASSES
 from fal_flower.data.readers.split_names import natural_order, readable
+from fal_flower.data.repeats import repeat_warnings
 from fal_flower.support.errors import InputError
 from fal_flower.support.wording import listed
 
@@ -32,7 +33,9 @@ def make_shards(config: Config, source: Source | None = None) -> list[Splits]:
     shards = split([source or sources.read(config.dataset, config)], config)
     check_class_count(len(classes_of(shards)))
     shards = [replace(shard, about=replace(shard.about, label_groups=())) for shard in shards]
-    quiet = [replace(s, about=replace(s.about, unread=(), warnings=())) for s in shards[1:]]
+    quiet = [
+        replace(s, about=replace(s.about, unread=(), changes={}, warnings=())) for s in shards[1:]
+    ]
     return [shards[0], *quiet]
 
 
@@ -55,7 +58,7 @@ def site_shard(path: str, config: Config, source: Source | None = None) -> Split
         natural = config.partition == "natural"
         names = [readable(Path(path)).partition(".")[0] if natural else ""]
     source = source._replace(about=replace(source.about, site=names[0]))
-    return _own(_prepared(source, config))
+    return _own(_checked([_prepared(source, config)])[0])
 
 
 def take_validation(shard: Splits, config: Config, client: int) -> tuple[Labelled, Labelled | None]:
@@ -92,6 +95,13 @@ def _prepared(source: Source, config: Config, train_size: int = 0, test_size: in
     return Splits(train, test, about)
 
 
+def _checked(shards: list[Splits]) -> list[Splits]:
+    """Give the first shard the warning, if any, that test examples repeat training examples."""
+    first, *others = shards
+    warnings = (*first.about.warnings, *repeat_warnings(shards))
+    return [replace(first, about=replace(first.about, warnings=warnings)), *others]
+
+
 def _subset(data: Labelled, size: int, split: str, config: Config) -> Labelled:
     _check_subset(size, len(data), split)
     if not size:
@@ -120,7 +130,7 @@ def _own(shard: Splits) -> Splits:
 
 
 def _made_up(given: list[Source], config: Config) -> list[Splits]:
-    data = _prepared(given.pop(), config, config.train_size, config.test_size)
+    (data,) = _checked([_prepared(given.pop(), config, config.train_size, config.test_size)])
     classes, about = data.classes, data.about
     check_class_count(len(classes))
     train, test = (
@@ -179,11 +189,14 @@ def _natural(given: list[Source], config: Config) -> list[Splits]:
     shards = [_prepared(parts.pop(0), config) for _ in own]
     train_sizes = _shares([len(shard.train) for shard in shards], config.train_size, "train")
     test_sizes = _shares([len(shard.test) for shard in shards], config.test_size, "test")
-    return [
-        _own(_prepared(Source(shard.train, shard.test, shard.about), config, *sizes))
-        for sizes in zip(train_sizes, test_sizes, strict=True)
-        for shard in [shards.pop(0)]
-    ]
+    shards = _checked(
+        [
+            _prepared(Source(shard.train, shard.test, shard.about), config, *sizes)
+            for sizes in zip(train_sizes, test_sizes, strict=True)
+            for shard in [shards.pop(0)]
+        ]
+    )
+    return [_own(shards.pop(0)) for _ in own]
 
 
 def _shares(sizes: list[int], total: int, split: str) -> list[int]:

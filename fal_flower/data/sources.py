@@ -9,8 +9,8 @@ import numpy as np
 from fal_flower.config.schema import Config
 from fal_flower.config.values import DATASETS, OBJECT, suggestion
 from fal_flower.data.columns import Column, column_key
+from fal_flower.data.doubts import narrow_ranges, value_ranges
 from fal_flower.data.examples import About, Labelled, Source, aligned
-from fal_flower.data.image_arrays import SET_PIXEL_MAX
 from fal_flower.data.labels import LabelGroups, renamed, spellings
 from fal_flower.data.readers import data_files
 from fal_flower.data.readers.built_in import read_built_in
@@ -34,8 +34,6 @@ READING_KEYS = (
     "category-columns",
 )
 
-_DARK = 1 / 8
-
 
 def read(
     dataset: str, config: Config, *, one_site: bool = False, expected: Sequence[Column] = ()
@@ -56,18 +54,18 @@ def read(
     parts = _with_classes(parts, groups, reading)
     if train.sites is not None and not (natural or by_site or one_site):
         reading.unread.append("which site holds each example (partition=natural would use it)")
-    brightest = train.inputs.max() / (255 if train.inputs.dtype == np.uint8 else 1)
-    if not train.columns and brightest < _DARK:
-        reading.warnings.append(
-            f"The brightest pixel is {brightest:.1%} of white, and rho is a share of white. If the "
-            f"images are not really that dark, {SET_PIXEL_MAX}"
-        )
+    if not train.columns:
+        named = dict(zip(("the training data", "the test data"), parts, strict=False))
+        reading.warnings += narrow_ranges(value_ranges(named))
+        for part in parts:
+            reading.note_resizing(part)
     origins = list(dict.fromkeys(reading.test_origins))
     about = About(
         class_names=reading.class_names,
         test_origin=" and ".join(origins[:3]) + " and others" * (len(origins) > 3),
         label_groups=groups,
         unread=tuple(dict.fromkeys(reading.unread)),
+        changes=+reading.changes,
         warnings=tuple(dict.fromkeys(reading.warnings)),
     )
     return Source(parts[0], parts[1] if test else None, about)

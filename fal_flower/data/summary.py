@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from fal_flower.config.schema import Config
+from fal_flower.data.doubts import narrow_ranges, odd_columns
 from fal_flower.data.facts import DataFacts, SiteFacts, all_columns
 from fal_flower.data.inputs import Input, why_unused
 from fal_flower.data.labels import alike, gist
@@ -11,11 +12,13 @@ from fal_flower.support.events import Event
 from fal_flower.support.wording import counted, joined, listed
 
 _LOPSIDED = 0.9
+_FEW = 20  # examples, too few to judge a site by
 _UNEVEN = 30  # times
 
 
 def summary(sites: Sequence[SiteFacts], data: DataFacts, config: Config) -> list[Event]:
     respelled = [pair for site in sites for pair in data.renaming(site.label_groups).items()]
+    real = any(site.label_groups for site in sites)
     sites = [site.relabelled(data) for site in sites]
     totals = sum((Counter(site.train_counts) for site in sites), Counter[str]())
     classes = {
@@ -29,6 +32,9 @@ def summary(sites: Sequence[SiteFacts], data: DataFacts, config: Config) -> list
         f"Training examples at {counted(len(sizes), noun)}: {_counts(sizes)}",
         f"Test set: {counted(sum(s.test_examples for s in sites), 'example')}, {_origins(sites)}",
     ]
+    if changes := sum((Counter(site.changes) for site in sites), Counter[str]()):
+        told = [f"{count:,} {change}" for change, count in changes.items()]
+        lines.append(f"Images changed in reading: {joined(told, separator='; ')}")
     if unread := [text for site in sites for text in site.unread]:
         lines.append(f"Not read: {joined(unread, separator='; ')}")
     warnings = [*(text for site in sites for text in site.warnings), *_doubts(classes)]
@@ -36,6 +42,8 @@ def summary(sites: Sequence[SiteFacts], data: DataFacts, config: Config) -> list
         f"The labels {a!r} and {b!r} are read as one class" for a, b in dict(respelled).items()
     ]
     warnings += _uneven(sizes, config)
+    if len(sites) > 1 and (real or config.partition == "natural"):
+        warnings += _site_doubts({f"site {data.sites[s.client]}": s for s in sites}, real=real)
     if data.input.columns and (config.image_size or config.pixel_max):
         warnings.append("image-size and pixel-max have no effect on a table")
     return [Event("note", "\n".join(lines)), *(Event("warning", text) for text in warnings)]
@@ -93,6 +101,22 @@ def _uneven(sizes: Mapping[str, int], config: Config) -> Iterator[str]:
         yield (
             f"Site {large} has {ratio:,} times the examples of site {small}. "
             f"The run's figures count every site alike{say}. The audit pools the examples"
+        )
+
+
+def _site_doubts(sites: Mapping[str, SiteFacts], *, real: bool) -> Iterator[str]:
+    """`real` sites have each read their data alone, so nothing has compared their images yet."""
+    large = {name: site for name, site in sites.items() if site.train_examples >= _FEW}
+    yield from odd_columns({name: site.columns for name, site in large.items()})
+    if real and not any(site.columns for site in sites.values()):
+        yield from narrow_ranges(
+            {f"the data of {n}": site.value_range for n, site in sites.items()}
+        )
+    shares = {n: max(site.train_counts.values()) / site.train_examples for n, site in large.items()}
+    if lopsided := [name for name, share in shares.items() if share > _LOPSIDED]:
+        yield (
+            f"One class makes up over {_LOPSIDED:.0%} of the training data at "
+            f"{joined(lopsided, most=5)}, so accuracy there says little"
         )
 
 

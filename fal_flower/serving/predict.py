@@ -13,7 +13,8 @@ from torch import nn
 
 from fal_flower.data.image_arrays import resized
 from fal_flower.data.inputs import Input
-from fal_flower.data.readers.image_files import decode, is_picture
+from fal_flower.data.readers.decoding import decode
+from fal_flower.data.readers.image_files import is_picture
 from fal_flower.data.readers.reading import Reading
 from fal_flower.data.readers.tables.reader import read_unlabelled
 from fal_flower.data.readers.tables.sheet import Sheet

@@ -4,7 +4,7 @@ import zipfile
 from functools import partial
 from pathlib import Path
 
-from fal_flower.data.examples import Labelled, Source, joined
+from fal_flower.data.examples import Labelled, Source
 from fal_flower.data.readers.file_tree import Folder, summarised
 from fal_flower.data.readers.image_files import is_picture
 from fal_flower.data.readers.npz import read_npz
@@ -57,7 +57,7 @@ def read_files(root: Folder, reading: Reading) -> Source:
             for site, part in parts.items()
             if part is not None
         }
-        return joined(named) if named else None
+        return reading.pooled(named) if named else None
 
     train = pooled({site: source.train for site, source in sources.items()})
     assert train is not None

@@ -12,7 +12,8 @@ import numpy as np
 from fal_flower.config.values import match
 from fal_flower.data.examples import Labelled, Source
 from fal_flower.data.labels import text_labels
-from fal_flower.data.readers.image_files import File, decode_all
+from fal_flower.data.readers.decoding import File
+from fal_flower.data.readers.image_files import GREY_TO_COLOUR, decode_all
 from fal_flower.data.readers.reading import Reading, training_part
 from fal_flower.support.errors import InputError
 
@@ -38,7 +39,7 @@ def read_hub(reference: str, reading: Reading) -> Source:
     if (train := _read(splits.pop(first), where, reading)) is None:
         raise InputError(f"{where} has no labelled examples to train on")
     others = {n: partial(_read, split, where, reading) for n, split in splits.items()}
-    return _same_channels(train, reading.held_out(others))
+    return _same_channels(train, reading.held_out(others), reading)
 
 
 def _read(split: Any, where: str, reading: Reading) -> Labelled | None:
@@ -117,10 +118,11 @@ def _label_column(features: Any, asked: str, where: str) -> str:
     )
 
 
-def _same_channels(train: Labelled, test: Labelled | None) -> Source:
+def _same_channels(train: Labelled, test: Labelled | None, reading: Reading) -> Source:
     """A split of colour images may happen to hold grey ones alone."""
     if test is None or train.columns or train.shape[0] == test.shape[0]:
         return Source(train, test)
+    reading.changes[GREY_TO_COLOUR] += len(train if train.shape[0] == 1 else test)
     train, test = (
         Labelled(part.inputs.repeat(3 // part.shape[0], axis=1), part.labels, part.sites)
         for part in (train, test)

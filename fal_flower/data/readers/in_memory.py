@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fal_flower.data.examples import Source, joined
+from fal_flower.data.examples import Source
 from fal_flower.data.labels import text_label, text_labels
 from fal_flower.data.readers.dataset_classes import Numbered, numbered, numbered_differently
 from fal_flower.data.readers.named_arrays import read_named_arrays
@@ -103,7 +103,7 @@ def read_in_memory(data: InMemory, reading: Reading, where: str = "dataset") -> 
         return Source(train, reading.held_out(others))
     tests = {site: part.test.at_site(site) for site, part in parts.items() if part.test}
     trains = {site: part.train.at_site(site) for site, part in parts.items()}
-    return Source(joined(trains), joined(tests) if tests else None)
+    return Source(reading.pooled(trains), reading.pooled(tests) if tests else None)
 
 
 def _read_pair(pair: Pair, reading: Reading, where: str) -> Source:

@@ -27,7 +27,7 @@ def read_official(folder: Path, reading: Reading) -> Source | None:
     pixel_max = reading.config.pixel_max
     if first := _find(folder, _MAT.format(split="train")):
         used = [first, *filter(None, [_find(folder, _MAT.format(split="test"))])]
-        parts = _as_digits([_read_mat(path, pixel_max) for path in used], first.name)
+        parts = _as_digits([_read_mat(path, pixel_max) for path in used], first.name, reading)
     elif used := _idx_pair(folder, "train"):
         used += _idx_pair(folder, _TEST)
         pairs = zip(used[::2], used[1::2], strict=True)
@@ -41,12 +41,13 @@ def read_official(folder: Path, reading: Reading) -> Source | None:
     return Source(parts[0], parts[1] if parts[1:] else None)
 
 
-def _as_digits(parts: list[Labelled], name: str) -> list[Labelled]:
+def _as_digits(parts: list[Labelled], name: str, reading: Reading) -> list[Labelled]:
     """SVHN calls the digit 0 class 10. Other data in its layout keeps its labels."""
     labels = {label for part in parts for label in part.counts()}
     is_svhn = "32x32" in name or parts[0].shape == (3, 32, 32)
     if not (is_svhn and labels <= set(map(str, range(1, 11)))):
         return parts
+    reading.changes["labelled 0, for SVHN's 10"] += sum(p.counts().get("10", 0) for p in parts)
     return [replace(part, labels=np.where(part.labels == "10", "0", part.labels)) for part in parts]
 
 

@@ -1,11 +1,14 @@
 """One reading of a source: what was asked for, and what the user must be told."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from fal_flower.config.schema import Config
 from fal_flower.data.columns import Column
+from fal_flower.data.examples import Labelled, joined
+from fal_flower.data.image_arrays import resized, resizing
 from fal_flower.data.readers.split_names import preference, role, without_role
 from fal_flower.support.errors import InputError
 
@@ -26,7 +29,22 @@ class Reading:
     """Whether `partition` wrote the data, so that its labels stand as they are."""
     test_origins: list[str] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)
+    changes: Counter[str] = field(default_factory=Counter)
+    """How many images each change, as a phrase, was made to."""
     warnings: list[str] = field(default_factory=list)
+
+    def pooled(self, sites: Mapping[str, Labelled]) -> Labelled:
+        """Join the named parts. Images of different sizes are first brought to `image-size`."""
+        side, shapes = self.config.image_size, {part.shape for part in sites.values()}
+        if len(shapes) > 1 and not any(part.columns for part in sites.values()):
+            for part in sites.values():
+                self.note_resizing(part)
+            sites = {n: replace(p, inputs=resized(p.inputs, side)) for n, p in sites.items()}
+        return joined(sites)
+
+    def note_resizing(self, images: Labelled) -> None:
+        for change in resizing(images.shape, self.config.image_size):
+            self.changes[change] += len(images)
 
     def held_out(
         self, others: Mapping[str, Callable[[], _Part | None]], within: str = ""

@@ -108,7 +108,7 @@ def test_the_site_that_differs_from_most_is_named(odd):
         (table, usual, "has images"),
     ]:
         sites = [(other if n == odd else common).model_copy(update={"name": n}) for n in "abc"]
-        with pytest.raises(InputError, match=f"^site {odd} {message}.*like 1 more"):
+        with pytest.raises(InputError, match=f"^site {odd} {message}.*like most"):
             combine(sites, config)
 
 

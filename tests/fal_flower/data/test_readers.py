@@ -218,7 +218,9 @@ def test_mixed_modes_and_orientations():
 def test_mixed_sizes_need_image_size():
     put("a/1.png", X[0])
     put("b/1.jpg", X[1, :8])
-    with pytest.raises(InputError, match=r"1\.jpg is 12 x 8; set image-size"):
+    with pytest.raises(
+        InputError, match=r"1\.jpg is 12 x 8, but a/1\.png is 12 x 9; set image-size"
+    ):
         prepared(".")
     assert prepared(".", 10).train.shape == (3, 10, 10)
 

@@ -1,0 +1,91 @@
+"""Warnings about values: images that use little of their range, and sites unlike the others."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from fal_flower.data.columns import Column
+from fal_flower.data.examples import Labelled
+from fal_flower.data.image_arrays import SET_PIXEL_MAX
+from fal_flower.support.wording import joined
+
+_DARK = 1 / 8
+_DARKER = 0.26  # 14 bits of 16, once rounded to 8
+
+
+def value_ranges(parts: Mapping[str, Labelled]) -> dict[str, tuple[float, float]]:
+    """Return the darkest and brightest pixel of each named part, at each of its sites."""
+    ranges = {}
+    for name, part in parts.items():
+        white = 255 if part.inputs.dtype == np.uint8 else 1
+        lows, highs = (pick(part.inputs, axis=(1, 2, 3)) for pick in (np.min, np.max))
+        for site, rows in part.site_rows():
+            where = f"{name} of site {site}" if site else name
+            ranges[where] = (lows[rows].min() / white, highs[rows].max() / white)
+    return ranges
+
+
+def narrow_ranges(ranges: Mapping[str, tuple[float, float]]) -> Iterator[str]:
+    """rho is a share of white, so it is in effect larger where images use less of the range."""
+    brightest = max(high for _, high in ranges.values())
+    if brightest < _DARK:
+        yield (
+            f"The brightest pixel is {brightest:.1%} of white, and rho is a share of white. If the "
+            f"images are not really that dark, {SET_PIXEL_MAX}"
+        )
+        return
+    least = max(_DARK, _DARKER * brightest)
+    if dark := {name: high for name, (_, high) in ranges.items() if high < least}:
+        told = joined([f"{high:.1%} of white in {name}" for name, high in dark.items()], most=5)
+        yield (
+            f"The brightest pixel is {told}, and {brightest:.0%} elsewhere. rho is a share of "
+            f"white, so the attack is stronger on the darker images. If they are not really that "
+            f"dark, scale them to the range of the others"
+        )
+    if flat := [n for n, (low, high) in ranges.items() if high - low < _DARK and n not in dark]:
+        yield (
+            f"The pixels span under an eighth of the range from black to white in "
+            f"{joined(flat, most=5)}, and rho is a share of that range. If the images are not "
+            f"really that flat, scale them to fill it"
+        )
+
+
+def odd_columns(sites: Mapping[str, Sequence[Column]]) -> Iterator[str]:
+    """Find the columns that a site leaves empty, or seems to give in other units."""
+    versions: dict[str, dict[str, Column]] = {}
+    for site, columns in sites.items():
+        for column in columns:
+            versions.setdefault(column.key, {})[site] = column
+    empty, apart = [], []
+    for found in versions.values():
+        name = next(iter(found.values())).name
+        lacking = [site for site, column in found.items() if column.kind == "empty"]
+        if 0 < len(lacking) < len(found):
+            empty.append(f"{name} at {joined(lacking, most=3)}")
+        if odd := _apart(found):
+            apart.append(f"{name} at {joined(odd, most=3)}")
+    if empty:
+        yield (
+            f"Columns that other sites fill are wholly empty: {joined(empty, 5, '; ')}. Fill them, "
+            f"or name them in drop-columns"
+        )
+    if apart:
+        yield (
+            f"Numbers lie wholly outside the range of the other sites: {joined(apart, 5, '; ')}. "
+            f"rho is a share of the range of all sites, so check that they use the same units"
+        )
+
+
+def _apart(versions: Mapping[str, Column]) -> list[str]:
+    """Return the fewer sites on one side of the first gap between the sites' ranges."""
+    spans = sorted(
+        (column.low, column.high, site)
+        for site, column in versions.items()
+        if column.low is not None and column.high is not None and column.low < column.high
+    )
+    names, reach = [site for _, _, site in spans], -np.inf
+    for place, (low, high, _) in enumerate(spans):
+        if place and low > reach:
+            return min(names[:place], names[place:], key=len)
+        reach = max(reach, high)
+    return []
