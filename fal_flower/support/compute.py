@@ -36,7 +36,7 @@ def reproducibly(threads: int) -> Iterator[None]:
     torch.set_num_threads(threads)
     cudnn.benchmark, cudnn.deterministic = False, True
     try:
-        with _without_tf32():
+        with _in_full_precision():
             yield
     except torch.OutOfMemoryError as error:
         raise RunError(
@@ -49,20 +49,32 @@ def reproducibly(threads: int) -> Iterator[None]:
 
 
 @contextmanager
-def _without_tf32() -> Iterator[None]:
+def _in_full_precision() -> Iterator[None]:
     """By default cuDNN rounds float32 to ten bits, which moves an input gradient by percents.
 
-    torch has two sets of switches for this, and refuses to read the older where they disagree.
+    A caller may have asked the same of matrix products, on a CPU too. torch has two sets of
+    switches for this, and refuses to read the older where they disagree.
     """
-    cudnn: Any = torch.backends.cudnn
-    matmul = torch.backends.cuda.matmul
-    before = [(part, part.fp32_precision) for part in (cudnn.conv, cudnn.rnn, matmul)]
-    cudnn.allow_tf32 = matmul.allow_tf32 = False
-    for part, _ in before:
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    parts = cudnn.conv, cudnn.rnn, backends.cuda.matmul, mkldnn.conv, mkldnn.rnn, mkldnn.matmul
+    before = [part.fp32_precision for part in parts]
+    for part in parts:
         part.fp32_precision = "ieee"
+    older_matmul = torch.get_float32_matmul_precision()
+    try:
+        older_cudnn = cudnn.allow_tf32
+    except RuntimeError:  # it disagrees with "ieee"
+        older_cudnn = True
+    torch.set_float32_matmul_precision("highest")
+    cudnn.allow_tf32 = False
+    cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
     try:
         yield
     finally:
-        cudnn.allow_tf32, _, matmul.allow_tf32 = (precision == "tf32" for _, precision in before)
-        for part, precision in before:
-            part.fp32_precision = precision
+        torch.set_float32_matmul_precision(older_matmul)
+        cudnn.allow_tf32 = older_cudnn
+        for part, precision in zip(parts, before, strict=True):
+            part.fp32_precision = "none"  # with which it follows `torch.backends.fp32_precision`
+            if part.fp32_precision != precision:
+                part.fp32_precision = precision
