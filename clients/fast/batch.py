@@ -29,12 +29,12 @@ def in_lanes(value: Any) -> bool:
     return type(value) is InLanes and value.left is None
 
 
-def to_lanes(value: Any, channels: int) -> InLanes | None:
-    """Return None for what torch should get. The kernels would not notice the wrong `channels`."""
+def to_lanes(value: Any, channels: int | None) -> InLanes | None:
+    """Return None for what torch should get, such as a batch with other `channels`."""
     if in_lanes(value):
-        return value if value.channels == channels else None
+        return value if channels in (None, value.channels) else None
     x = to_torch(value)
-    return InLanes.entering(x) if suits_lanes(x) and x.shape[1] == channels else None
+    return InLanes.entering(x) if suits_lanes(x) and channels in (None, x.shape[1]) else None
 
 
 def to_torch(value: Any) -> Any:

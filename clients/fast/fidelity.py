@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from clients.fast.tracing import UntraceableError, operation_of, run, trace
+from clients.fast.tracing import MismatchError, UntraceableError, operation_of, run, trace
 from clients.model_state import restored, same_draws, trainable, unobserved
 
 Forward: TypeAlias = Callable[[Tensor], Tensor]
@@ -62,11 +62,11 @@ def _compare(
         with _gates_open(model):
             pairs = list(zip(probe(ours, x), probe(model, x), strict=True))
     except Exception as error:
-        raise UntraceableError(f"its trace fails ({error})") from None
+        raise MismatchError(f"its trace fails ({error})") from None
     for found, exact in pairs:
         size = exact.float().square().sum().sqrt()
         if found.shape != exact.shape or not found.float().dist(exact.float()) <= tolerance * size:
-            raise UntraceableError("its trace computes something else")
+            raise MismatchError("its trace computes something else")
 
 
 @contextmanager

@@ -9,11 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from clients.fast.batch import FEWEST, suits_lanes
+from clients.fast.fallbacks import collecting_fallbacks, note_fallback
 from clients.fast.fidelity import check_logits, checked_trace
+from clients.fast.layers import NORMS
 from clients.fast.rewrite import Rewritten
-from clients.fast.tracing import StatefulError, UntraceableError, is_stock, trace
+from clients.fast.tracing import MismatchError, StatefulError, UntraceableError, is_stock, trace
 from clients.model_state import eval_mode, same_draws, unobserved
 from clients.objectives import Classifier
+
+_NO_UPDATE = "torch runs the update, because {}"
 
 
 class Freezer:
@@ -22,14 +26,23 @@ class Freezer:
     def __init__(self, model: nn.Module, sample: Tensor) -> None:
         self._model, self._sample, self._stock = model, sample[:2], is_stock(model)
         self._frozen: Rewritten | None = None
+        self._obstacle = ""
         try:
-            self._frozen = self._freeze()
+            if any(isinstance(layer, (nn.Conv2d, *NORMS)) for layer in model.modules()):
+                self._frozen = self._freeze()
         except UntraceableError as error:
-            self._obstacle = str(error)
+            self.give_up(error)
 
     @property
     def is_fast(self) -> bool:
-        return self._frozen is not None
+        """A model with no layer that has a kernel is as fast as it can be."""
+        return self._frozen is not None or not self._obstacle
+
+    def give_up(self, reason: UntraceableError) -> None:
+        """Hand out the model itself from now on."""
+        self._frozen, self._obstacle = None, str(reason)
+        if isinstance(reason, MismatchError):
+            note_fallback(f"the model runs as it is, because {reason}")
 
     def lay_out(self, x: Tensor) -> Tensor:
         """Return a batch in the memory layout in which the model runs fastest."""
@@ -54,17 +67,22 @@ class Freezer:
 
     def describe(self) -> str:
         """Say which layers of a batch of float32 inputs run in the CPU kernels."""
-        if self._frozen is None:
+        if not self.is_fast:
             return f"none; the model runs as it is, because {self._obstacle}"
         x = torch.cat([self._sample] * FEWEST)
-        if not (self._convolves and suits_lanes(x)):
+        if not (self._frozen and self._convolves and suits_lanes(x)):
             return "every layer runs in torch; the kernels are for convolutions on a CPU"
-        with eval_mode(self._model), unobserved(self._model, x.device):
-            kinds = Counter(self._frozen.in_torch(x))
+        with collecting_fallbacks() as reasons:
+            with eval_mode(self._model), unobserved(self._model, x.device):
+                kinds = Counter(self._frozen.in_torch(x))
+            if self._training:
+                with unobserved(self._model, x.device):
+                    self._training.bind()(x)
         names = [f"{count} x {kind}" if count > 1 else kind for kind, count in kinds.items()]
         rest = f" but {', '.join(names)}, which torch runs" if names else ""
-        update = "" if self._training else f"; torch runs the update, because {self._obstacle}"
-        return f"the CPU kernels cover every layer{rest}{update}"
+        if not self._training and (update := _NO_UPDATE.format(self._obstacle)) not in reasons:
+            reasons.append(update)
+        return "; ".join([f"the CPU kernels cover every layer{rest}", *reasons])
 
     @property
     def _convolves(self) -> bool:
@@ -76,6 +94,8 @@ class Freezer:
             return self._rewrite(frozen=False)
         except UntraceableError as error:
             self._obstacle = str(error)
+            if isinstance(error, MismatchError):
+                note_fallback(_NO_UPDATE.format(error))
             return None
 
     def _retrace(self) -> Rewritten | None:

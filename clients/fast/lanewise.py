@@ -1,7 +1,7 @@
 """torch's own operations that treat every channel alike, and so can run on a batch in lanes."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,8 @@ _FUNCTIONS = [
 
 def is_lanewise(node: fx.Node, layer: Any) -> bool:
     if node.op == "call_module":
+        if type(layer) is nn.ZeroPad2d:  # further numbers pad the channels, and the batch
+            return isinstance(layer.padding, Sequence) and len(layer.padding) <= 4
         return type(layer) in _LAYERS and not vars(layer).get("return_indices")
     if node.op == "call_method":
         return str(node.target).removesuffix("_") in _NAMES
@@ -41,9 +43,7 @@ def is_lanewise(node: fx.Node, layer: Any) -> bool:
 
 def lanewise(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Stay in lanes if every tensor is there, with the same examples and channels."""
-    given: list[Any] = []
-    fx.node.map_aggregate((args, kwargs), given.append)
-    tensors: list[Any] = [each for each in given if isinstance(each, InLanes | torch.Tensor)]
+    tensors = batches_in(args, kwargs)
     if not (tensors and all(map(in_lanes, tensors)) and _alike(tensors, operation is torch.cat)):
         return in_torch(operation, *args, **kwargs)
     args, kwargs = fx.node.map_aggregate((args, kwargs), _tensor)
@@ -57,6 +57,12 @@ def in_torch(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return operation(to_torch(args[0]))  # the usual case, at a fraction of the cost
     args, kwargs = fx.node.map_aggregate((args, kwargs), to_torch)
     return operation(*args, **kwargs)
+
+
+def batches_in(*arguments: Any) -> list[Any]:
+    given: list[Any] = []
+    fx.node.map_aggregate(arguments, given.append)
+    return [each for each in given if isinstance(each, InLanes | torch.Tensor)]
 
 
 def _alike(batches: list[Any], joined: bool) -> bool:

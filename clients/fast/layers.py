@@ -1,8 +1,10 @@
 """The layers that have kernels. Each runs in lanes where it can, and otherwise in torch."""
 
 import math
+import operator
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
@@ -17,24 +19,27 @@ from clients.fast.lanes.tiling import Geometry, Pair
 from clients.fast.lanes.vectors import LANES
 
 Norm = nn.BatchNorm2d | nn.GroupNorm
+NORMS = get_args(Norm)
 
 
 class Conv:
     """`ending(norm(conv(x)))`, for the weights as they stand at its first call.
 
     A `frozen` one gives them no gradient, and only such a one has a `norm`, in eval mode.
+    As in torch, the sizes are the weight's, whatever the layer's attributes say.
     """
 
     def __init__(
-        self, conv: nn.Conv2d, norm: nn.BatchNorm2d | None, ending: Ending, frozen: bool
+        self, ending: Ending, frozen: bool, conv: nn.Conv2d, norm: nn.BatchNorm2d | None = None
     ) -> None:
         self._conv, self._norm, self._ending, self._frozen = conv, norm, ending, frozen
         self._kernels: dict[Pair, Convolution | None] = {}
 
     def __call__(self, value: Any) -> Any:
         conv, (weight, bias) = self._conv, self._parameters
-        depthwise = 1 < conv.groups == conv.in_channels == conv.out_channels
-        if (depthwise or conv.groups == 1) and (x := _if_it_fits(value, conv.in_channels, weight)):
+        outputs, inputs = weight.shape[0], weight.shape[1] * conv.groups
+        depthwise = 1 < conv.groups == inputs == outputs
+        if (depthwise or conv.groups == 1) and (x := _if_it_fits(value, inputs, weight)):
             if depthwise:  # which in lanes is one of 16 times the channels
                 return InLanes.of(self._in_torch(x.lanes(), *self._repeated, LANES), x.count)
             if kernel := self._kernel(x.image):
@@ -48,8 +53,7 @@ class Conv:
 
     def _kernel(self, image: Pair) -> Convolution | None:
         if image not in self._kernels:
-            conv = self._conv
-            geometry = Geometry(conv.kernel_size, conv.stride, _padding(conv), conv.dilation)
+            geometry = _geometry(self._conv)
             fits = min(geometry.output(image)) >= self._ending.pool  # or else torch says why not
             self._kernels[image] = (
                 Convolution(*self._parameters, geometry, image, self._ending) if fits else None
@@ -79,15 +83,24 @@ def has_kernel(conv: Any) -> bool:
     return (
         type(conv) is nn.Conv2d
         and conv.padding_mode == "zeros"
-        and (conv.padding != "same" or all(side % 2 for side in conv.kernel_size))
+        and (conv.padding != "same" or all(side % 2 for side in conv.weight.shape[2:]))
     )
 
 
-def _padding(conv: nn.Conv2d) -> Pair:
-    if not isinstance(conv.padding, str):
-        return conv.padding
-    sides = zip(conv.kernel_size, conv.dilation, strict=True)
-    return tuple(side // 2 * dilation * (conv.padding == "same") for side, dilation in sides)
+def _geometry(conv: nn.Conv2d) -> Geometry:
+    kernel, dilation = tuple(conv.weight.shape[2:]), _pair(conv.dilation)
+    if isinstance(conv.padding, str):
+        sides = zip(kernel, dilation, strict=True)
+        padding = tuple(side // 2 * step * (conv.padding == "same") for side, step in sides)
+    else:
+        padding = _pair(conv.padding)
+    return Geometry(kernel, _pair(conv.stride), padding, dilation)
+
+
+def _pair(size: Any) -> Pair:
+    """torch takes one number, alone or in a sequence, for both axes."""
+    sizes = tuple(map(operator.index, size if isinstance(size, Sequence) else [size]))
+    return sizes * 2 if len(sizes) == 1 else sizes
 
 
 @torch.no_grad()
@@ -100,11 +113,10 @@ def _folded(weight: Tensor, bias: Tensor | None, norm: Any) -> tuple[Tensor, Ten
     return weight * scale.view(-1, 1, 1, 1), shift if norm.bias is None else shift + norm.bias
 
 
-def normalise(norm: Norm, ending: Ending, frozen: bool, value: Any) -> Any:
+def normalise(ending: Ending, frozen: bool, norm: Norm, value: Any) -> Any:
     """`ending(norm(x))`. A `frozen` norm's parameters get no gradient."""
-    channels = norm.num_channels if isinstance(norm, nn.GroupNorm) else norm.num_features
     weight, bias = (p.detach() if frozen and p is not None else p for p in (norm.weight, norm.bias))
-    if not (x := _if_it_fits(value, channels, weight)):
+    if not (x := _if_it_fits(value, None, weight)):
         return ending(norm.forward(to_torch(value)))
     odd = any(side % ending.pool for side in x.image)
     fused = ending._replace(pool=1) if odd else ending
@@ -136,7 +148,7 @@ def _track(norm: Any, batch: Normalisation, values: int) -> None:
     norm.running_var.data.lerp_(torch.from_numpy(unbiased), share)
 
 
-def _if_it_fits(value: Any, channels: int, weight: Tensor | None) -> InLanes | None:
+def _if_it_fits(value: Any, channels: int | None, weight: Tensor | None) -> InLanes | None:
     if weight is not None and not (weight.is_cpu and weight.dtype == torch.float32):
         return None
     return to_lanes(value, channels)

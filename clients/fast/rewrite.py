@@ -9,12 +9,15 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from clients.fast.batch import in_lanes, to_torch
+from clients.fast.comparison import Block
 from clients.fast.ending import Ending
 from clients.fast.lanewise import in_torch, is_lanewise, lanewise
-from clients.fast.layers import Conv, has_kernel, normalise, uses_running_statistics
+from clients.fast.layers import NORMS, Conv, has_kernel, normalise, uses_running_statistics
+from clients.fast.steps import Step
 from clients.fast.tracing import Steps, layer_of, operation_of, run
 
 _RELUS = (functional.relu, torch.relu, "relu")
+_INPUT: Any = ...
 _HALVING = {"stride": 2, "padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False}
 
 
@@ -22,27 +25,11 @@ class Rewritten:
     """A model's forward pass, from its `graph`. If `frozen`, only the input gets a gradient."""
 
     def __init__(self, model: nn.Module, graph: fx.Graph, *, frozen: bool) -> None:
-        self._model, self._graph = model, graph
-        self._convs: dict[fx.Node, Callable[[], Conv]] = {}
-        operations: dict[fx.Node, Any] = {}
-        for node in graph.nodes:  # which skips those that are erased on the way
-            layer: Any = self._layer(node) if len(node.args) == 1 and not node.kwargs else None
-            if has_kernel(layer):
-                norm = self._take(node, self._is_foldable) if frozen else None
-                self._convs[node] = partial(Conv, layer, norm, self._take_ending(node), frozen)
-            elif type(layer) in (nn.BatchNorm2d, nn.GroupNorm):
-                operations[node] = partial(normalise, layer, self._take_ending(node), frozen)
-            elif node.op == "call_method" and node.target in ("view", "as_strided"):
-                operations[node] = partial(in_torch, partial(_laid_flat, operation_of(model, node)))
-            else:
-                where = lanewise if is_lanewise(node, self._layer(node)) else in_torch
-                operations[node] = partial(where, operation_of(model, node))
-        self._steps = [(node, operations.get(node)) for node in graph.nodes]
+        self._model, self._graph, self._frozen = model, graph, frozen
+        self.convolves = False
+        # The loop skips the nodes that are erased on the way.
+        self._steps = [(node, self._rewritten(node)) for node in graph.nodes]
         self._shared = {node for node in graph.nodes if list(node.users) != [node.next]}
-
-    @property
-    def convolves(self) -> bool:
-        return bool(self._convs)
 
     def bind(self) -> Callable[[Tensor], Tensor]:
         """Return the forward pass for the weights as they stand now."""
@@ -63,27 +50,50 @@ class Rewritten:
         return kinds
 
     def _bound(self) -> Steps:
-        steps = [(node, operation or self._convs[node]()) for node, operation in self._steps]
+        steps = [(node, op.bind() if type(op) is Step else op) for node, op in self._steps]
         return [(node, partial(_told, op) if node in self._shared else op) for node, op in steps]
+
+    def _rewritten(self, node: fx.Node) -> Any:
+        layer = self._layer(node)
+        if len(node.args) == 1 and not node.kwargs:
+            if has_kernel(layer):
+                self.convolves = True
+                norm = self._take(node, self._is_foldable) if self._frozen else ()
+                return self._with_kernel(node, Conv, layer, *norm)
+            if type(layer) in NORMS:
+                return self._with_kernel(node, _normalising, layer)
+        operation = operation_of(self._model, node) if layer is None else layer.forward
+        if node.op == "call_method" and node.target in ("view", "as_strided"):
+            return partial(in_torch, partial(_laid_flat, operation))
+        if not is_lanewise(node, layer):
+            return partial(in_torch, operation)
+        if "dropout" in str(node.target if layer is None else type(layer)).lower():
+            return partial(lanewise, operation)  # whose draws no comparison could repeat
+        own = operation if layer is None else layer
+        return Step(Block(_name(node, layer), _lanewise, (own,), self._frozen), has_kernel=False)
+
+    def _with_kernel(self, node: fx.Node, fast: Callable[..., Any], *layers: Any) -> Step:
+        """A ReLU and a max-pool give the same in either order."""
+        pool, relu = self._take(node, self._halves), self._take(node, self._is_relu)
+        late_pool = () if pool else self._take(node, self._halves)
+        ending = Ending(bool(relu), 2 if pool or late_pool else 1)
+        fast, after = partial(fast, ending, self._frozen), pool + relu + late_pool
+        return Step(Block(_name(node, layers[0]), fast, layers, self._frozen, after, ending))
 
     def _layer(self, node: fx.Node) -> Any:
         return layer_of(self._model, node)
 
-    def _take(self, node: fx.Node, wanted: Callable[[fx.Node], bool]) -> Any:
-        """Remove the step that alone reads `node`, if it is `wanted`, and return it."""
+    def _take(self, node: fx.Node, wanted: Callable[[fx.Node], bool]) -> tuple[Any, ...]:
+        """Remove the step that alone reads `node`, if it is `wanted`, and return it or nothing."""
         reader = next(iter(node.users)) if len(node.users) == 1 else None
         if reader is None or reader.all_input_nodes != [node] or not wanted(reader):
-            return None
-        taken = self._layer(reader) or reader
+            return ()
+        if (taken := self._layer(reader)) is None:
+            arguments = fx.map_arg((reader.args, reader.kwargs), lambda _: _INPUT)
+            taken = partial(_applied, operation_of(self._model, reader), arguments)
         reader.replace_all_uses_with(node)
         self._graph.erase_node(reader)
-        return taken
-
-    def _take_ending(self, node: fx.Node) -> Ending:
-        """A ReLU and a max-pool give the same in either order."""
-        pool, relu = self._take(node, self._halves), self._take(node, self._is_relu)
-        pool = pool or self._take(node, self._halves)
-        return Ending(relu is not None, 2 if pool else 1)
+        return (taken,)
 
     def _is_foldable(self, node: fx.Node) -> bool:
         return uses_running_statistics(self._layer(node))
@@ -104,6 +114,24 @@ class Rewritten:
         sizes = {name: given[name] for name in ("kernel_size", *_HALVING) if given.get(name)}
         wanted = {"kernel_size": 2, **_HALVING}
         return all(size in (wanted[name], (wanted[name],) * 2) for name, size in sizes.items())
+
+
+def _name(node: fx.Node, layer: Any) -> str:
+    return node.name if layer is None else f"layer {node.target} ({type(layer).__name__})"
+
+
+def _normalising(*settings: Any) -> Callable[..., Any]:
+    return partial(normalise, *settings)
+
+
+def _lanewise(layer: Any) -> Callable[..., Any]:
+    return partial(lanewise, layer.forward if isinstance(layer, nn.Module) else layer)
+
+
+def _applied(function: Callable[..., Tensor], arguments: Any, x: Tensor) -> Tensor:
+    """`x` takes the place of `_INPUT` in the arguments."""
+    args, kwargs = fx.node.map_aggregate(arguments, lambda each: x if each is _INPUT else each)
+    return function(*args, **kwargs)
 
 
 def _run(steps: Steps, x: Tensor) -> Tensor:

@@ -24,6 +24,10 @@ class StatefulError(UntraceableError):
     """Training changes the model in ways that no trace would follow."""
 
 
+class MismatchError(UntraceableError):
+    """A comparison with the model failed."""
+
+
 def is_stock(model: nn.Module) -> bool:
     """A sequence of torch's own layers runs none of the user's code."""
     layers = (type(module).__module__ for module in model.modules())
@@ -35,8 +39,11 @@ def trace(model: nn.Module) -> fx.Graph:
     for module in model.modules():
         if isinstance(module, torch.jit.ScriptModule):
             raise UntraceableError("it is TorchScript")
-        if "forward" in vars(module) or any(vars(module)[hooks] for hooks in _HOOKS):
+        own = vars(module)
+        if "forward" in own or "_conv_forward" in own or any(map(own.get, _HOOKS)):
             raise UntraceableError("it has hooks")
+    if any(getattr(nn.modules.module, f"_global{hooks}") for hooks in _HOOKS):
+        raise UntraceableError("every module has hooks")
     if is_stock(model) and not any(layer._modules for layer in model.children()):
         return _chain(model)
     # Tracing stores constants on the module it is given, so it gets a shallow copy.
@@ -92,12 +99,16 @@ def layer_of(model: nn.Module, node: fx.Node) -> Any:
 def operation_of(model: nn.Module, node: fx.Node) -> Any:
     name = str(node.target)
     if node.op == "call_method":
-        return lambda owner, *args, **kwargs: getattr(owner, name)(*args, **kwargs)
+        return partial(_call_method, name)
     if node.op == "placeholder":
         return lambda default: default
     if node.op == "get_attr":
         return partial(attrgetter(name), model)
     return layer_of(model, node).forward if node.op == "call_module" else node.target
+
+
+def _call_method(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(owner, name)(*args, **kwargs)
 
 
 def run(steps: Steps, x: Tensor) -> Any:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from clients.examples import Examples
+from clients.fast.fallbacks import collecting_fallbacks, fallback_warning
 from clients.seeds import stream
 from clients.streams import Streams
 from fal_flower.assembly.trial import doubts, is_random
@@ -91,6 +92,9 @@ def examine(
         told = list(doubts(model, sample, len(classes), "The model"))
         progress = Progress(show, threads)
         target = Target(model, examples, norm, movable, is_random(model, sample), progress)
-        verdict = judge(target, rho, len(classes), streams, effort.restarts, effort.level)
+        with collecting_fallbacks() as reasons:
+            verdict = judge(target, rho, len(classes), streams, effort.restarts, effort.level)
+    if reasons:
+        told.append(fallback_warning(reasons))
     settings = {"rho": rho, "restarts": effort.restarts, "level": effort.level}
     return record_of(verdict, classes, told, **settings), verdict

@@ -11,7 +11,17 @@ from torch.nn.functional import conv2d
 
 from clients.fast.ending import Ending
 from clients.fast.lanes import winograd
-from clients.fast.lanes.kernels import F32, Bits, Table, by_groups, empty, kernel, scratch, zeros
+from clients.fast.lanes.compilation import kernel
+from clients.fast.lanes.kernels import (
+    F32,
+    Bits,
+    Table,
+    by_groups,
+    check_shape,
+    empty,
+    scratch,
+    zeros,
+)
 from clients.fast.lanes.products import (
     ROWS,
     SQUARE,
@@ -39,6 +49,9 @@ class Convolution:
     ) -> None:
         self.weight, self.bias, self._geometry, self._ending = weight, bias, geometry, ending
         self._outputs, self._inputs = weight.shape[:2]
+        check_shape(weight.numpy(force=True), self._outputs, self._inputs, *geometry.kernel)
+        if bias is not None:
+            check_shape(bias.numpy(force=True), self._outputs)
         self._trains = weight.requires_grad or (bias is not None and bias.requires_grad)
         self._pixels, self._tiling = math.prod(image), tiling(geometry, image, ending.pool)
         self.output = self._tiling.output
@@ -54,6 +67,7 @@ class Convolution:
         return self._ending(conv2d(x, weight, bias, *self._geometry[1:]))
 
     def forward(self, x: F32) -> tuple[F32, Backward]:
+        check_shape(x, len(x), self._pixels, self._inputs, LANES)
         (tiles, windows), fixed = self._tiling.writes.shape, self._forward_arguments
         y = empty(len(x), math.prod(self.output), self._outputs, LANES)
         gates = np.empty((len(x), tiles, self._outputs, windows, self._ending.pool**2), np.uint16)
@@ -61,6 +75,7 @@ class Convolution:
         return y, partial(self._backward, x if self._trains else None, gates)
 
     def _backward(self, x: F32 | None, gates: Bits, dy: F32, of_input: bool) -> Gradients:
+        check_shape(dy, len(gates), math.prod(self.output), self._outputs, LANES)
         dw, db = (None, None) if x is None else self._parameter_gradients(x, gates, dy)
         if not of_input:
             return None, dw, db

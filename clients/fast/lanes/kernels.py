@@ -1,33 +1,25 @@
-"""How kernels are compiled, and shared among threads."""
+"""The arrays that kernels work on, and how threads share them."""
 
 import ctypes
-import hashlib
 import math
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from itertools import pairwise
-from pathlib import Path
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
-import numba
 import numpy as np
 import torch
-from filelock import FileLock
 from numpy.typing import NDArray
 
 F32: TypeAlias = NDArray[np.float32]
 Bits: TypeAlias = NDArray[np.uint16]
 Table: TypeAlias = NDArray[np.int64]
 
-_Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-_SOURCE = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-_VERSION = hashlib.sha256(_SOURCE).hexdigest()[:8]
 _WORTH_A_THREAD = 2**18  # values
 
 
@@ -38,25 +30,12 @@ class _Own(threading.local):
 _own = _Own()
 
 
-def kernel(function: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
-    """Compile at the first call. One process does it, and the others wait and read its cache."""
-    # Numba would notice an edit to the kernel's own file alone. Its cache goes by this name.
-    function.__qualname__ += f"_{_VERSION}"
-    compiled: Any = numba.njit(nogil=True, error_model="numpy")(function)
-    lock: AbstractContextManager[object]
-    try:
-        compiled.enable_caching()
-        lock = FileLock(Path(compiled.stats.cache_path, "kernels.lock"), mode=0o666)
-    except RuntimeError:  # neither the package nor the home folder can be written to
-        lock = nullcontext()
-
-    def call(*arguments: _Arguments.args, **_: _Arguments.kwargs) -> None:
-        if not compiled.overloads:
-            with lock:
-                compiled.compile(tuple(map(numba.typeof, arguments)))
-        compiled(*arguments)
-
-    return call
+def check_shape(array: NDArray[Any], *shape: int) -> None:
+    """No kernel checks an index, so each array that comes from outside is checked first."""
+    if array.shape != shape or array.dtype != np.float32:
+        raise ValueError(
+            f"a kernel needs float32 of shape {shape}, and got {array.dtype} of shape {array.shape}"
+        )
 
 
 def empty(*shape: int) -> F32:

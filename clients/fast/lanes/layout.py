@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from clients.fast.lanes.kernels import F32, Table, empty, kernel
+from clients.fast.lanes.compilation import kernel
+from clients.fast.lanes.kernels import F32, Table, check_shape, empty
 from clients.fast.lanes.tiling import Pair
 from clients.fast.lanes.vectors import (
     LANES,
@@ -25,12 +26,14 @@ from clients.fast.lanes.vectors import (
 def entered(x: F32) -> F32:
     """From NCHW to lanes. Lanes that no example fills hold zeros."""
     count, channels, height, width = x.shape
+    check_shape(x, count, channels, height, width)
     lanes = empty(-(-count // LANES), height * width, channels, LANES)
     _enter(np.ascontiguousarray(x).reshape(count, -1), _places(height * width, channels), lanes)
     return lanes
 
 
 def left(lanes: F32, count: int, image: Pair) -> F32:
+    check_shape(lanes, -(-count // LANES), image[0] * image[1], lanes.shape[2], LANES)
     x = empty(count, lanes.shape[2], *image)
     _leave(lanes, _places(*lanes.shape[1:3]), x.reshape(count, -1))
     return x

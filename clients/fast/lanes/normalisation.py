@@ -4,6 +4,7 @@ The kernels sum each channel of each example over its pixels. The two norms diff
 of those sums they then average together.
 """
 
+import math
 from functools import partial
 
 import numpy as np
@@ -12,8 +13,9 @@ from torch import Tensor
 from torch.nn.functional import batch_norm, group_norm
 
 from clients.fast.ending import Ending
+from clients.fast.lanes.compilation import kernel
 from clients.fast.lanes.gates import WINDOWS, largest, routed
-from clients.fast.lanes.kernels import F32, Bits, Table, by_groups, empty, kernel, zeros
+from clients.fast.lanes.kernels import F32, Bits, Table, by_groups, check_shape, empty, zeros
 from clients.fast.lanes.tape import Backward, Gradients
 from clients.fast.lanes.tiling import Pair, pooling_windows
 from clients.fast.lanes.vectors import LANES, Integers, Masks, Value, Vectors, cases, inlined, loop
@@ -39,7 +41,9 @@ class Normalisation:
         running: tuple[Tensor, Tensor] | None = None,
         groups: int = 0,
     ) -> None:
-        self.weight, self.bias = weight, bias
+        if any(side % ending.pool for side in image):
+            raise ValueError(f"a kernel cannot pool an image of {tuple(image)} by {ending.pool}")
+        self.weight, self.bias, self._pixels = weight, bias, math.prod(image)
         self._weight, self._bias = _column(weight, 1), _column(bias, 0)
         self._eps, self._count, self._running, self._groups = eps, count, running, groups
         self._windows = pooling_windows(image, ending.pool)
@@ -58,6 +62,10 @@ class Normalisation:
     @_quietly
     def forward(self, x: F32) -> tuple[F32, Backward]:
         """This leaves the `mean` and the `variance` that it used."""
+        check_shape(x, len(self._filled), self._pixels, x.shape[2], LANES)
+        for each in (self.weight, self.bias, *(self._running or ())):
+            if each is not None:
+                check_shape(each.numpy(force=True), x.shape[2])
         if self._running:
             self.mean, self.variance = (_column(each, 0) for each in self._running)
         else:
@@ -81,6 +89,7 @@ class Normalisation:
         """With u = (x - mean) / deviation and g = weight dy, the input's gradient is
         (g - mean(g) - u mean(g u)) / deviation. Running statistics have no such means.
         """
+        check_shape(dy, *gates.shape[:3], LANES)
         sums = zeros(len(x), 2, *x.shape[2:])
         if not self._running or any(
             p is not None and p.requires_grad for p in (self.weight, self.bias)

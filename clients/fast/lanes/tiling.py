@@ -44,6 +44,10 @@ def tiling(geometry: Geometry, image: Pair, pool: int) -> Tiling:
     A Winograd tile has 36 elements of one tap. Any other tile is one window, and has an element
     for each of its pixels.
     """
+    if min(*geometry.kernel, *geometry.stride, *geometry.dilation) < 1 or (
+        min(geometry.padding) < 0 or min(geometry.output(image)) < pool
+    ):
+        raise ValueError(f"a kernel cannot apply {geometry} to an image of {tuple(image)}")
     height, width = geometry.output(image)
     output = height // pool, width // pool
     winograd = (

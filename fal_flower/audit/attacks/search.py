@@ -47,15 +47,18 @@ class Search:
     def apply(self, attack: Pass, among: Tensor | None = None, size: int = BATCH_SIZE) -> None:
         """Attack what is left. The model itself, not its fast copy, judges the result."""
         chosen = self.open if among is None else self.open & among
+        was_fast = self.target.freezer.is_fast
         with self.target.view() as model:
             for rows in filter(len, chosen.nonzero()[:, 0].split(size)):
                 x, y = self.target.examples[rows]
                 x_adv = attack(model, x, y).detach().contiguous()
                 with torch.no_grad():
                     self._judge(rows, x_adv, y)
+        if was_fast and not self.target.freezer.is_fast:  # the attack met another function
+            self.apply(attack, among, size)
 
     def _judge(self, rows: Tensor, x_adv: Tensor, y: Tensor) -> None:
-        broken = self.target.model(x_adv).argmax(1) != y
+        broken = self.target.answers(x_adv) != y
         self.robust[rows[broken]] = False
         if len(self.found) < _KEPT:
             self.found.update(zip(rows[broken].tolist(), x_adv[broken], strict=True))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from clients.examples import Examples
 from clients.fast.freezer import Freezer
+from clients.fast.tracing import MismatchError
 from clients.objectives import Classifier
 from fal_flower.support.events import Show, unseen
 
@@ -36,6 +37,7 @@ class Progress:
 BATCH_SIZE = 128
 
 _DRAWS = 8  # of a random model, in each step of an attack
+_ROUNDING = 1e-3  # of the largest logit
 
 
 @dataclass
@@ -75,4 +77,20 @@ class Target:
         """Ask the model itself about the examples, or about `inputs` in their place."""
         inputs = inputs or (lambda rows: self.examples[rows].x)
         parts = (slice(i, i + BATCH_SIZE) for i in range(0, len(self.examples), BATCH_SIZE))
-        return torch.cat([self.model(inputs(rows)).argmax(1) for rows in parts])
+        return torch.cat([self.answers(inputs(rows)) for rows in parts])
+
+    @torch.no_grad()
+    def answers(self, x: Tensor) -> Tensor:
+        """Return the model's own classes. If its fast view disagrees, attacks lose that view."""
+        logits: Tensor = self.model(x)
+        if not self.random:
+            with self.freezer.frozen() as frozen:
+                if frozen is not self.model and not _agree(frozen(self.freezer.lay_out(x)), logits):
+                    reason = "its fast logits differ from its own on the audit's examples"
+                    self.freezer.give_up(MismatchError(reason))
+        return logits.argmax(1)
+
+
+def _agree(found: Tensor, exact: Tensor) -> bool:
+    slack = _ROUNDING * float(exact.nan_to_num(0, 0, 0).abs().max())
+    return found.shape == exact.shape and torch.allclose(found, exact, 0, slack, equal_nan=True)

@@ -6,7 +6,7 @@ from flwr.app import RecordDict
 
 from fal_flower.config.schema import Config
 from fal_flower.data.summary import strange_cells
-from fal_flower.federation.transport.messages import read_total
+from fal_flower.federation.transport.messages import read_total, site_record
 from fal_flower.support.events import Emit, Event
 from strategies.replies import metrics_of
 
@@ -62,6 +62,13 @@ class Diagnostics:
                 f"differently, so no single device will reproduce this run; set device to hold one"
             )
             self._emit(Event("warning", text))
+
+    def fallback(self, replies: Sequence[RecordDict]) -> None:
+        """Pass on, once, why a client ran in torch what the fast path was to run."""
+        for reply in replies:
+            if (text := site_record(reply).get("fallback")) and "fallback" not in self._seen:
+                self._seen.add("fallback")
+                self._emit(Event("warning", str(text)))
 
     def strange_cells(self, replies: Sequence[RecordDict]) -> None:
         """Count, once, the cells of a table's test rows that training did not prepare for."""

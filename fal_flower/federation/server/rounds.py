@@ -173,6 +173,7 @@ class Rounds:
                         {**content.config_records, **content.metric_records}
                     )
                 yield reply
+            self._diagnostics.fallback([notes[client] for client in sorted(notes)])
             times = (site_record(content).get("seconds") for content in notes.values())
             worked = sum(seconds for seconds in times if isinstance(seconds, float))
             self._folder.log(

@@ -6,6 +6,7 @@ from typing import cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 
+from clients.fast.fallbacks import collecting_fallbacks, fallback_warning
 from fal_flower import plugins
 from fal_flower.assembly.client import build_client
 from fal_flower.assembly.trial import try_model
@@ -34,7 +35,7 @@ def work(
         return Message(Error(Code.FORGOTTEN, "it lacks the frozen weights"), reply_to=message)
     round_number = cast("int", instructions["server-round"])
     start = time.perf_counter()
-    with reproducibly(config.threads), collecting() as logged:
+    with reproducibly(config.threads), collecting() as logged, collecting_fallbacks() as reasons:
         worker = build_client(config, shard, task, client, round_number)
         worker.frozen = to_arrays(frozen) if frozen else {}
         reply = worker.reply(message)
@@ -42,6 +43,8 @@ def work(
     reply.content["site"] = ConfigRecord(
         {"fingerprint": shard.fingerprint, "device": device, "seconds": time.perf_counter() - start}
     )
+    if reasons:
+        site_record(reply.content)["fallback"] = fallback_warning(reasons)
     if round_number == 1 and not worker.scores and plugins.imports_code(config):
         from fal_flower.assembly.cost import flops_per_example
 

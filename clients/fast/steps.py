@@ -1,0 +1,58 @@
+"""Run a step of the fast path only where it has been seen to compute what torch computes."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import Tensor, fx
+
+from clients.fast.batch import in_lanes, suits_lanes, to_torch
+from clients.fast.comparison import Block, Form, Operation, fault_of
+from clients.fast.fallbacks import note_fallback
+from clients.fast.lanes.tape import InLanes
+from clients.fast.lanewise import batches_in, in_torch
+
+
+@dataclass
+class Step:
+    """A `block` that `has_kernel` is rewritten for any batch, and others for batches in lanes."""
+
+    block: Block
+    has_kernel: bool = True
+    _sound: dict[object, bool] = field(default_factory=dict)
+
+    def bind(self) -> Operation:
+        """Return the step for the weights as they stand now."""
+        return partial(self._run, self.block.fast(*self.block.layers))
+
+    def _run(self, fast: Operation, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and isinstance(args[0], InLanes | Tensor):
+            key: object = _shape(args[0])  # the usual case, at a fraction of the cost
+        else:
+            key = repr(fx.node.map_aggregate((args, kwargs), _form))
+        if (sound := self._sound.get(key)) is None:
+            sound = self._sound[key] = self._check(args, kwargs)
+        return fast(*args, **kwargs) if sound else in_torch(self.block.exact, *args, **kwargs)
+
+    def _check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        batches = batches_in(args, kwargs)
+        if not batches or not (self.has_kernel or all(map(in_lanes, batches))):
+            return False
+        if fault := fault_of(self.block, *fx.node.map_aggregate((args, kwargs), _form)):
+            note_fallback(f"torch runs {self.block.name}, because {fault}")
+        return not fault
+
+
+def _shape(batch: Any) -> tuple[Any, ...]:
+    """Return whether the batch is in lanes, whether it could be, and the shape of an example."""
+    if in_lanes(batch):
+        return True, True, batch.channels, *batch.image
+    x = to_torch(batch)
+    return False, suits_lanes(x), *x.shape[1:]
+
+
+def _form(value: Any) -> Any:
+    if not isinstance(value, InLanes | Tensor):
+        return value
+    _, lanes, *shape = _shape(value)
+    return Form(lanes, tuple(shape))
