@@ -4,15 +4,19 @@ Raw cells are float32: a number as it stands, a category as its place in the col
 empty cell as NaN.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, FiniteFloat
 
-from fal_flower.data.limits import MAX_CATEGORIES
+from fal_flower.data.limits import MAX_CATEGORIES, MAX_COLUMNS
+from fal_flower.data.missing import may_be_missing, missing_among
 from fal_flower.support.errors import InputError
+from fal_flower.support.wording import joined
 
 Cells: TypeAlias = NDArray[np.float32]
 
@@ -36,58 +40,107 @@ class Column(BaseModel):
         return column_key(self.name)
 
 
+@lru_cache(maxsize=2 * MAX_COLUMNS)
 def column_key(name: str) -> str:
     return " ".join(name.split()).casefold()
 
 
 def observed(cells: Cells, columns: Sequence[Column]) -> tuple[Column, ...]:
     """Return the columns with the ranges, categories and gaps that these rows have."""
-    return tuple(map(_observed, cells.T, columns))
+    finite = np.isfinite(cells)
+    lows = cells.min(axis=0, where=finite, initial=np.inf).tolist()
+    highs = cells.max(axis=0, where=finite, initial=-np.inf).tolist()
+    gaps = np.asarray(np.isnan(cells).any(axis=0)).tolist()
+    return tuple(map(_observed, cells.T, columns, lows, highs, gaps))
 
 
-def _observed(values: Cells, column: Column) -> Column:
+def _observed(values: Cells, column: Column, low: float, high: float, gaps: bool) -> Column:
+    name, mark = column.name, column.decimal_mark
     if column.kind == "id":
         return column
-    known, gaps = values[np.isfinite(values)], bool(np.isnan(values).any())
-    if not len(known):
-        return Column(name=column.name, kind="empty", gaps=gaps)
+    if low > high:
+        return Column(name=name, kind="empty", gaps=gaps)
     if column.kind == "category":
-        used = sorted(column.categories[code] for code in np.unique(known.astype(int)))
-        return Column(name=column.name, kind="category", categories=tuple(used), gaps=gaps)
-    low, high = float(known.min()), float(known.max())
-    return column.model_copy(update={"kind": "number", "low": low, "high": high, "gaps": gaps})
+        return Column(name=name, kind="category", categories=_used(values, column), gaps=gaps)
+    return Column(name=name, kind="number", low=low, high=high, gaps=gaps, decimal_mark=mark)
+
+
+def with_used_categories(parts: Sequence[Cells], columns: Sequence[Column]) -> tuple[Column, ...]:
+    """Return the columns without the categories that none of these rows have."""
+    own = list(columns)
+    for place, column in enumerate(columns):
+        if column.categories:
+            used = _used(np.concatenate([cells[:, place] for cells in parts]), column)
+            own[place] = column.model_copy(update={"categories": used})
+    return tuple(own)
+
+
+def _used(values: Cells, column: Column) -> tuple[str, ...]:
+    codes = np.unique(values[np.isfinite(values)].astype(int))
+    return tuple(sorted(column.categories[code] for code in codes))
+
+
+def with_gaps(column: Column) -> Column:
+    """Take categories such as `?` for empty cells.
+
+    Raw cells keep them as written: only all the sites' categories together say what `NA` means.
+    """
+    if not column.categories or not (missing := missing_among(column.categories)):
+        return column
+    kept = tuple(category for category in column.categories if category not in missing)
+    return Column(
+        name=column.name, kind="category" if kept else "empty", categories=kept, gaps=True
+    )
 
 
 def merged(tables: Mapping[str, Sequence[Column]]) -> tuple[Column, ...]:
     """Return columns that cover all the named tables, in the first one's order."""
-    by_key = {name: {column.key: column for column in columns} for name, columns in tables.items()}
-    (usual, first), *others = by_key.items()
-    for name, columns in others:
-        if odd := sorted(first.keys() ^ columns.keys()):
-            has, lacks = (usual, name) if odd[0] in first else (name, usual)
-            raise InputError(
-                f"{has} has the column {(first | columns)[odd[0]].name}, and {lacks} does not; "
-                f"add it there, or name it in drop-columns"
-            )
-    return tuple(_merged({name: found[key] for name, found in by_key.items()}) for key in first)
+    by_key: dict[str, dict[str, Column]] = {}
+    for table, columns in tables.items():
+        for column in columns:
+            by_key.setdefault(column.key, {})[table] = column
+    for versions in by_key.values():
+        if len(versions) < len(tables) and any(c.kind != "id" for c in versions.values()):
+            has = f"has the column {next(iter(versions.values())).name}"
+            lacks = has.replace("has", "lacks", 1)
+            told = _odd_one_out({table: has if table in versions else lacks for table in tables})
+            raise InputError(f"{told}; give all the same columns, or name it in drop-columns")
+    return tuple(map(_merged, by_key.values()))
+
+
+def _odd_one_out(facts: Mapping[str, str]) -> str:
+    """Name the first table that differs from most.
+
+    >>> _odd_one_out({"site 0": "has x", "site 1": "lacks x", "site 2": "lacks x"})
+    'site 0 has x, unlike 2 of the 3'
+    """
+    ((usual, count),) = Counter(facts.values()).most_common(1)
+    odd = [table for table, fact in facts.items() if fact != usual]
+    most = f"{count:,} of the {len(facts):,}" if count > 1 else next(iter(facts))
+    return (
+        f"{odd[0]} {facts[odd[0]]}, unlike {most}"
+        + f". The same goes for {joined(odd[1:], 4)}" * (len(odd) > 1)
+    )
 
 
 def _merged(versions: Mapping[str, Column]) -> Column:
-    columns, where = list(versions.values()), {c.kind: name for name, c in versions.items()}
-    name = columns[0].name
-    if "id" in where:
+    columns = list(versions.values())
+    name, kinds = columns[0].name, {column.kind for column in columns} - {"empty"}
+    if "id" in kinds:
         return Column(name=name, kind="id")
-    if "number" in where and "category" in where:
-        raise InputError(
-            f"the column {name} holds numbers in {where['number']} and text in "
-            f"{where['category']}; mend the cells, or name it in category-columns"
-        )
+    if len(kinds) > 1:
+        held = {
+            table: f"has {'numbers' if column.kind == 'number' else 'text'} in the column {name}"
+            for table, column in versions.items()
+            if column.kind != "empty"
+        }
+        raise InputError(f"{_odd_one_out(held)}; mend the cells, or name it in category-columns")
     categories = sorted({category for column in columns for category in column.categories})
     check_categories(name, len(categories))
     marks = {column.decimal_mark for column in columns if column.kind == "number"}
     return Column(
         name=name,
-        kind=next((kind for kind in where if kind != "empty"), "empty"),
+        kind=next(iter(kinds), "empty"),
         categories=tuple(categories),
         low=min((column.low for column in columns if column.low is not None), default=None),
         high=max((column.high for column in columns if column.high is not None), default=None),
@@ -109,7 +162,8 @@ def recoded(cells: Cells, old: Sequence[Column], new: Sequence[Column]) -> Cells
     if [(c.key, c.kind, c.categories) for c in old] == [(c.key, c.kind, c.categories) for c in new]:
         return cells
     places = {column.key: place for place, column in enumerate(old)}
-    result = cells.take([places[column.key] for column in new], axis=1)
+    # Only ids may be lacking, and their cells are empty.
+    result = cells.take([places.get(column.key, 0) for column in new], axis=1)
     for values, column in zip(result.T, new, strict=True):
         if column.kind == "id":
             values[:] = np.nan
@@ -119,7 +173,7 @@ def recoded(cells: Cells, old: Sequence[Column], new: Sequence[Column]) -> Cells
 
 
 def codes_in(values: Cells, old: Column, new: Column) -> Cells:
-    """Turn `old`'s codes into `new`'s. A category that `new` lacks becomes -1."""
+    """Turn `old`'s codes into `new`'s. One that `new` lacks becomes -1, or empty if it is `?`."""
     places = {category: place for place, category in enumerate(new.categories)}
-    table = np.array([*(places.get(name, -1) for name in old.categories), np.nan], np.float32)
-    return table.take(np.nan_to_num(values, nan=-1).astype(int))
+    codes = [places.get(name, np.nan if may_be_missing(name) else -1) for name in old.categories]
+    return np.array([*codes, np.nan], np.float32).take(np.nan_to_num(values, nan=-1).astype(int))

@@ -122,6 +122,12 @@ class Splits:
                 digest.update(repr((column.key, column.categories)).encode())
         return digest.hexdigest()[:32]
 
+    @cached_property
+    def observed(self) -> tuple[Column, ...]:
+        """A table's columns, as the training rows have them."""
+        train = self.train
+        return tables.observed(train.inputs, train.columns) if train.columns else ()
+
     @property
     def classes(self) -> list[str]:
         return sorted_classes([*self.train.counts(), *self.test.counts()])

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
 
 from fal_flower.config.schema import Config
-from fal_flower.data.columns import Column, merged, observed
+from fal_flower.data.columns import Column, merged, with_gaps
 from fal_flower.data.examples import Splits, check_shapes
 from fal_flower.data.inputs import Input, Task, table_input
 from fal_flower.data.labels import (
@@ -52,7 +52,7 @@ class SiteFacts(BaseModel):
             name=about.site or str(client),
             shape=train.shape,
             value_range=(extremes[0] / white, extremes[1] / white),
-            columns=observed(train.inputs, train.columns) if train.columns else (),
+            columns=shard.observed,
             train_counts=train.counts(),
             test_labels=list(shard.test.counts()),
             test_examples=len(shard.test),
@@ -143,7 +143,8 @@ def combine(sites: Sequence[SiteFacts], config: Config) -> DataFacts:
 
 
 def all_columns(sites: Sequence[SiteFacts]) -> tuple[Column, ...]:
-    return merged({name: site.columns for name, site in _by_name(sites).items()})
+    columns = merged({name: site.columns for name, site in _by_name(sites).items()})
+    return tuple(map(with_gaps, columns))
 
 
 def _distinct_names(sites: Sequence[SiteFacts]) -> list[str]:

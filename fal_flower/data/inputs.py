@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,11 +10,13 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from fal_flower.config.values import suggestion
-from fal_flower.data.columns import Cells, Column, codes_in, column_key
+from fal_flower.data.columns import Column, codes_in, column_key
 from fal_flower.data.examples import Labelled, Splits
 from fal_flower.data.labels import LabelGroups, first_spellings, renamed
 from fal_flower.data.limits import MAX_FEATURES, check_size
 from fal_flower.support.errors import InputError
+
+_BLOCK_CELLS = 2**18
 
 
 class Encoded(NamedTuple):
@@ -22,6 +25,19 @@ class Encoded(NamedTuple):
     """Numbers outside their training range."""
     unseen: int = 0
     """Cells of a category that training lacks, or empty where training's never were."""
+
+
+class _Layout:
+    """The columns of numbers as arrays, so that thousands are scaled at once, and the others."""
+
+    def __init__(self, placed: Sequence[tuple[int, Column]]) -> None:
+        numbers = [(place, column) for place, column in placed if column.kind == "number"]
+        self.numeric = np.array([column.kind == "number" for _, column in placed])
+        self.places = np.array([place for place, _ in numbers], int)
+        self.low = np.array([column.low for _, column in numbers], float)
+        self.high = np.array([column.high for _, column in numbers], float)
+        self.gaps = np.array([column.gaps for _, column in numbers], bool)
+        self.categories = [(place, column) for place, column in placed if column.kind != "number"]
 
 
 class Input(BaseModel):
@@ -48,7 +64,7 @@ class Input(BaseModel):
         return [place for place, column in self.places() if self.moves(column)]
 
     def moves(self, column: Column) -> bool:
-        return column.kind == "number" and column.name not in self.fixed
+        return column.kind == "number" and column.name not in self._fixed
 
     def places(self) -> Iterator[tuple[int, Column]]:
         place = 0
@@ -61,34 +77,46 @@ class Input(BaseModel):
             return Encoded(data.inputs)
         check_size("the table, with a value for each category,", (len(data), *self.shape), 4)
         result, clipped, unseen = np.zeros((len(data), *self.shape), np.float32), 0, 0
-        for (place, column), (values, own) in zip(self.places(), self._cells(data), strict=True):
-            empty = np.isnan(values)
-            if column.kind == "number":
-                assert column.low is not None
-                assert column.high is not None
-                span = column.high - column.low or 1
-                scaled = (values.astype(np.float64) - column.low) / span
-                clipped += int(((values < column.low) | (values > column.high)).sum())
-                result[:, place] = np.nan_to_num(scaled).clip(0, 1)
-            else:
-                codes = codes_in(values, own, column)
-                known = np.flatnonzero(codes >= 0)
-                unseen += int((codes < 0).sum())
-                result[known, place + codes[known].astype(int)] = 1
+        sources, layout = np.fromiter(self._sources(data), int), self._layout
+        for (place, column), source in zip(
+            layout.categories, sources[~layout.numeric], strict=True
+        ):
+            codes = codes_in(data.inputs[:, source], data.columns[source], column)
+            known = np.flatnonzero(codes >= 0)
+            result[known, place + codes[known].astype(int)] = 1
+            unseen += int((codes < 0).sum())
             if column.gaps:
-                result[:, place + _width(column) - 1] = empty
+                result[:, place + _width(column) - 1] = np.isnan(codes)
             else:
-                unseen += int(empty.sum())
+                unseen += int(np.isnan(codes).sum())
+        low, high, gaps, step = layout.low, layout.high, layout.gaps, _BLOCK_CELLS // len(sources)
+        for start in range(0, len(data), step):
+            rows = slice(start, start + step)
+            values = data.inputs[rows, sources[layout.numeric]].astype(np.float64)
+            scaled, empty = (values - low) / np.where(high > low, high - low, 1), np.isnan(values)
+            result[rows, layout.places] = np.where(empty, 0, scaled).clip(0, 1)
+            result[rows, layout.places[gaps] + 1] = empty[:, gaps]
+            clipped += int(((values < low) | (values > high)).sum())
+            unseen += int(empty[:, ~gaps].sum())
         return Encoded(result, clipped, unseen)
 
-    def _cells(self, data: Labelled) -> Iterator[tuple[Cells, Column]]:
-        found = {own.key: (data.inputs[:, place], own) for place, own in enumerate(data.columns)}
+    @cached_property
+    def _fixed(self) -> frozenset[str]:
+        return frozenset(self.fixed)
+
+    @cached_property
+    def _layout(self) -> _Layout:
+        return _Layout(list(self.places()))
+
+    def _sources(self, data: Labelled) -> Iterator[int]:
+        """Yield the place of each column among the data's."""
+        found = {own.key: place for place, own in enumerate(data.columns)}
         for column in self.columns:
-            if column.key not in found:
+            if (place := found.get(column.key)) is None:
                 raise InputError(f"the data has no column {column.name}, which the model needs")
-            if found[column.key][1].kind not in (column.kind, "empty"):
+            if data.columns[place].kind not in (column.kind, "empty"):
                 raise InputError(f"the column {column.name} no longer holds a {column.kind}")
-            yield found[column.key]
+            yield place
 
 
 class Task(BaseModel):
@@ -122,8 +150,9 @@ class Task(BaseModel):
 def table_input(columns: Sequence[Column], fixed: Sequence[str], dropped: Sequence[str]) -> Input:
     """Keep the columns that can tell rows apart. `dropped` ones may be called fixed too."""
     known = [column.key for column in columns]
+    allowed = {*known, *map(column_key, dropped)}
     for name in fixed:
-        if column_key(name) not in [*known, *map(column_key, dropped)]:
+        if column_key(name) not in allowed:
             raise InputError(
                 f"fixed-columns names {name}, which is not a feature{suggestion(name, known)}"
             )

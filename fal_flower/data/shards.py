@@ -9,7 +9,7 @@ import numpy as np
 from clients.seeds import stream
 from fal_flower.config.schema import MAX_CLIENTS, Config
 from fal_flower.data import partition, sources
-from fal_flower.data.columns import merged, observed
+from fal_flower.data.columns import with_used_categories
 from fal_flower.data.examples import Labelled, Source, Splits, aligned, rows_by_owner
 from fal_flower.data.image_arrays import resized
 from fal_flower.data.labels import sorted_classes
@@ -120,11 +120,7 @@ def _own(shard: Splits) -> Splits:
     """Drop what a shard knows of others: who holds what, and categories that it lacks."""
     parts = [replace(part, sites=None) for part in (shard.train, shard.test)]
     if shard.train.columns:
-        seen = merged({str(n): observed(p.inputs, p.columns) for n, p in enumerate(parts)})
-        own = tuple(
-            old.model_copy(update={"categories": new.categories})
-            for old, new in zip(shard.train.columns, seen, strict=True)
-        )
+        own = with_used_categories([part.inputs for part in parts], shard.train.columns)
         parts = [part.as_columns(own) for part in parts]
     return Splits(parts[0], parts[1], shard.about)
 

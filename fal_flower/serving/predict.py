@@ -67,9 +67,12 @@ def _rows(
         )
     else:
         sheet = Sheet.open(source, [column.name for column in columns])
-    rows, places = read_unlabelled(sheet, Reading(manifest.config, expected=columns))
+    reading = Reading(manifest.config, expected=columns)
+    rows, places = read_unlabelled(sheet, reading)
     if not len(rows):
         raise InputError(f"{sheet.name} has no rows")
+    for text in (*(f"Not read: {part}" for part in reading.unread), *reading.warnings):
+        warn(text)
     values, clipped, unseen = manifest.input.encode(rows)
     if clipped or unseen:
         warn(f"In {sheet.name}, {strange_cells(clipped, unseen)}")

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from functools import lru_cache
 from typing import cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
@@ -62,4 +63,10 @@ def work(
 
 
 def _task(message: Message) -> Task:
-    return Task.model_validate_json(str(message.content.config_records["config"]["task"]))
+    return _parsed(str(message.content.config_records["config"]["task"]))
+
+
+@lru_cache(maxsize=1)
+def _parsed(task: str) -> Task:
+    """Every message brings the same one, which is long for a wide table."""
+    return Task.model_validate_json(task)

@@ -1,23 +1,23 @@
 """Decide from a table's first rows how to read each column."""
 
 import re
-from collections import Counter
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, Literal
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from fal_flower.data.columns import column_key
 from fal_flower.data.readers.reading import Reading
 from fal_flower.data.readers.tables import numbers
-from fal_flower.data.readers.tables.sheet import Sheet, text
+from fal_flower.data.readers.tables.sheet import Sheet, text, trimmed
 from fal_flower.support.errors import InputError
 
 _SAMPLE_CELLS, _SAMPLE_ROWS = 200_000, 200
 _ID_NAME = re.compile(r"(?i:(.*[-_ .])?(id|uuid|index)|unnamed: 0)|.*[a-z]I[Dd]")
-_ENOUGH_TO_TELL = 50  # rows
+ENOUGH_TO_TELL = 50  # rows
 
 
 @dataclass
@@ -30,16 +30,21 @@ class Field:
     sql: str
     texts: dict[str, int] = field(default_factory=dict)
     decimal_mark: str = ""
+    missing: set[str] = field(default_factory=set)
+    """The texts that are read as an empty cell."""
 
     @classmethod
     def of_text(cls, sheet: Sheet, place: int) -> "Field":
         return cls(place, sheet.headings[place], "category", text(place))
 
-    def codes(self, cells: "pd.Series[Any]", *, fold: bool = False) -> NDArray[np.int32]:
+    def codes(self, cells: pa.Array, *, fold: bool = False) -> NDArray[np.int32]:
         """An empty cell is -1. `fold` gives true and false one spelling."""
-        codes, distinct = pd.factorize(cells)
-        known = [self.texts.setdefault(_spelled(c, fold), len(self.texts)) for c in distinct]
-        return np.array([*known, -1], np.int32)[codes]
+        coded, texts, empty = cells.dictionary_encode(), self.texts, {"", *self.missing}
+        known = [
+            -1 if cell in empty else texts.setdefault(_spelled(cell, fold), len(texts))
+            for cell in trimmed(coded.dictionary)
+        ]
+        return np.array([*known, -1], np.int32).take(np.asarray(coded.indices.fill_null(-1)))
 
 
 def _spelled(cell: str, fold: bool) -> str:
@@ -49,12 +54,14 @@ def _spelled(cell: str, fold: bool) -> str:
     return re.sub(r"^(-?[0-9]+)[.,]0$", r"\1", cell)
 
 
-def sample_of(sheet: Sheet, label: int | None) -> list[list[str]]:
+def sample_of(sheet: Sheet, label: Field | None) -> list[list[str]]:
     """Return the written cells of each column, in the first rows that have a label."""
     places = range(len(sheet.headings))
-    rows = sheet.texts(places, max(_SAMPLE_ROWS, _SAMPLE_CELLS // len(places)))
-    rows = [row for row in rows if label is None or row[label]]
-    return [[row[place] for row in rows if row[place]] for place in places]
+    columns = sheet.texts(places, max(_SAMPLE_ROWS, _SAMPLE_CELLS // len(places)))
+    if label:
+        labelled = [cell and cell not in label.missing for cell in columns[label.place]]
+        columns = [list(compress(cells, labelled)) for cells in columns]
+    return [list(filter(None, cells)) for cells in columns]
 
 
 def features(
@@ -79,23 +86,41 @@ def features(
     trained = {name: mark for name in as_text if (mark := known.get(column_key(name)))}
     marks = numbers.decimal_marks(as_text, sheet.name, trained)
     for each in numeric:
-        cell = f"c{each.place}::VARCHAR"
-        mark = each.decimal_mark = marks.get(each.name, "")
-        each.sql = numbers.number_sql(cell, mark) if mark else f"c{each.place}::DOUBLE"
+        each.decimal_mark = marks.get(each.name, "")
+        each.sql = text(each.place) if each.decimal_mark else f"#{each.place + 1}::DOUBLE"
     return fields
 
 
+def are_distinct(cells: list[str]) -> bool:
+    return len(cells) > 1 and len(set(cells)) >= 0.95 * len(cells)
+
+
+def holds_ids(sheet: Sheet, place: int, cells: list[str]) -> bool:
+    return _are_ids(sheet.headings[place], cells, numeric=_is_numeric(sheet, place, cells))
+
+
+def _are_ids(name: str, cells: list[str], *, numeric: bool) -> bool:
+    named, telling = bool(_ID_NAME.fullmatch(name)), len(cells) >= ENOUGH_TO_TELL
+    if not numeric:
+        return are_distinct(cells) and (
+            named or (telling and not numbers.like_quantities({*cells}))
+        )
+    if not (all(map(str.isdecimal, cells)) and are_distinct(cells)):
+        return False
+    return named or (telling and set(np.diff(np.array(cells, float))) == {1})
+
+
+def _is_numeric(sheet: Sheet, place: int, cells: list[str]) -> bool:
+    return sheet.holds_numbers(place) or numbers.are_numbers(cells)
+
+
 def _kind(sheet: Sheet, place: int, cells: list[str], reading: Reading) -> str:
-    name, counts = sheet.headings[place], Counter(cells)
-    distinct = len(cells) > 1 and len(counts) >= 0.95 * len(cells)
-    whole = distinct and all(cell.isdecimal() for cell in counts)
-    numeric = sheet.holds_numbers(place) or numbers.are_numbers(counts)
-    if distinct and _ID_NAME.fullmatch(name) and (whole or not numeric):
+    numeric = _is_numeric(sheet, place, cells)
+    if _are_ids(sheet.headings[place], cells, numeric=numeric):
         return "id"
-    telling = distinct and len(cells) >= _ENOUGH_TO_TELL
     if numeric:
-        counting = telling and whole and set(np.diff(np.array(cells, float))) == {1}
-        return "id" if counting else "number"
-    if doubt := numbers.doubt_about(counts, f"the column {name} of {sheet.name}"):
+        return "number"
+    column = f"the column {sheet.headings[place]} of {sheet.name}"
+    if doubt := numbers.doubt_about(dict.fromkeys(cells), column):
         reading.warnings.append(doubt)
-    return "id" if telling else "category"
+    return "category"

@@ -2,16 +2,16 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
+from fal_flower.data.missing import AMONG_NUMBERS
 from fal_flower.support.errors import InputError
 
 NOT_A_NUMBER = np.finfo(np.float32).min
 """What `number_sql` gives for a cell that it cannot read."""
 
-_MISSING = ("", "-", "?", "na", "n/a", "#n/a", "nan", "none", "null")
 _GROUPED = "[+-]?[1-9][0-9]{{0,2}}([{0} '’\u00a0\u202f][0-9]{{3}})+([{1}][0-9]*)?"
 _PLAIN = "[+-]?(([0-9]+[{1}]?[0-9]*|[{1}][0-9]+)(e[+-]?[0-9]+)?|inf|infinity)"
 _OTHER = {".": ",", ",": "."}
@@ -24,7 +24,7 @@ _FEW = 20
 
 
 def written(cells: Collection[str]) -> list[str]:
-    return [cell for cell in cells if cell.lower() not in _MISSING]
+    return [cell for cell in cells if cell.lower() not in AMONG_NUMBERS]
 
 
 def marks_of(cell: str) -> set[str]:
@@ -36,19 +36,31 @@ def marks_of(cell: str) -> set[str]:
     return {mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(cell)}
 
 
-def are_numbers(counts: Mapping[str, int]) -> bool:
+def is_fraction(cell: str) -> bool:
+    return ("." in cell or "," in cell) and bool(marks_of(cell))
+
+
+def are_numbers(column: Sequence[str]) -> bool:
     """Whether most of a column is, by its cells or by its different values."""
+    if all(map(_NUMBER["."].fullmatch, column[: len(column) // 2 + 1])):  # the usual case
+        return True
+    counts = Counter(column)
     cells = written(counts)
     numbers = [cell for cell in cells if marks_of(cell)]
     by_cell = 2 * sum(counts[cell] for cell in numbers) >= sum(counts[cell] for cell in cells)
     return by_cell or (2 * len(numbers) > len(cells) and len(numbers) > 2)
 
 
-def doubt_about(counts: Mapping[str, int], column: str) -> str | None:
-    """Refuse text that must be meant as quantities, such as prices and dates, or warn if it may."""
-    cells = written(counts)
+def like_quantities(texts: Collection[str]) -> list[str]:
+    """Return the texts that look like prices or dates, if most do."""
+    cells = written(texts)
     similar = [cell for cell in cells if _LOOKS_LIKE_ONE.fullmatch(cell)]
-    if 2 * len(similar) <= len(cells):
+    return similar if 2 * len(similar) > len(cells) else []
+
+
+def doubt_about(texts: Collection[str], column: str) -> str | None:
+    """Refuse text that must be meant as quantities, or warn if it may."""
+    if not (similar := like_quantities(texts)):
         return None
     if len(similar) > _FEW:
         raise InputError(
@@ -84,7 +96,8 @@ def _ambiguous(cells: Collection[str]) -> str | None:
 
 
 def _votes(cells: Collection[str]) -> Counter[str]:
-    return Counter(marks.pop() for cell in cells if len(marks := marks_of(cell)) == 1)
+    point, comma = (set(filter(_NUMBER[mark].fullmatch, cells)) for mark in ".,")
+    return +Counter({".": len(point - comma), ",": len(comma - point)})
 
 
 def number_sql(cell: str, mark: str) -> str:
@@ -95,7 +108,7 @@ def number_sql(cell: str, mark: str) -> str:
     return f"""coalesce(
         TRY_CAST({simple} AS DOUBLE),
         CASE
-            WHEN {cell} IS NULL OR lower(trim({cell})) IN {_MISSING} THEN 'nan'::DOUBLE
+            WHEN {cell} IS NULL OR lower(trim({cell})) IN {AMONG_NUMBERS} THEN 'nan'::DOUBLE
             WHEN regexp_full_match(trim({cell}), '{grouped}')
                 THEN replace({digits}, ',', '.')::DOUBLE
             ELSE coalesce(TRY_CAST(trim({simple}) AS DOUBLE), {float(NOT_A_NUMBER)!r}::DOUBLE)

@@ -1,14 +1,22 @@
 """A table as DuckDB reads it: its headings, and its rows a chunk at a time."""
 
 import glob
-from collections.abc import Collection, Generator, Iterator, Sequence
+import json
+import re
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any, Self
 
 import duckdb
+import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from fal_flower.data.columns import column_key
 from fal_flower.data.limits import MAX_COLUMNS, MAX_ROWS
@@ -16,13 +24,16 @@ from fal_flower.support.errors import InputError
 
 _TITLE_ROWS = 30
 _CHUNK_CELLS = 2**18
+_SPACES = " \u00a0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 _NUMBERS = ("int", "float", "double", "decimal")
 _NESTED = ("list", "array", "struct", "map", "union", "blob")
+# What pandas and R call an index that was saved with no name, and read again.
+_INDEX_NAME = re.compile(r"__index_level_[0-9]+__|unnamed: 0(\.[0-9]+)*|level_0|\.\.\.1")
 
 
 @dataclass(frozen=True)
 class Sheet:
-    """In SQL the columns are `c0`, `c1` and so on, so that no heading is ever part of a query."""
+    """In SQL the columns are `#1`, `#2` and so on, so that no heading is ever part of a query."""
 
     name: str
     headings: list[str]
@@ -30,6 +41,14 @@ class Sheet:
     first_row: int = 1
     """The number that the first row of data has in a spreadsheet."""
     folder: Path = Path()
+    title_rows: int = 0
+    """The rows above the header that hold anything."""
+    ragged: bool = False
+    """Whether a row can lack cells. Those are then NULL, and an empty cell is not."""
+    saved_index: Collection[str] = ()
+    """The columns that a Parquet file says were pandas' index."""
+    frame_index: Sequence[str] | None = None
+    """The names in a DataFrame's index, which is not read. None if it only counts the rows."""
 
     @classmethod
     def open(cls, path: Path, some_headings: Collection[str]) -> Self:
@@ -38,12 +57,14 @@ class Sheet:
         with _explained(str(path)):
             if path.suffix.lower() in (".parquet", ".pq"):
                 rows = _connect().read_parquet(pattern, hive_partitioning=False)
-                return cls._of(str(path), rows.columns, rows, folder=path.parent)
+                index = _saved_index(pattern)
+                return cls._of(str(path), rows.columns, rows, folder=path.parent, saved_index=index)
             rows = _connect().read_csv(
                 pattern,
                 header=False,
                 all_varchar=True,
                 null_padding=True,
+                na_values=["\0"],  # so that only padding is NULL
                 parallel=False,
                 quotechar='"',
                 escapechar='"',
@@ -56,72 +77,147 @@ class Sheet:
             raise InputError(f"{path} is empty")
         above = _header_row(top, set(map(column_key, some_headings)))
         rows = rows.limit(MAX_ROWS + 1, offset=above + 1)
-        return cls._of(str(path), top[above], rows, first_row=above + 2, folder=path.parent)
+        titles = sum(any(map(str.strip, row)) for row in top[:above])
+        layout = {"first_row": above + 2, "title_rows": titles, "ragged": True}
+        return cls._of(str(path), top[above], rows, folder=path.parent, **layout)
 
     @classmethod
     def in_memory(cls, frame: pd.DataFrame, name: str) -> Self:
         with _explained(name):
             rows = _connect().from_df(frame.set_axis(range(frame.shape[1]), axis=1))
-            return cls._of(name, list(map(str, frame.columns)), rows)
+        names = [str(level) for level in frame.index.names if level is not None]
+        counts = not names and frame.index.equals(pd.RangeIndex(len(frame)))
+        headings = list(map(str, frame.columns))
+        return cls._of(name, headings, rows, frame_index=None if counts else names)
 
     @classmethod
     def _of(cls, name: str, headings: Sequence[str], rows: Any, **more: Any) -> Self:
         if len(headings) > MAX_COLUMNS:
             raise InputError(f"{name} has {len(headings):,} columns; the limit is {MAX_COLUMNS:,}")
-        rows = rows.project(", ".join(f"#{i + 1} AS c{i}" for i in range(len(headings))))
         return cls(name, [" ".join(heading.split()) for heading in headings], rows, **more)
 
+    @property
+    def title(self) -> str:
+        return Path(self.name).name
+
+    @cached_property
+    def unnamed(self) -> list[int]:
+        return self._places.get("", [])
+
+    @cached_property
+    def margin(self) -> list[int]:
+        """The columns before the first heading, where pandas and R save an index."""
+        return list(takewhile(lambda place: not self.headings[place], range(len(self.headings))))
+
+    @cached_property
+    def _places(self) -> dict[str, list[int]]:
+        places: dict[str, list[int]] = {}
+        for place, heading in enumerate(self.headings):
+            places.setdefault(column_key(heading), []).append(place)
+        return places
+
+    @cached_property
+    def _types(self) -> list[str]:
+        return [kind.id for kind in self.rows.types]
+
+    @cached_property
+    def _scratch(self) -> duckdb.DuckDBPyConnection:
+        return _connect()
+
     def place(self, heading: str) -> int | None:
-        key = column_key(heading)
-        found = [place for place, own in enumerate(self.headings) if column_key(own) == key]
+        found = self._places.get(column_key(heading), [])
         if len(found) > 1:
             raise InputError(f"{self.name} has two columns called {heading}; rename one")
         return found[0] if found else None
 
+    def row_name(self, row: int) -> str:
+        of_data = f" (row {row + 1} below the header)" * (self.first_row > 1)
+        return f"row {self.first_row + row} of {self.name}{of_data}"
+
     def holds_numbers(self, place: int) -> bool:
         """Whether the file itself says so, as Parquet can."""
-        kind = self.rows.types[place].id
+        kind = self._types[place]
         return kind != "interval" and any(word in kind for word in _NUMBERS)
 
     def is_nested(self, place: int) -> bool:
-        return self.rows.types[place].id in _NESTED
+        return self._types[place] in _NESTED
+
+    def is_saved_index(self, place: int) -> bool:
+        key = column_key(self.headings[place])
+        return key in self.saved_index or bool(_INDEX_NAME.fullmatch(key))
+
+    def short_row_sql(self) -> tuple[str, str]:
+        """Whether a row ends before the last heading, and whether by halfway, as a note may."""
+        if not self.ragged:
+            return "false", "false"
+        last = max(place for place, heading in enumerate(self.headings) if heading)
+        return f"#{last + 1} IS NULL", f"#{(last + 1) // 2 + 1} IS NULL"
 
     def count(self) -> int:
         with _explained(self.name):
-            ((count,),) = self.rows.limit(MAX_ROWS + 1).aggregate("count(*)").fetchall()
+            ((count,),) = self.rows.aggregate("count(*)").fetchall()
         if count > MAX_ROWS:
             raise InputError(f"{self.name} has over {MAX_ROWS:,} rows, which is the limit")
         return int(count)
 
-    def texts(self, places: Sequence[int], count: int, offset: int = 0) -> list[tuple[Any, ...]]:
-        """Return some rows' cells as text, with None for an empty one."""
+    def texts(self, places: Sequence[int], count: int, offset: int = 0) -> list[list[str]]:
+        """Return some rows of each of these columns, as trimmed text."""
         with _explained(self.name):
-            return self.rows.limit(count, offset).project(", ".join(map(text, places))).fetchall()
+            rows = self.rows.project(_named(map(text, places))).limit(count, offset)
+            return [trimmed(column) for column in rows.to_arrow_table().columns]
 
-    def chunks(self, expressions: Sequence[str]) -> Generator[pd.DataFrame, None, None]:
-        named = ", ".join(f"{sql} AS v{place}" for place, sql in enumerate(expressions))
-        size = max(2048, _CHUNK_CELLS // len(expressions))
+    def distinct(self, place: int, most: int) -> set[str]:
         with _explained(self.name):
-            for batch in self.rows.project(named).to_arrow_reader(size):
-                yield batch.to_pandas(use_threads=False)
+            found = self.rows.project(text(place)).distinct().limit(most).to_arrow_table()
+        return set(trimmed(found.column(0))) - {""}
+
+    def chunks(self, expressions: Sequence[str]) -> Generator[pa.RecordBatch, None, None]:
+        size = max(256, _CHUNK_CELLS // len(expressions))
+        with _explained(self.name):
+            yield from self.rows.project(_named(expressions)).to_arrow_reader(size)
+
+    def evaluate(self, sql: str, cells: pa.Array) -> NDArray[np.float64]:
+        """Return the number that an expression of `cell` gives for each."""
+        with _explained(self.name):
+            rows = self._scratch.from_arrow(pa.table({"cell": cells}))
+            return np.asarray(rows.project(f"{sql} AS v").fetchnumpy()["v"])
 
 
 def text(place: int) -> str:
-    return f"nullif(trim(c{place}::VARCHAR), '')"
+    return f"#{place + 1}::VARCHAR"
+
+
+def trimmed(cells: pa.Array | pa.ChunkedArray) -> list[str]:
+    texts: list[str] = pc.utf8_trim(cells, _SPACES).fill_null("").to_pylist()
+    return texts
+
+
+def _named(expressions: Iterable[str]) -> str:
+    return ", ".join(f"{sql} AS v{place}" for place, sql in enumerate(expressions))
 
 
 def _connect() -> duckdb.DuckDBPyConnection:
     # Otherwise DuckDB would download extensions as it needs them.
     offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-    connection = duckdb.connect(config={**offline, "threads": 1})
+    # The search for common subexpressions takes time in the square of the columns.
+    linear = {"disabled_optimizers": "common_subexpressions"}
+    connection = duckdb.connect(config={**offline, **linear, "threads": 1})
     return connection.execute("SET enable_progress_bar = false")
+
+
+def _saved_index(pattern: str) -> set[str]:
+    query = "SELECT value FROM parquet_kv_metadata(?) WHERE key = 'pandas'"
+    notes = [json.loads(note) for (note,) in _connect().execute(query, [pattern]).fetchall()]
+    # An index that only counts is described there, and is no column.
+    index = [level for note in notes for level in note.get("index_columns", ())]
+    return {column_key(level) for level in index if isinstance(level, str)}
 
 
 def _header_row(top: list[list[str]], keys: set[str]) -> int:
     filled = [sum(bool(cell.strip()) for cell in row) for row in top]
     wide = [place for place, count in enumerate(filled) if count >= min(2, max(filled))]
-    named = [place for place in wide if keys & set(map(column_key, top[place]))]
-    return (named or [place for place in wide if 2 * filled[place] > max(filled)] or [0])[0]
+    named = (place for place in wide if keys & set(map(column_key, top[place])))
+    return next(chain(named, (place for place in wide if 2 * filled[place] > max(filled))), 0)
 
 
 @contextmanager
