@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from clients.model_state import eval_mode
+from clients.model_state import eval_mode, trainable
 from clients.streams import Streams
 from fal_flower.assembly.model import build_model, check_size
 from fal_flower.config.schema import Config
@@ -13,6 +13,7 @@ from fal_flower.data.examples import Shape
 from fal_flower.support.errors import InputError
 
 _FLOATS = (torch.float16, torch.float32, torch.float64)
+_SQUASHING = ("Softmax", "Sigmoid", "Relu")
 _WHOLE = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
@@ -32,7 +33,7 @@ def build_checked_model(
 
 def logits_of(model: nn.Module, x: Tensor, classes: int | None, name: str) -> Tensor:
     """Call the model, and refuse any outcome but one tensor of logits."""
-    mode = "in training mode" if model.training else "in eval mode"
+    mode = _mode(model)
     try:
         logits = model(x)
     except (Exception, SystemExit) as error:  # a user's model can fail in any way
@@ -57,6 +58,32 @@ def logits_of(model: nn.Module, x: Tensor, classes: int | None, name: str) -> Te
             f"{classes or 'two or more'} classes; change its last layer"
         )
     return logits
+
+
+def sound_logits(model: nn.Module, x: Tensor, classes: int | None, name: str) -> Tensor:
+    """As `logits_of`, for real inputs: they must stay as they are, and give finite logits."""
+    logits = logits_of(model, given := x.clone(), classes, name)
+    if not torch.equal(given, x):
+        raise InputError(
+            f"{name} changes its input in place {_mode(model)}; write x = x - mean, not x -= mean"
+        )
+    if not logits.isfinite().all():
+        raise InputError(
+            f"{name} gives NaN or infinite logits {_mode(model)}, for inputs in [0, 1]"
+        )
+    return logits
+
+
+def is_squashed(model: nn.Module, x: Tensor) -> bool:
+    """Whether the outputs are probabilities, or come straight from a softmax, sigmoid or ReLU."""
+    outputs = model(x.clone().requires_grad_(not trainable(model)))
+    sums = outputs.sum(1).float()
+    shares = bool((outputs >= 0).all()) and torch.allclose(sums, torch.ones_like(sums))
+    return shares or bool(outputs.grad_fn and outputs.grad_fn.name().startswith(_SQUASHING))
+
+
+def _mode(model: nn.Module) -> str:
+    return "in training mode" if model.training else "in eval mode"
 
 
 def _state_faults(model: nn.Module) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Try a model on a real batch before round 1, for faults that training would hide or misreport."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -10,13 +11,13 @@ from torch.nn.functional import cross_entropy
 
 from clients.attacks import PGD
 from clients.examples import Batch, Examples
-from clients.model_state import clone, eval_mode, frozen_layers, unobserved
+from clients.model_state import clone, eval_mode, frozen_layers
 from clients.sgd import LocalSGD
 from clients.streams import Streams
 from clients.training import Recipe, train
 from fal_flower.assembly.client import to_examples
 from fal_flower.assembly.model import NETWORKS, build_model
-from fal_flower.assembly.model_checks import logits_of
+from fal_flower.assembly.model_checks import is_squashed, logits_of, sound_logits
 from fal_flower.config.schema import Config
 from fal_flower.data.examples import Splits
 from fal_flower.data.inputs import Task
@@ -25,7 +26,10 @@ from fal_flower.support.wording import joined
 from strategies.arrays import Arrays
 
 _EXAMPLES = 8
-_SQUASHED = ("Softmax", "Sigmoid", "Relu")
+_SQUASHED = (
+    "{name} returns probabilities or other squashed values, not logits, in {mode} mode. That "
+    "weakens training and cross-entropy attacks; remove its last softmax, sigmoid or ReLU"
+)
 
 
 class Findings(BaseModel):
@@ -48,11 +52,11 @@ def try_model(config: Config, shard: Splits, task: Task, weights: Arrays) -> Fin
     with Streams(config.seed).as_global("trial"):
         with eval_mode(model):
             warnings = list(doubts(model, batch.x, classes, name))
-        with unobserved(trained := clone(model), batch.x.device):
-            logits_of(trained, batch.x.clone(), classes, name)
+        warnings += _training_doubts(model, batch, classes, name)
         trained = _briefly_trained(model, examples, name)
         if config.radius:
             warnings += _check_gradient([model, trained], batch, name)
+            warnings += _training_gradient_doubts([model, trained], batch, name)
         warnings += _unsaved(model, trained, name)
         frozen = _frozen(model, trained, name)
     return Findings(warnings=warnings, frozen=frozen)
@@ -61,13 +65,7 @@ def try_model(config: Config, shard: Splits, task: Task, weights: Arrays) -> Fin
 def doubts(model: nn.Module, x: Tensor, classes: int | None, name: str) -> Iterator[str]:
     """Yield what would make the figures of an eval-mode model mislead."""
     with torch.no_grad():
-        logits = logits_of(model, given := x.clone(), classes, name)
-        if not torch.equal(given, x):
-            raise InputError(
-                f"{name} changes its input in place; write x = x - mean, not x -= mean"
-            )
-        if not logits.isfinite().all():
-            raise InputError(f"{name} gives NaN or infinite logits for inputs in [0, 1]")
+        logits = sound_logits(model, x, classes, name)
         if is_random(model, x):
             yield (
                 f"{name} is random in eval mode. Attacks that take it for fixed overstate its "
@@ -76,15 +74,35 @@ def doubts(model: nn.Module, x: Tensor, classes: int | None, name: str) -> Itera
             )
         elif len(x) > 1:
             yield from _batch_doubts(model, x, logits, name)
-    last = model(x.clone().requires_grad_()).grad_fn
-    shares = bool((logits >= 0).all()) and torch.allclose(
-        logits.sum(1).float(), torch.ones(()).to(x)
-    )
-    if shares or (last and last.name().startswith(_SQUASHED)):
-        yield (
-            f"{name} returns probabilities or other squashed values, not logits. That weakens "
-            f"training and cross-entropy attacks; remove its last softmax, sigmoid or ReLU"
+    if is_squashed(model, x):
+        yield _SQUASHED.format(name=name, mode="eval")
+
+
+def _training_doubts(model: nn.Module, batch: Batch, classes: int, name: str) -> Iterator[str]:
+    """As `doubts`, but in training mode a model may be random, and may depend on the batch."""
+    copy = _in_training(model)
+    with torch.no_grad():
+        sound_logits(copy, batch.x, classes, name)
+    with eval_mode(copy):
+        told = is_squashed(copy, batch.x)
+    if not told and is_squashed(copy, batch.x):
+        yield _SQUASHED.format(name=name, mode="training")
+    with suppress(RuntimeError):  # `_briefly_trained` explains a backward pass that fails
+        torch.autograd.backward(cross_entropy(copy(batch.x.clone()), batch.y))
+    gradients = {key: w.grad for key, w in copy.named_parameters() if w.grad is not None}
+    if broken := [key for key, each in gradients.items() if not each.to_dense().isfinite().all()]:
+        raise InputError(
+            f"{name} has a gradient for {joined(broken)} that is NaN or infinite in training "
+            f"mode. Keep roots, powers and logarithms away from 0"
         )
+
+
+def _in_training(model: nn.Module) -> nn.Module:
+    """Return a copy in the mode that `train` gives it."""
+    (copy := clone(model)).train()
+    for layer in frozen_layers(copy):
+        layer.eval()
+    return copy
 
 
 @torch.no_grad()
@@ -119,11 +137,9 @@ def _briefly_trained(model: nn.Module, examples: Examples, name: str) -> nn.Modu
 def _check_gradient(models: list[nn.Module], batch: Batch, name: str) -> list[str]:
     """A head that begins at zero passes no gradient until it has taken a step."""
     for model in models:
-        x = batch.x.clone().requires_grad_()
         with eval_mode(model):
             try:
-                loss = cross_entropy(model(x), batch.y)
-                (gradient,) = torch.autograd.grad(loss, x)
+                gradient = _input_gradient(model, batch)
             except RuntimeError as error:
                 raise InputError(
                     f"{name} has no gradient for its input, which the attack needs. Remove any "
@@ -139,9 +155,27 @@ def _check_gradient(models: list[nn.Module], batch: Batch, name: str) -> list[st
             return [told] if broken else []
     kind = "zero" if gradient.isfinite().all() else "NaN or infinite"
     raise InputError(
-        f"{name} has a gradient for its input that is {kind} throughout, so the attack cannot "
-        f"move. Look for rounding, a threshold, a saturated layer or a root of 0 on its way"
+        f"{name} has a gradient for its input that is {kind} throughout in eval mode, so the "
+        f"attack cannot move. Look for rounding, a threshold, a saturated layer or a root of 0 on "
+        f"its way"
     )
+
+
+def _training_gradient_doubts(models: list[nn.Module], batch: Batch, name: str) -> Iterator[str]:
+    """Attacks run in eval mode, so here a break in the gradient harms only the earlier layers."""
+    for model in models:
+        with suppress(RuntimeError):
+            if _input_gradient(_in_training(model), batch).nan_to_num(0, 0, 0).any():
+                return
+    yield (
+        f"{name} passes no gradient to its input in training mode, so any layer before the break "
+        f"is never trained. Look for detach, no_grad or rounding that depends on self.training"
+    )
+
+
+def _input_gradient(model: nn.Module, batch: Batch) -> Tensor:
+    x = batch.x.clone().requires_grad_()
+    return torch.autograd.grad(cross_entropy(model(x), batch.y), x)[0]
 
 
 def _unsaved(model: nn.Module, trained: nn.Module, name: str) -> Iterator[str]:

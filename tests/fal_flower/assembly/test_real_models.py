@@ -119,6 +119,40 @@ def test_it_trains_with_a_warning(train, capsys, factory, warning):
     assert capsys.readouterr().err.count(warning) == 1
 
 
+def in_one_mode(training, function):
+    return around(lambda self, x: function(self, x) if self.training == training else self.net(x))
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda self, x: self.net(x.sub_(0.5)), "changes its input in place in {} mode"),
+        (lambda self, x: self.net(x.log()), "NaN or infinite logits in {} mode"),
+        (lambda self, x: self.net(x)[:, :3], r"shape \(\d, 3\) in {} mode"),
+        (lambda self, x: (z := self.net(x)) + (z - z).sqrt(), "gradient.*NaN or infinite.*{} mode"),
+    ],
+)
+def test_a_fault_in_either_mode_alone_is_refused(train, training, function, cause):
+    with pytest.raises(fal_flower.InputError, match=cause.format(["eval", "training"][training])):
+        train(model=in_one_mode(training, function))
+
+
+@pytest.mark.parametrize(
+    ("training", "function", "warning"),
+    [
+        (False, lambda self, x: self.net(x).softmax(1), "not logits, in eval mode"),
+        (True, lambda self, x: self.net(x).softmax(1), "not logits, in training mode"),
+        (True, lambda self, x: self.net(x).sigmoid(), "not logits, in training mode"),
+        (True, lambda self, x: self.net(x.detach()), "no gradient to its input in training mode"),
+        (True, lambda self, x: self.net(x).round(), "no gradient to its input in training mode"),
+    ],
+)
+def test_a_doubt_in_either_mode_alone_is_warned_of(train, capsys, training, function, warning):
+    train(model=in_one_mode(training, function), rounds=1)
+    assert capsys.readouterr().err.count(warning) == 1
+
+
 def test_catastrophic_overfitting_is_warned_of_also_across_a_resumption():
     from fal_flower.config.schema import Config
     from fal_flower.federation.server.diagnostics import Diagnostics
