@@ -3,6 +3,8 @@
 import io
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -19,6 +21,7 @@ from fal_flower.cli.studies import report, sweep
 from fal_flower.cli.theory import bounds, stability
 from fal_flower.support import siblings
 from fal_flower.support.errors import InputError, RunError, cause
+from fal_flower.support.signals import as_interrupts
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -48,6 +51,17 @@ def _options(
     """Federated adversarial learning on Flower, Ray and PyTorch."""
 
 
+@contextmanager
+def _exiting_130_when_told_to_end() -> Iterator[None]:
+    """Whatever error a library makes of the interruption, the signal was the cause."""
+    with as_interrupts() as received:
+        try:
+            yield
+        finally:
+            if received:
+                sys.exit(130)
+
+
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None and sys.getfilesystemencoding() == "ascii":  # it could name few files
         os.execv(
@@ -58,7 +72,8 @@ def main(arguments: list[str] | None = None) -> None:
     siblings.pin()
     plugins.search_in([str(Path.cwd())])
     try:
-        app(arguments, prog_name="fal-flower")
+        with _exiting_130_when_told_to_end():
+            app(arguments, prog_name="fal-flower")
     except (InputError, RunError, OSError) as error:
         print("Error:", cause(error), file=sys.stderr)
         for note in getattr(error, "__notes__", ()):

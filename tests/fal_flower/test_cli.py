@@ -59,6 +59,34 @@ def test_start_up_needs_no_torch(module):
     assert result.stdout == "set()\n"
 
 
+def test_every_command_exits_130_on_sigterm_and_sighup():
+    """Also when a library turns the interruption into an error of its own, as DuckDB does."""
+    code = """
+import signal
+from fal_flower.cli.main import app, main
+
+def work():
+    try:
+        signal.raise_signal(number)
+    except KeyboardInterrupt:
+        raise kind from None
+
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+for command in app.registered_commands:
+    command.name, command.callback = command.callback.__name__, work
+for command in app.registered_commands:
+    for number, kind in [(signal.SIGTERM, KeyboardInterrupt), (signal.SIGHUP, RuntimeError)]:
+        try:
+            main([command.name])
+        except SystemExit as ending:
+            print(command.name, ending.code)
+"""
+    result = python(code)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout.count("export 130") == 2
+    assert set(result.stdout.split()[1::2]) == {"130"}
+
+
 def test_a_library_import_names_a_clash():
     Path("clients.py").touch()
     assert "clients.py hides fal-flower's own" in python("from fal_flower import PGD").stderr
