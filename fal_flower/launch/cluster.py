@@ -10,6 +10,7 @@ from pathlib import Path
 from fal_flower import plugins
 from fal_flower.config.schema import Config
 from fal_flower.launch.placement import WORKER_ENVIRONMENT, Allocation, Placement
+from fal_flower.launch.scratch import short_path
 from fal_flower.support import internals, siblings
 from fal_flower.support.errors import InputError
 
@@ -21,7 +22,7 @@ def start_here(workers: int, scratch: Path) -> None:
     internals.keep_ray_on_loopback()
     import ray
 
-    options = internals.local_ray_options(scratch)
+    options = internals.local_ray_options(short_path(scratch))
     ray.init(address="local", num_cpus=workers, include_dashboard=False, **options)
 
 

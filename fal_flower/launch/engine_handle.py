@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import site
 import subprocess
 import sys
@@ -15,22 +14,20 @@ from pathlib import Path
 from fal_flower.config.schema import Config
 from fal_flower.launch.placement import WORKER_ENVIRONMENT, Placement
 from fal_flower.launch.processes import end_session
+from fal_flower.launch.scratch import make_scratch, remove_scratch
 from fal_flower.plugins import shipping
 from fal_flower.support import errors, siblings
 from fal_flower.support.events import Emit, Event
-
-_LONGEST_TEMP = 24  # characters; Ray's socket paths beneath it must fit in about 100
 
 
 class EngineHandle:
     def __init__(self, configs: Sequence[Config], placement: Placement, main: str) -> None:
         """`main` is the module that the process runs, which calls `engine.serve`."""
-        base = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP else "/tmp"
-        self._scratch = Path(tempfile.mkdtemp(prefix="fal", dir=base))
+        self._scratch = make_scratch()
         try:
             shipping.pack(configs, self._scratch)
         except BaseException:
-            shutil.rmtree(self._scratch)
+            remove_scratch(self._scratch)
             raise
         self._early_output = self._scratch / "engine.log"
         reader, writer = os.pipe()
@@ -79,7 +76,7 @@ class EngineHandle:
         self.kill()
         self._process.communicate()
         self._events.close()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        remove_scratch(self._scratch)
 
     def _send(self, message: object) -> None:
         assert self._process.stdin is not None
@@ -91,6 +88,7 @@ class EngineHandle:
 def _environment() -> dict[str, str]:
     environment = dict(os.environ, PYTHONUNBUFFERED="1", RAY_COLOR_PREFIX="0")
     environment["PYTHONUTF8"] = str(sys.flags.utf8_mode)
+    environment["TMPDIR"] = tempfile.gettempdir()  # absolute, since the engine works elsewhere
     environment.pop("RAY_ADDRESS", None)
     folders = environment.get("PYTHONPATH", "").split(os.pathsep)
     if str(siblings.ROOT) not in site.getsitepackages():

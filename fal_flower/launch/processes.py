@@ -1,12 +1,14 @@
 """End everything that an engine started. An engine that loses its supervisor runs this module."""
 
 import os
-import shutil
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
+
+from fal_flower.launch.scratch import remove_scratch
 
 _PATIENCE = 10  # seconds
 
@@ -30,4 +32,4 @@ def end_session(session: int) -> None:
 
 if __name__ == "__main__":
     end_session(os.getsid(0))
-    shutil.rmtree(sys.argv[1], ignore_errors=True)
+    remove_scratch(Path(sys.argv[1]))

@@ -113,6 +113,23 @@ def test_kill_9_at_random_moments(train, tiny, engine, kills):
     assert outcome(out) == outcome(train(**keys))
 
 
+def test_a_long_tmpdir_holds_all_but_a_link_for_rays_sockets(tiny):
+    (temp := Path("é" * 60).absolute()).mkdir()
+    arguments = [*words(tiny), "rounds=9999", "out=out", "--workers", 1]
+    process = start("run", *arguments, env=os.environ | {"TMPDIR": temp.name})
+    try:
+        wait_for(lambda: log_has(Path("out"), "Round 1/") or process.poll() is not None)
+        (engine,) = psutil.Process(process.pid).children()
+        scratch = Path(engine.cwd())
+        assert (scratch.parent, engine.environ()["TMPDIR"]) == (temp, str(temp))
+        assert list(scratch.glob("session_*/logs"))
+        assert (link := Path("/tmp", scratch.name)).readlink() == scratch
+    finally:
+        process.terminate()
+        process.communicate()
+    assert (scratch.exists(), link.is_symlink()) == (False, False)
+
+
 def test_an_exception_in_a_client_ends_the_run_with_its_cause(tiny):
     Path("mine.py").write_text(PLUGINS)
     result = cli("run", *words(tiny), "smoothing=mine:raises", "out=out", "--workers", 1)
