@@ -1,5 +1,7 @@
 """Sites come to the same classes however their data is given, or the odd one is named."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -21,7 +23,8 @@ from fal_flower.runs.manifest import Manifest
 from fal_flower.support.errors import InputError
 from tests.fal_flower.data.test_layouts import lay_out, told
 from tests.fal_flower.data.test_readers import X, Y
-from tests.helpers import rows
+from tests.fal_flower.federation.test_sites import Sites
+from tests.helpers import outcome, rows
 
 KEYS = {"dataset": "data", "partition": "natural", "rho": 0.1, "width": 0.1}
 
@@ -185,3 +188,18 @@ def test_an_audit_doubts_an_image_folders_numbers(north, capsys):
     for data, warned in ((north, False), (folder("south"), True)):
         fal_flower.audit_model(model, data, 0.1, quick=True)
         assert ("2 class names from 0" in "".join(capsys.readouterr())) == warned
+
+
+@pytest.mark.usefixtures("messages")
+def test_a_deployment_whose_sites_spell_apart_has_the_simulations_bytes(tiny, digit_arrays, train):
+    keys = {"partition": "natural", "rounds": 1, "dataset": Path("data").absolute()}
+    sites = Sites(tiny | keys, *digit_arrays)
+    Path("data").mkdir()
+    for site, names in enumerate(["cat dog Emu", "Cat Dog emu", "CAT DOG EMU"]):
+        arrays = np.load(f"{site}.npz")
+        np.savez(f"data/{site}.npz", x=arrays["x"], y=np.array(names.split())[arrays["y"]])
+        sites.nodes[70 + site]["data-path"] = f"data/{site}.npz"
+    sites.run()
+    sites.run(rounds=2)
+    assert sites.facts()["classes"] == ["Dog", "Emu", "cat"]
+    assert outcome(sites.out) == outcome(train(**keys | {"rounds": 2}))
