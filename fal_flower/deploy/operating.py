@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from fal_flower.deploy.gate import HEADER
+from fal_flower.deploy.proxy import bypass_for_loopback
 
 SECRET = "secret"
 
@@ -15,6 +16,7 @@ def main() -> None:
         secret = Path(SECRET).read_text().strip()
     except OSError as error:
         sys.exit(f"Error: cannot read {Path(SECRET).absolute()}: {error.strerror}")
+    bypass_for_loopback()
     flwr(sys.argv[1:], {HEADER: secret}, failed=sys.exit)
 
 

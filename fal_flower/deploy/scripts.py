@@ -44,7 +44,10 @@ def register(sites: int) -> str:
     lines = (
         f"./flwr.sh supernode register site-{site}.pub {CONNECTION}\n" for site in range(sites)
     )
-    return _script("Register every site's public key, once.", _ENTER + "".join(lines))
+    return _script(
+        "Register every site's public key. Running this again does no harm.",
+        _ENTER + "".join(lines),
+    )
 
 
 def run() -> str:

@@ -2,15 +2,22 @@
 
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
+import threading
+from contextlib import suppress
 from pathlib import Path
 
 import uvicorn
 
 from fal_flower.deploy.gate import Gate
+from fal_flower.deploy.proxy import bypass_for_loopback
+from fal_flower.support.errors import InputError, RunError
+from fal_flower.support.files import locked
 from fal_flower.support.internals.superlink import superlink_app
+from fal_flower.support.signals import as_interrupts
 
 OPERATOR = "operator.sha256"
 
@@ -53,13 +60,44 @@ def serve(host: str, port: int) -> None:
     )
     executor = ["flower-superexec", *shared, f"--root-certificates={here / 'ca.crt'}"]
     executor += [f"--runtime-api-address=127.0.0.1:{gate.inner[1]}", f"--parent-pid={os.getpid()}"]
+    server = uvicorn.Server(config)
+    bypass_for_loopback()
     with subprocess.Popen(executor) as process:
+        death: list[int] = []
+
+        def watch() -> None:
+            code = process.wait()
+            if not server.should_exit:
+                death.append(code)
+                server.should_exit = True
+
+        threading.Thread(target=watch, daemon=True).start()
         try:
             print(f"The SuperLink is running on {host}, port {port}", flush=True)
-            uvicorn.Server(config).run([public, inner])
+            server.run([public, inner])
         finally:
-            process.terminate()
+            server.should_exit = True
+            process.kill()  # on a gentler signal it would first wait for the SuperLink
+    if death:
+        raise RunError(
+            f"Flower's SuperExec, which starts the runs, {_ending(death[0])}. Run start.sh again, "
+            f"then run.sh to resume"
+        )
+
+
+def _ending(code: int) -> str:
+    if code < 0:
+        return f"was ended by signal {-code} ({signal.strsignal(-code)})"
+    return f"exited with code {code}; its own output above says why"
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1], int(sys.argv[2]))
+    try:
+        with (
+            suppress(KeyboardInterrupt),
+            as_interrupts(),
+            locked(Path.cwd(), "this server is running already"),
+        ):
+            serve(sys.argv[1], int(sys.argv[2]))
+    except (InputError, RunError) as failure:
+        sys.exit(f"Error: {failure}")

@@ -30,6 +30,7 @@ from fal_flower.runs.resuming import check_resumable
 from fal_flower.support import internals
 from fal_flower.support.errors import InputError
 from fal_flower.support.events import Emit, Event
+from fal_flower.support.internals.serverapp import hosted
 
 
 def make_server_app(emit: Emit, *, simulated: bool | None = None) -> ServerApp:
@@ -37,6 +38,7 @@ def make_server_app(emit: Emit, *, simulated: bool | None = None) -> ServerApp:
     app = ServerApp()
 
     @app.main()
+    @hosted
     def main(grid: Grid, context: Context) -> None:
         config = validate(context.run_config)
         for key, path in paths(config).items():
@@ -51,7 +53,8 @@ def make_server_app(emit: Emit, *, simulated: bool | None = None) -> ServerApp:
             # Flower passes every key, so the user's own are those that differ from the defaults.
             for warning in unused_key_warnings(changed_keys(config), config):
                 emit(Event("warning", warning))
-        nodes: Nodes = Link(grid) if simulated is None and not in_simulation else grid
+        linked = simulated is None and not in_simulation
+        nodes: Nodes = Link(grid, plugins.source_hashes(config)) if linked else grid
         _serve(nodes, config, folder, emit, simulated=in_simulation)
 
     return app

@@ -12,7 +12,7 @@ from tests.helpers import ROOT
 
 HOME = ROOT / "fal_flower/support/internals"
 PUBLIC = re.compile(r"ray|flwr\.(app|client|clientapp|common|serverapp|serverapp\.strategy)")
-TRANSFER = "flwr.supercore.inflatable"
+TRANSFER, EXECUTORS = "flwr.supercore.inflatable", "flwr.supercore.superexec.executor"
 # What is reached through an imported name.
 MEMBERS = {
     "flwr.supercore.task_identity:TaskIdentity": "_task_id _run_id _node_id",
@@ -80,6 +80,7 @@ def test_what_is_patched_or_passed_by_name_is_still_read(messages):
     assert all(
         f'"{key}"' in inspect.getsource(ray.init) for key in internals.local_ray_options(ROOT)
     )
+    assert '"--parent-pid"' in inspect.getsource(import_module(f"{EXECUTORS}.subprocess_executor"))
     assert {route.path for route in router.routes} >= FLEET_ROUTES
     internals.set_message_id(message := Message(RecordDict(), 2, "query"), "id")
     assert message.metadata.message_id == "id"

@@ -5,6 +5,7 @@ from pathlib import Path
 import httpx
 
 from fal_flower.deploy.credentials import read_private_key
+from fal_flower.deploy.proxy import bypass_for_loopback
 from fal_flower.deploy.site.connection import joined, refusal
 from fal_flower.deploy.site.node import Node
 from fal_flower.deploy.site.terms import TERMS, read_terms
@@ -16,6 +17,7 @@ from fal_flower.support.signals import as_interrupts
 
 
 def serve(data: str) -> None:
+    bypass_for_loopback()
     terms = read_terms(Path(TERMS))
     fleet = Fleet(terms.superlink, Path("ca.crt"), read_private_key(Path("key")))
     with (

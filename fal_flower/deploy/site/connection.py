@@ -12,18 +12,26 @@ import httpx
 
 from fal_flower.deploy.site.log import log
 from fal_flower.support.errors import RunError
-from fal_flower.support.internals.fleet import HEARTBEAT_SECONDS, MOST_FAST, MOST_SLOW, Fleet
+from fal_flower.support.internals.fleet import (
+    ACTIVATION_SECONDS,
+    HEARTBEAT_SECONDS,
+    MOST_FAST,
+    MOST_SLOW,
+    Fleet,
+)
 
 _Result = TypeVar("_Result")
 
 _NODE_ID = Path("node-id")
 _RETRY_EVERY = 2  # seconds
+_ATTEMPTS_TO_JOIN = 3
 
 
 @contextmanager
 def joined(fleet: Fleet) -> Iterator[None]:
     node_id, stop = _activate(fleet), threading.Event()
     _NODE_ID.write_text(str(node_id))
+    patiently(fleet.beat)
     log(f"Joined, with SuperNode ID {node_id}")
 
     def beat() -> None:
@@ -36,19 +44,18 @@ def joined(fleet: Fleet) -> Iterator[None]:
         yield
     finally:
         stop.set()
-        with suppress(httpx.HTTPError):
-            fleet.deactivate(node_id)
+        _deactivate(fleet, node_id, _RETRY_EVERY)
 
 
-def patiently(call: Callable[[], _Result], deadline: float = float("inf")) -> _Result:
-    """Outlast a link or a SuperLink that is down, until the monotonic `deadline`."""
+def patiently(call: Callable[[], _Result], too_late: Callable[[], bool] = lambda: False) -> _Result:
+    """Outlast a link or a SuperLink that is down."""
     failed = False
     while True:
         try:
             result = call()
         except httpx.HTTPError as error:
             answered = isinstance(error, httpx.HTTPStatusError) and error.response.is_client_error
-            if answered or time.monotonic() > deadline:
+            if answered or too_late():
                 raise
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 raise RunError(
@@ -83,12 +90,35 @@ def refusal(response: httpx.Response) -> RunError:
 
 
 def _activate(fleet: Fleet) -> int:
-    try:
-        return patiently(fleet.activate)
-    except httpx.HTTPStatusError:
-        if not (known := _NODE_ID.read_text() if _NODE_ID.exists() else "").isdecimal():
-            raise
-    # The SuperLink takes a site that was killed for alive, for a minute.
-    fleet.deactivate(int(known))
-    time.sleep(4)  # so that the server sees it gone, and stops waiting for the reply that was lost
+    """The SuperLink refuses a site that it takes for alive, and only its ID can sign one off.
+
+    That is so for a minute after a kill, and for a while after an answer that was lost.
+    """
+    known = _NODE_ID.read_text() if _NODE_ID.exists() else ""
+    for _ in range(_ATTEMPTS_TO_JOIN - 1):
+        tries = 0
+
+        def activate() -> int:
+            nonlocal tries
+            tries += 1
+            return fleet.activate()
+
+        try:
+            return patiently(activate)
+        except httpx.HTTPStatusError as error:
+            taken = error.response.status_code == httpx.codes.PRECONDITION_FAILED
+            if not (taken and (known.isdecimal() or tries > 1)):
+                raise
+        if known.isdecimal():
+            _deactivate(fleet, int(known))
+            time.sleep(4)  # so that the server sees it gone, and stops waiting for its reply
+        else:
+            log(f"The SuperLink refuses this site for now; trying again in {ACTIVATION_SECONDS} s")
+            time.sleep(ACTIVATION_SECONDS)
     return patiently(fleet.activate)
+
+
+def _deactivate(fleet: Fleet, node_id: int, seconds: float = float("inf")) -> None:
+    deadline = time.monotonic() + seconds
+    with suppress(httpx.HTTPError):  # a refusal means that it is signed off already
+        patiently(lambda: fleet.deactivate(node_id), lambda: time.monotonic() > deadline)

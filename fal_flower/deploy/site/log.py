@@ -26,11 +26,11 @@ def left(reply: Message) -> str:
         return f"sent the error: {reply.error.reason}"
     content = reply.content
     records: dict[str, Any] = {**content.config_records, **content.metric_records}
-    arrays = records.pop(STAMP)["records"]
+    del records[STAMP]
     parts = [f"{key} ({', '.join(record)})" for key, record in records.items()]
     if "description" in records.get("site", ()):
         parts = [f"this description of its data: {records['site']['description']}"]
-    if arrays:
-        size = sum(record.count_bytes() for record in content.array_records.values())
-        parts.insert(0, f"{' and '.join(map(str, arrays))} ({size:,} bytes)")
+    if arrays := content.array_records:
+        size = sum(record.count_bytes() for record in arrays.values())
+        parts.insert(0, f"{' and '.join(arrays)} ({size:,} bytes)")
     return f"sent {', '.join(parts)}"

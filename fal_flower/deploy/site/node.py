@@ -10,14 +10,15 @@ import httpx
 from flwr.app import Error, Message, MessageType, UserConfig
 
 from fal_flower.config.identity import changed_keys
+from fal_flower.config.schema import Config
 from fal_flower.deploy.site.connection import patiently
 from fal_flower.deploy.site.log import asked, left, log
-from fal_flower.deploy.site.terms import Terms, declared_keys
+from fal_flower.deploy.site.terms import Terms, declared_keys, same_sources
 from fal_flower.deploy.site.worker import Worker
 from fal_flower.federation.transport.messages import TRIAL, Code
-from fal_flower.federation.transport.packing import check_stamp
+from fal_flower.federation.transport.packing import STAMP, check_version, is_probe, stamped_sources
 from fal_flower.support.errors import InputError
-from fal_flower.support.internals.fleet import Envelope, Fleet
+from fal_flower.support.internals.fleet import Envelope, Fleet, is_run_over
 
 _KINDS = (MessageType.QUERY, TRIAL, MessageType.TRAIN, MessageType.EVALUATE)
 _SOONEST, _LATEST = 0.25, 3.0  # seconds between polls, which grow while nothing comes
@@ -26,16 +27,21 @@ _SOONEST, _LATEST = 0.25, 3.0  # seconds between polls, which grow while nothing
 class Node:
     def __init__(self, fleet: Fleet, terms: Terms, worker: Worker) -> None:
         self._fleet, self._terms, self._worker = fleet, terms, worker
-        self._keys = lru_cache(maxsize=4)(self._admit)
+        self._config = lru_cache(maxsize=4)(self._admit)
+        self._runs: set[int] = set()
+        self._sources: dict[str, str] = {}  # of the plug-ins that the worker may have imported
 
     def serve(self) -> NoReturn:
-        last = time.monotonic()
+        last = checked = time.monotonic()
         while True:
             if envelope := patiently(self._fleet.poll):
                 self.handle(envelope)
-                last = time.monotonic()
-            else:
-                time.sleep(min(_LATEST, max(_SOONEST, (time.monotonic() - last) / 10)))
+                last = checked = time.monotonic()
+                continue
+            if time.monotonic() - checked > _LATEST:
+                self._note_ended_runs()
+                checked = time.monotonic()
+            time.sleep(min(_LATEST, max(_SOONEST, (time.monotonic() - last) / 10)))
 
     def handle(self, envelope: Envelope) -> None:
         message, began = envelope.head, time.monotonic()
@@ -43,16 +49,21 @@ class Node:
         deadline = began + min(about.ttl, about.created_at + about.ttl - time.time())
 
         def retrying(call: Callable[..., Any]) -> Callable[..., Any]:
-            return lambda *arguments: patiently(partial(call, *arguments), deadline)
+            return lambda *arguments: patiently(
+                partial(call, *arguments), lambda: time.monotonic() > deadline
+            )
 
+        self._runs.add(about.run_id)
         try:
+            message = self._fleet.open(envelope, deadline - began, retrying)
+            if is_probe(message.content):
+                return
             try:
-                keys = retrying(self._keys)(about.run_id)
-                if about.message_type not in _KINDS:
-                    raise InputError(f"it answers no message of type {about.message_type}")
-                message = retrying(self._fleet.open)(envelope)
-                check_stamp(message.content)
-                reply = self._work(message, keys, deadline)
+                if STAMP in message.content:  # first, since another version has other keys
+                    check_version(message.content)
+                config = retrying(self._config)(about.run_id)
+                self._check(message, config)
+                reply = self._work(message, config.flat(), deadline)
             except InputError as error:
                 reply = self._failure(message, Code.BAD_INPUT, str(error))
             if reply is None:
@@ -61,14 +72,33 @@ class Node:
             log(f"{asked(message)}: after {time.monotonic() - began:.1f} s, {left(reply)}")
             self._fleet.send(reply, time.monotonic() - began, retrying)
         except Exception as error:  # Flower's transfers have error types of their own
-            log(f"{asked(message)}: the exchange broke off: {error!r}")
+            why = "its run has ended" if is_run_over(error) else repr(error)
+            log(f"{asked(message)}: the exchange broke off: {why}")
+        finally:
+            deadline = began  # or a transfer's threads would keep a stopped site from exiting
 
-    def _admit(self, run_id: int) -> UserConfig:
+    def _admit(self, run_id: int) -> Config:
         bundle, overrides = self._fleet.run(run_id)
         config = self._terms.admit(declared_keys(bundle) | overrides)
         chosen = " ".join(f"{key}={value}" for key, value in changed_keys(config).items())
         log(f"Run {run_id} is allowed, with rounds={config.rounds} {chosen}")
-        return config.flat()
+        return config
+
+    def _check(self, message: Message, config: Config) -> None:
+        if (kind := message.metadata.message_type) not in _KINDS:
+            raise InputError(f"it answers no message of type {kind}")
+        check_version(message.content)
+        sources = same_sources(config, stamped_sources(message.content))
+        if self._sources and sources != self._sources:
+            self._worker.replace()
+        self._sources = sources
+
+    def _note_ended_runs(self) -> None:
+        for run_id in sorted(self._runs):
+            with suppress(httpx.HTTPError):
+                if not self._fleet.is_running(run_id):
+                    self._runs.remove(run_id)
+                    log(f"Run {run_id} has finished (completed, failed or stopped)")
 
     def _work(self, message: Message, keys: UserConfig, deadline: float) -> Message | None:
         try:

@@ -4,6 +4,7 @@ import io
 import tomllib
 import zipfile
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +72,22 @@ def read_terms(path: Path) -> Terms:
         raise InputError(f"{path}: [allowed] takes plug-ins and {', '.join(_PINNED)}, not {odd[0]}")
     terms._pinned()
     return terms
+
+
+def same_sources(config: Config, servers: Mapping[str, str]) -> dict[str, str]:
+    """Return the hashes of the run's plug-ins here, or name one that differs from the server's.
+
+    A site may lack one altogether, such as a strategy, which only the server runs.
+    """
+    plugins.search_in([str(Path(PLUGINS).absolute())])
+    hashes, references = plugins.source_hashes(config), plugins.references(config)
+    for key, own in hashes.items():
+        if own != servers.get(key) and find_spec(references[key].split(":")[0].split(".")[0]):
+            raise InputError(
+                f"its source of {key}={references[key]} differs from the server's; put the same "
+                f"files in its {PLUGINS}/ and in operator/app/, or install the same release"
+            )
+    return hashes
 
 
 def declared_keys(bundle: bytes) -> dict[str, Any]:

@@ -1,30 +1,32 @@
 """A SuperLink's grid, as our own two apps use it."""
 
-import threading
 import time
-from collections.abc import Iterable, Iterator
-from queue import Empty, SimpleQueue
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
 
-from flwr.app import Error, Message
+from flwr.app import ArrayRecord, Error, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from fal_flower.federation.transport.messages import Code
-from fal_flower.federation.transport.packing import packed, unpacked
-from fal_flower.support.errors import InputError
+from fal_flower.federation.transport.packing import Packer, probe, unpacked
+from fal_flower.support.internals import set_message_id
+from fal_flower.support.internals.runtime import VANISHED, Mailbox
 
 _SOONEST, _LATEST = 0.2, 3.0  # seconds between looks; Flower's own grid always waits the longer
-_LOOKS_A_SECOND = 20  # for all sites together
+_FIRST_PROBE = 5.0  # seconds; an idle site polls every 3
 
 
 class Link:
-    """Packs messages, and yields each reply as it arrives.
+    """Packs messages, sends again those that are lost, and yields each reply as it arrives.
 
-    Each is awaited by a thread of its own. Flower waits minutes for a reply that is half uploaded,
-    and that must hold up neither the others nor the deadline.
+    Replies wait at the SuperLink until they are whole and wanted, so one is in memory at a time.
+    `sources` are the hashes of the server's plug-ins, for sites to compare with their own.
     """
 
-    def __init__(self, grid: Grid) -> None:
-        self._grid = grid
+    def __init__(self, grid: Grid, sources: Mapping[str, str]) -> None:
+        self._grid, self._sources = grid, sources
 
     def get_node_ids(self) -> Iterable[int]:
         return self._grid.get_node_ids()
@@ -32,38 +34,111 @@ class Link:
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterator[Message]:
-        began, questions, over = time.monotonic(), list(messages), threading.Event()
-        arrived: SimpleQueue[Message | Exception] = SimpleQueue()
-        soonest = max(_SOONEST, len(questions) / _LOOKS_A_SECOND)
+        began, questions, mailbox = time.monotonic(), list(messages), Mailbox(self._grid)
+        packer = Packer(self._sources, _shared(questions))
+        waiting = [_Delivery(question, mailbox, packer) for question in questions]
 
-        def watch(question: Message, ids: list[str]) -> None:
-            try:
-                while not over.wait(max(soonest, min(_LATEST, (time.monotonic() - began) / 10))):
-                    for reply in self._grid.pull_messages(ids):
-                        return arrived.put(_opened(reply, question))
-            except Exception as error:  # it is raised again in the caller's thread
-                arrived.put(error)
+        def note_replies() -> None:
+            if unanswered := {each.sent: each for each in waiting if each.upload is None}:
+                for name, tree in mailbox.announced(list(unanswered)).items():
+                    if name in unanswered:
+                        unanswered[name].upload = tree
 
-        try:
-            for question in questions:
-                question.content = packed(question.content)
-                ids = list(self._grid.push_messages([question]))
-                threading.Thread(target=watch, args=(question, ids), daemon=True).start()
-            for _ in questions:
-                left = timeout and max(0, began + timeout - time.monotonic())
-                if isinstance(result := arrived.get(timeout=left), Exception):
-                    raise result
-                yield result
-        except Empty:
+        while waiting:
+            late = timeout is not None and time.monotonic() - began >= timeout
+            note_replies()
+            for delivery in list(waiting):
+                if reply := delivery.advance():
+                    waiting.remove(delivery)
+                    yield reply
+                    del reply
+                    note_replies()  # the SuperLink drops a reply that is unnoticed when time is up
+            if late or not waiting:
+                break
+            time.sleep(max(_SOONEST, min(_LATEST, (time.monotonic() - began) / 10)))
+        for delivery in waiting:
+            delivery.discard()
+
+
+@dataclass
+class _Delivery:
+    """One question, on its way to a site and back.
+
+    The SuperLink hands a message out once, whether or not the site hears it. A site downloads its
+    messages in order. So while a question lies there, small probes are sent after it, and if one
+    of those is downloaded first, the question was lost. A slow download is never repeated.
+    """
+
+    question: Message
+    mailbox: Mailbox
+    packer: Packer
+
+    def __post_init__(self) -> None:
+        self._vanished = False
+        self._send()
+        set_message_id(self.question, self.sent)
+
+    def advance(self) -> Message | None:
+        if self.upload is None:
+            self._chase()
+            return None
+        if (result := self._download()) is None:
+            return None
+        if isinstance(result, Error):
+            self.discard()
+            if result.code == VANISHED and not self._vanished and self._left() > _LATEST:
+                self._vanished = True
+                self._send()
+                return None
+        return Message(result, reply_to=self.question)
+
+    def discard(self) -> None:
+        self.mailbox.discard(self.sent)
+        if self.upload is not None:
+            self.mailbox.discard(self.upload.object_id)
+
+    def _send(self) -> None:
+        content = self.packer.packed(self.question.content)
+        self.sent = self._post(content, self.question.metadata.message_type)
+        self.upload: Any = None
+        self._probe: str | None = None
+        self._pause = _FIRST_PROBE
+        self._next_probe = time.monotonic() + self._pause
+
+    def _chase(self) -> None:
+        overtaken = self._probe is not None and not self.mailbox.holds(self._probe)
+        if not (overtaken or time.monotonic() > self._next_probe):
             return
-        finally:
-            over.set()
+        if not self.mailbox.holds(self.sent) or self._left() < _LATEST:
+            self._probe, self._next_probe = None, float("inf")
+        elif overtaken:
+            lost = self.sent
+            self._send()
+            self.mailbox.discard(lost)  # only now, so that its arrays need no second upload
+        else:
+            self._probe, self._pause = self._post(probe(), MessageType.QUERY), self._pause * 2
+            self._next_probe = time.monotonic() + self._pause
+
+    def _download(self) -> RecordDict | Error | None:
+        try:
+            if (reply := self.mailbox.download(self.upload)) is None:
+                return None
+            return reply.error if reply.has_error() else unpacked(reply.content)
+        except FileNotFoundError:
+            return Error(VANISHED, "its upload broke off")
+        except (KeyError, ValueError) as error:  # ours and Flower's, for what cannot be read
+            return Error(Code.FAILED, f"the server: {error}")
+
+    def _post(self, content: RecordDict, kind: str) -> str:
+        node, ttl = self.question.metadata.dst_node_id, max(self._left(), _SOONEST)
+        return self.mailbox.post(Message(content, node, kind, ttl=ttl))
+
+    def _left(self) -> float:
+        about = self.question.metadata
+        return about.created_at + about.ttl - time.time()
 
 
-def _opened(reply: Message, question: Message) -> Message:
-    try:
-        if reply.has_content():
-            reply.content = unpacked(reply.content)
-    except InputError as error:
-        return Message(Error(Code.FAILED, f"the server: {error}"), reply_to=question)
-    return reply
+def _shared(questions: list[Message]) -> list[ArrayRecord]:
+    records = [r for q in questions for r in q.content.values() if isinstance(r, ArrayRecord)]
+    uses = Counter(map(id, records))
+    return list({id(record): record for record in records if uses[id(record)] > 1}.values())

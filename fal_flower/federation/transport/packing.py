@@ -1,9 +1,11 @@
-"""How messages cross a SuperLink: stamped with our version, and with all arrays in one.
+"""How messages cross a SuperLink: stamped with our version, and with a record's arrays in one.
 
-Flower spends several HTTP requests on every array.
+Flower spends several HTTP requests on every array. Nothing here uses a `RecordDict`'s typed views,
+such as `array_records`: each is a reference cycle, which would keep a model in memory.
 """
 
-from typing import Any
+import json
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
@@ -17,38 +19,71 @@ from fal_flower.support.errors import InputError
 STAMP, _PACKED = "fal-flower", "packed"
 
 
+class Packer:
+    """Packs the `shared` records once, for all the messages that hold them."""
+
+    def __init__(self, sources: Mapping[str, str], shared: Iterable[ArrayRecord] = ()) -> None:
+        self._stamp = {"version": __version__, "sources": json.dumps(dict(sources))}
+        self._shared = {id(record): _pack(record) for record in shared}
+
+    def packed(self, content: RecordDict) -> RecordDict:
+        result = RecordDict({**content, STAMP: ConfigRecord({**self._stamp})})
+        for key, record in content.items():
+            if isinstance(record, ArrayRecord):
+                result[key] = self._shared.get(id(record)) or _pack(record)
+        return result
+
+
 def packed(content: RecordDict) -> RecordDict:
-    records = content.array_records
-    stamp = ConfigRecord({"version": __version__, "records": list(records)})
-    result = RecordDict({**content.config_records, **content.metric_records, STAMP: stamp})
-    if records:
-        arrays = {f"{key}/{n}": a.numpy() for key, own in records.items() for n, a in own.items()}
-        result[_PACKED] = ArrayRecord({_PACKED: Array(np.frombuffer(encode(arrays), np.uint8))})
-    return result
+    return Packer({}).packed(content)
 
 
-def check_stamp(content: RecordDict) -> ConfigRecord:
-    stamp = content.config_records.get(STAMP, ConfigRecord())
-    if (version := stamp.get("version")) != __version__:
+def unpacked(content: RecordDict) -> RecordDict:
+    check_version(content)
+    return RecordDict(
+        {
+            key: _unpack(record) if isinstance(record, ArrayRecord) else record
+            for key, record in content.items()
+            if key != STAMP
+        }
+    )
+
+
+def probe() -> RecordDict:
+    """Return the content of a message that a site need only download."""
+    return RecordDict({STAMP: ConfigRecord({"version": __version__, "probe": True})})
+
+
+def is_probe(content: RecordDict) -> bool:
+    return "probe" in _stamp(content)
+
+
+def check_version(content: RecordDict) -> None:
+    if (version := _stamp(content).get("version")) != __version__:
         raise InputError(
             f"it has fal-flower {__version__}, and the other end {version or 'an older one'!s}; "
             f"install the same version everywhere"
         )
-    return stamp
 
 
-def unpacked(content: RecordDict) -> RecordDict:
-    stamp = check_stamp(content)
+def stamped_sources(content: RecordDict) -> dict[str, str]:
+    """Return the hashes of the sender's plug-ins, by key."""
+    return dict(json.loads(str(_stamp(content).get("sources", "{}"))))
+
+
+def _stamp(content: RecordDict) -> ConfigRecord:
+    stamp = content.get(STAMP)
+    return stamp if isinstance(stamp, ConfigRecord) else ConfigRecord()
+
+
+def _pack(record: ArrayRecord) -> ArrayRecord:
+    content = encode({name: array.numpy() for name, array in record.items()})
+    return ArrayRecord({_PACKED: Array(np.frombuffer(content, np.uint8))})
+
+
+def _unpack(record: ArrayRecord) -> ArrayRecord:
     try:
-        arrays: dict[str, dict[str, Array]] = {key: {} for key in stamp["records"]}  # type: ignore[union-attr, misc]
-        if arrays:
-            for path, array in load(
-                content.array_records[_PACKED][_PACKED].numpy().tobytes()
-            ).items():
-                key, _, name = path.partition("/")
-                arrays[key][name] = Array(array)
-        others: dict[str, Any] = {**content.config_records, **content.metric_records}
-        del others[STAMP]
-        return RecordDict({**others, **{key: ArrayRecord(own) for key, own in arrays.items()}})
+        arrays = load(record[_PACKED].numpy().tobytes())
+        return ArrayRecord({name: Array(array) for name, array in arrays.items()})
     except (SafetensorError, KeyError, TypeError, ValueError, EOFError, MemoryError) as error:
         raise InputError(f"the message's arrays cannot be read: {error!r}") from None

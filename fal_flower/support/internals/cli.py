@@ -1,19 +1,30 @@
-"""The `flwr` command, with a header on every request, and an exit code that tells the truth."""
+"""The `flwr` command, with a header on every request, and an exit code that tells the truth.
+
+It also outlasts a lost request or response, and registers a key as often as it is asked.
+"""
 
 import time
 from collections.abc import Callable
 from http import HTTPStatus
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar
 from unittest.mock import patch
 
+import httpx
 from flwr.cli.app import app
 from flwr.cli.cli_client_interceptor import CliClientHttpInterceptor
-from flwr.cli.log import start_stream
 from flwr.common.constant import Status, SubStatus
-from flwr.proto.control_pb2 import ListRunsRequest
+from flwr.proto import control_pb2 as control
+from flwr.supercore.constant import NodeStatus
+from flwr.supercore.control import ControlHttpClient
+
+_Result = TypeVar("_Result")
 
 _PATIENCE = 15  # seconds, from the end of a run's log to its final status
+_TRIES, _RETRY_EVERY = 3, 2
+_FLOWERS_PREFIX = "ServerApp failed with exception: "
+
+_register_node, _start_run = ControlHttpClient.RegisterNode, ControlHttpClient.StartRun
 
 
 def flwr(arguments: list[str], headers: dict[str, str], failed: Callable[[str], object]) -> None:
@@ -30,19 +41,86 @@ def flwr(arguments: list[str], headers: dict[str, str], failed: Callable[[str], 
         return response
 
     def stream(run_id: int, client: Any) -> None:
-        start_stream(run_id, client)
-        deadline = time.monotonic() + _PATIENCE
-        while True:
-            status = client.ListRuns(ListRunsRequest(run_id=run_id)).run_dict[run_id].status
-            if status.status == Status.FINISHED or time.monotonic() > deadline:
-                break
-            time.sleep(0.25)
-        if status.sub_status != SubStatus.COMPLETED:
-            state = status.sub_status or f"is still {status.status}"
-            failed(f"Error: run {run_id} {state}. {status.details}")
+        try:
+            _print_log(run_id, client)
+            status = _final_status(run_id, client)
+        except KeyboardInterrupt:
+            failed(f"Run {run_id} goes on. To stop it: flwr.sh stop {run_id}")
+        except httpx.TransportError as error:
+            failed(
+                f"Error: lost the server during run {run_id}: {error!r}. If it has stopped, start "
+                f"it again, then run.sh to resume"
+            )
+        else:
+            if status.sub_status != SubStatus.COMPLETED:
+                state = status.sub_status or f"is still {status.status}"
+                cause = status.details.removeprefix(_FLOWERS_PREFIX).partition("\nTraceback")[0]
+                failed(f"Error: run {run_id} {state}. {cause}")
 
     with (
         patch.object(CliClientHttpInterceptor, "intercept", with_headers),
+        patch.multiple(ControlHttpClient, RegisterNode=_register_once, StartRun=_start_once),
         patch.object(import_module("flwr.cli.run.run"), "start_stream", stream),
     ):
         app(arguments, prog_name="flwr")
+
+
+def _retried(call: Callable[[], _Result]) -> _Result:
+    for _ in range(_TRIES - 1):
+        try:
+            return call()
+        except httpx.TransportError:
+            time.sleep(_RETRY_EVERY)
+    return call()
+
+
+def _register_once(client: Any, request: Any) -> Any:
+    def register() -> Any:
+        for node in client.ListNodes(control.ListNodesRequest()).nodes_info:
+            if node.public_key == request.public_key and node.status != NodeStatus.UNREGISTERED:
+                return control.RegisterNodeResponse(node_id=node.node_id)
+        return _register_node(client, request)
+
+    return _retried(register)
+
+
+def _start_once(client: Any, request: Any) -> Any:
+    """If the answer is lost, the run may have begun all the same."""
+
+    def runs() -> set[int]:
+        return set(client.ListRuns(control.ListRunsRequest()).run_dict)
+
+    def start() -> Any:
+        if begun := runs() - earlier:
+            return control.StartRunResponse(run_id=begun.pop())
+        return _start_run(client, request)
+
+    earlier = _retried(runs)
+    return _retried(start)
+
+
+def _print_log(run_id: int, client: Any) -> None:
+    request = control.StreamLogsRequest(run_id=run_id)
+    while True:
+        try:
+            for part in client.StreamLogs(request):
+                print(part.log_output, end="", flush=True)
+                request.after_timestamp = part.latest_timestamp
+            return
+        except httpx.TransportError:
+            time.sleep(_RETRY_EVERY)
+            _status(run_id, client)  # raises if the server is gone
+
+
+def _final_status(run_id: int, client: Any) -> Any:
+    deadline = time.monotonic() + _PATIENCE
+    while (status := _status(run_id, client)).status != Status.FINISHED:
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.25)
+    return status
+
+
+def _status(run_id: int, client: Any) -> Any:
+    request = control.ListRunsRequest(run_id=run_id)
+    return _retried(lambda: client.ListRuns(request)).run_dict[run_id].status

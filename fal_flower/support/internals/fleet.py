@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
@@ -11,12 +11,15 @@ from flwr.app.message import remove_content_from_message
 from flwr.common import serde
 from flwr.common.constant import (
     HEARTBEAT_DEFAULT_INTERVAL,
+    HEARTBEAT_MIN_INTERVAL,
+    HEARTBEAT_PATIENCE,
     SYSTEM_TIME_TOLERANCE,
     TIMESTAMP_TOLERANCE,
 )
 from flwr.proto import fleet_pb2
 from flwr.proto.fab_pb2 import GetFabRequest
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
+from flwr.proto.message_pb2 import PullObjectRequest, PushObjectRequest
 from flwr.proto.node_pb2 import Node
 from flwr.proto.run_pb2 import GetRunRequest
 from flwr.supercore.inflatable import inflatable_object as objects
@@ -32,6 +35,14 @@ from fal_flower.support.internals import set_message_id
 HEARTBEAT_SECONDS = HEARTBEAT_DEFAULT_INTERVAL / 3
 MOST_FAST, MOST_SLOW = SYSTEM_TIME_TOLERANCE, SYSTEM_TIME_TOLERANCE + TIMESTAMP_TOLERANCE
 """How many seconds a site's clock may be off."""
+ACTIVATION_SECONDS = HEARTBEAT_MIN_INTERVAL * HEARTBEAT_PATIENCE
+"""How long the SuperLink takes a site for alive that has joined, and has sent no heartbeat."""
+
+Retrying: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
+"""Wraps a single request. A whole transfer cannot be repeated, since the SuperLink forgets it."""
+
+_TIMEOUT, _SLOWEST_LINK = 10, 250_000  # seconds, and bytes a second
+_UNWANTED = "the SuperLink no longer takes this reply"
 
 
 class Envelope(NamedTuple):
@@ -48,6 +59,7 @@ class Fleet:
         interceptors: list[Any] = [
             RuntimeVersionHttpInterceptor(component_name="SuperNode"),
             NodeAuthHttpInterceptor(key, key.public_key()),
+            _Timeouts(),
         ]
         self._client = FleetHttpClient.from_server_address(
             address, False, authority.read_bytes(), interceptors
@@ -56,7 +68,7 @@ class Fleet:
 
     def activate(self) -> int:
         request = fleet_pb2.ActivateNodeRequest(
-            public_key=self._public_key, heartbeat_interval=HEARTBEAT_DEFAULT_INTERVAL
+            public_key=self._public_key, heartbeat_interval=HEARTBEAT_MIN_INTERVAL
         )
         self._node = Node(node_id=self._client.ActivateNode(request).node_id)
         return self._node.node_id
@@ -80,7 +92,7 @@ class Fleet:
         try:
             self._client.GetRun(GetRunRequest(node=self._node, run_id=run_id))
         except httpx.HTTPStatusError as error:
-            if error.response.status_code in (httpx.codes.FORBIDDEN, httpx.codes.NOT_FOUND):
+            if is_run_over(error):
                 return False
             raise
         return True
@@ -92,39 +104,70 @@ class Fleet:
         bundle = GetFabRequest(node=self._node, hash_str=run.fab_hash, run_id=run_id)
         return self._client.GetFab(bundle).fab.content, run.override_config
 
-    def open(self, envelope: Envelope) -> Message:
+    def open(self, envelope: Envelope, seconds: float, retrying: Retrying) -> Message:
+        """Wait at most `seconds` for parts that the server is still uploading."""
         place = self._node, envelope.head.metadata.run_id
         message: Message = transfer.pull_and_inflate_object_from_tree(
             envelope.tree,
-            calls.make_pull_object_fn_protobuf(self._client.PullObject, *place),
+            calls.make_pull_object_fn_protobuf(retrying(self._client.PullObject), *place),
             calls.make_confirm_message_received_fn_protobuf(
-                self._client.ConfirmMessageReceived, *place
+                retrying(self._client.ConfirmMessageReceived), *place
             ),
             return_type=Message,
+            max_time=seconds,
         )
         set_message_id(message, envelope.tree.object_id)
         return message
 
-    def send(self, reply: Message, seconds: float, retrying: Callable[[Any], Any]) -> None:
-        """`retrying` wraps each request, since the SuperLink takes a reply only once."""
-        set_message_id(reply, reply.object_id)
+    def send(self, reply: Message, seconds: float, retrying: Retrying) -> None:
+        """Upload the root last, which tells the server that the reply is whole."""
+        set_message_id(reply, root := reply.object_id)
+        place: dict[str, Any] = {"node": self._node, "run_id": reply.metadata.run_id}
+
+        def look_up(name: str) -> Any:
+            return retrying(self._client.PullObject)(PullObjectRequest(**place, object_id=name))
+
+        def push(name: str, content: bytes) -> None:
+            # A repeated announcement starts another session. Given none, the SuperLink finds it.
+            for session in (answer.session_id, "", ""):
+                request = PushObjectRequest(
+                    **place, object_id=name, object_content=content, session_id=session
+                )
+                if retrying(self._client.PushObject)(request).stored:
+                    return
+                # It also refuses what it has already. A whole reply may even have been read.
+                found = look_up(name)
+                if found.object_available or (name == root and not found.object_found):
+                    return
+            raise ConnectionError(_UNWANTED)
+
         with objects.no_object_id_recompute():
             head = remove_content_from_message(reply) if reply.has_content() else reply
-            request = fleet_pb2.PushMessagesRequest(
+            announcement = fleet_pb2.PushMessagesRequest(
                 node=self._node,
                 messages_list=[serde.message_to_proto(head)],
                 message_object_trees=[objects.get_object_tree(reply)],
                 clientapp_runtime_list=[seconds],
             )
-            wanted = retrying(self._client.PushMessages)(request)
-            push = calls.make_push_object_fn_protobuf(
-                retrying(self._client.PushObject),
-                self._node,
-                reply.metadata.run_id,
-                wanted.session_id,
-            )
-            transfer.push_objects(
-                objects.get_all_nested_objects(reply),
-                push,
-                object_ids_to_push=set(wanted.objects_to_push),
-            )
+            answer = retrying(self._client.PushMessages)(announcement)
+            # It asks for nothing if it refuses the reply, or has heard of it already.
+            if not (answer.objects_to_push or look_up(root).object_found):
+                raise ConnectionError(_UNWANTED)
+            parts = objects.get_all_nested_objects(reply)
+            wanted = set(answer.objects_to_push or parts) - {root}
+            transfer.push_objects(parts, push, object_ids_to_push=wanted)
+            push(root, reply.deflate())
+
+
+def is_run_over(error: Exception) -> bool:
+    refusals = httpx.codes.FORBIDDEN, httpx.codes.NOT_FOUND
+    return isinstance(error, httpx.HTTPStatusError) and error.response.status_code in refusals
+
+
+class _Timeouts:
+    """Flower waits 30 s for any answer. Small requests are given up, and repeated, sooner."""
+
+    def intercept(self, context: Any, call_next: Any) -> Any:
+        seconds = _TIMEOUT + len(context.request.content) / _SLOWEST_LINK
+        context.request.extensions["timeout"] = httpx.Timeout(seconds).as_dict()
+        return call_next(context)

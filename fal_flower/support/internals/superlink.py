@@ -14,14 +14,29 @@ FLEET_ROUTES = frozenset(
 )
 RUNTIME_ROUTES = "/v1/runtime/"
 
+_RESTARTED = "The server was restarted; run.sh resumes the run."
+
 
 def superlink_app(arguments: list[str]) -> Any:
     """`arguments` are those of `flower-superlink`."""
+    from flwr.common.constant import Status, SubStatus
     from flwr.superlink.cli.flower_superlink import (
         SuperLinkLifespan,
         _parse_superlink_lifespan_config,
     )
     from flwr.superlink.main import create_app
 
+    class Lifespan(SuperLinkLifespan):
+        """Flower's own would open more ports, if the environment asked for them."""
+
+        def startup(self) -> None:
+            # Sites would go on with the last server's runs, and those not yet begun would start.
+            state = self.state_factory.state()
+            for run in state.get_run_info(
+                statuses=[Status.PENDING, Status.STARTING, Status.RUNNING]
+            ):
+                state.finish_task(run.primary_task_id or 0, SubStatus.FAILED, _RESTARTED)
+                state.cleanup_run(run.run_id)
+
     with patch.object(sys, "argv", ["flower-superlink", *arguments]):
-        return create_app(_parse_superlink_lifespan_config(), SuperLinkLifespan)
+        return create_app(_parse_superlink_lifespan_config(), Lifespan)

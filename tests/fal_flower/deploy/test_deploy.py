@@ -1,7 +1,11 @@
+import json
+import re
+import signal
 import stat
 import tomllib
 from pathlib import Path
 
+import psutil
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ed25519
@@ -12,8 +16,8 @@ from fal_flower.config.parse import load, validate
 from fal_flower.deploy.bundle import write_federation
 from fal_flower.deploy.credentials import make_node_key
 from fal_flower.support.errors import InputError
-from tests.fal_flower.deploy.federation import deployed
-from tests.helpers import ROOT, STATEFUL, free_port, outcome
+from tests.fal_flower.deploy.federation import deployed, gated
+from tests.helpers import ROOT, STATEFUL, free_port, living, outcome, wait_for
 
 PLUGIN = """
 def by_number():
@@ -46,9 +50,66 @@ def test_three_real_supernodes_give_the_bytes_of_the_simulation(train, tiny):
     assert "sent arrays and state (" in lines[2]
 
 
+def end_the_server_in_a_round(federation, ending, after=""):
+    """Signal the server's process alone, and do not even reap it until its children are gone."""
+    run = federation.run()
+    wait_for(lambda: after in federation.said("site-0"), 300)
+    Path("hold").touch()
+    wait_for(lambda: list(Path().glob("held-*")), 300)
+    server = federation.processes["server"]
+    children = psutil.Process(server.pid).children(recursive=True)
+    (app,) = [child for child in children if "flwr-serverapp" in " ".join(child.cmdline()[:2])]
+    server.send_signal(ending)
+    wait_for(lambda: not living([app]), 60)
+    server.wait()
+    wait_for(lambda: not living(children), 60)
+    assert json.loads((federation.out / "run.json").read_text())["status"] == "interrupted"
+    for path in (Path("hold"), *Path().glob("held-*")):
+        path.unlink()
+    return run
+
+
+def check_a_refusal_is_plain(federation):
+    federation.run('out="relative"').wait(200)
+    assert "out=relative is a relative path" in (said := federation.said("run"))
+    assert "Traceback" not in said
+    assert "Exit Code" not in said
+
+
 @pytest.mark.slow
-def test_the_scripts_of_release_0_1_0_still_run(train, tiny):
-    keys, port = {"clients": 1, "rounds": 1}, free_port()
+def test_a_deployment_outlasts_its_servers_end_and_environment(train, tiny, monkeypatch):
+    keys = {"clients": 1, "rounds": 4} | gated()
+    expected = outcome(train(clients=1, rounds=4, smoothing="ssa"))
+    monkeypatch.setenv("HTTPS_PROXY", f"http://127.0.0.1:{free_port()}")
+    for name in ("NO_PROXY", "no_proxy", "https_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    with deployed(tiny | keys, "127.0.0.1", free_port()) as federation:
+        federation.start_server()
+        federation.register()
+        federation.start_site(0)
+        for ending in (signal.SIGTERM, signal.SIGKILL):
+            assert end_the_server_in_a_round(federation, ending, "round 1: after").wait(60) == 1
+            assert "then run.sh to resume" in federation.said("run")
+            federation.start_server()
+        federation.register()
+        assert federation.run().wait(400) == 0
+        assert "resuming after round" in federation.said("run")
+        (finished,) = re.findall(r"Run \d+ has finished", federation.said("run"))
+        wait_for(lambda: finished in federation.said("site-0"))
+        check_a_refusal_is_plain(federation)
+        server = federation.processes["server"]
+        (superexec,) = psutil.Process(server.pid).children()
+        superexec.kill()
+        assert server.wait(60) == 1
+        assert "SuperExec, which starts the runs, was ended by signal 9" in federation.said(
+            "server"
+        )
+    assert outcome(federation.out) == expected
+
+
+@pytest.mark.slow
+def test_the_scripts_of_release_0_1_0_still_run_and_resume(train, tiny):
+    keys, port = {"clients": 1, "rounds": 1} | gated(), free_port()
     with deployed(tiny | keys, "127.0.0.1", port) as federation:
         for script in (ROOT / "tests/release/federation").rglob("*.sh"):
             target = Path("federation", script.parent.name, script.name)
@@ -56,8 +117,12 @@ def test_the_scripts_of_release_0_1_0_still_run(train, tiny):
         federation.start_server()
         federation.register()
         federation.start_site(0, PORT=str(free_port()))
+        end_the_server_in_a_round(federation, signal.SIGKILL).wait(60)
+        federation.start_server()
         federation.run().wait(400)
-    assert outcome(federation.out) == outcome(train(**keys))
+        assert "has finished" in federation.said("run")
+        check_a_refusal_is_plain(federation)
+    assert outcome(federation.out) == outcome(train(clients=1, rounds=1, smoothing="ssa"))
 
 
 def test_private_files_are_private_and_a_site_may_keep_its_own_key():

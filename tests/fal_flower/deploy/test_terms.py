@@ -1,20 +1,16 @@
 """What a site and the gate allow, and how messages cross, without a network."""
 
-import threading
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 
 from fal_flower import InputError
 from fal_flower.config.parse import load
 from fal_flower.deploy.gate import HEADER, Gate, digest
 from fal_flower.deploy.site.terms import declared_keys, read_terms, terms_text
-from fal_flower.federation.transport.link import Link
 from fal_flower.federation.transport.packing import STAMP, packed, unpacked
-from fal_flower.support.internals import set_message_id
 from strategies.replies import to_arrays, to_record
 
 CONFIG = load(None, {"model": "mine:net", "drop-columns": "name"})
@@ -78,11 +74,11 @@ def test_the_gate_allows_by_list(port, path, headers, admitted):
     assert gate.admits(scope | {"server": ("127.0.0.1", port)}) == admitted
 
 
-def test_arrays_cross_as_one_and_arrive_whole_from_the_same_version():
+def test_a_records_arrays_cross_as_one_and_arrive_whole_from_the_same_version():
     arrays = {"a/b": np.arange(6, dtype=np.float32).reshape(2, 3).T, "count": np.array(7)}
     records = {"arrays": to_record(arrays), "state": ArrayRecord(), "c": ConfigRecord({"n": 1})}
     sent = packed(RecordDict(records))
-    assert [len(record) for record in sent.array_records.values()] == [1]
+    assert [len(record) for record in sent.array_records.values()] == [1, 1]
     received = unpacked(sent)
     assert received.keys() == records.keys()
     np.testing.assert_equal(to_arrays(received["arrays"]), arrays)
@@ -90,23 +86,3 @@ def test_arrays_cross_as_one_and_arrive_whole_from_the_same_version():
     sent[STAMP]["version"] = "9.9"
     with pytest.raises(InputError, match=r"the other end 9\.9"):
         unpacked(sent)
-
-
-def test_a_half_uploaded_reply_holds_up_neither_the_others_nor_the_deadline(messages):
-    stuck, questions = threading.Event(), {}
-
-    def push(sent):
-        set_message_id(sent[0], name := str(sent[0].metadata.dst_node_id))
-        questions[name] = sent[0]
-        return [name]
-
-    def pull(names):
-        if "2" in names:
-            stuck.wait()
-        return [Message(packed(RecordDict()), reply_to=questions[name]) for name in names]
-
-    link = Link(SimpleNamespace(push_messages=push, pull_messages=pull))
-    asked = [Message(RecordDict(), node, "query") for node in (2, 3)]
-    replies = list(link.send_and_receive(asked, timeout=2))
-    stuck.set()
-    assert [reply.metadata.src_node_id for reply in replies] == [3]
