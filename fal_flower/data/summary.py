@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 
 from fal_flower.config.schema import Config
 from fal_flower.data.doubts import narrow_ranges, odd_columns
@@ -41,6 +42,7 @@ def summary(sites: Sequence[SiteFacts], data: DataFacts, config: Config) -> list
     warnings += [
         f"The labels {a!r} and {b!r} are read as one class" for a, b in dict(respelled).items()
     ]
+    warnings += islice(_spelled_apart(data), 5)
     warnings += _uneven(sizes, config)
     if len(sites) > 1 and (real or config.partition == "natural"):
         warnings += _site_doubts({f"site {data.sites[s.client]}": s for s in sites}, real=real)
@@ -131,8 +133,15 @@ def _doubts(classes: Mapping[str, int]) -> Iterator[str]:
         yield f"No client trains on {listed('test label', unseen)}"
     if "-1" in classes and classes.keys() != {"-1", "1"}:
         yield "The label -1 is taken as a class. If it means unlabelled, remove those examples"
-    for group in alike(classes, gist)[:5]:
-        yield (
-            f"The labels {' and '.join(map(repr, group))} are different classes. If they mean "
-            f"the same, spell them alike"
-        )
+
+
+def _spelled_apart(data: DataFacts) -> Iterator[str]:
+    same = "If they mean the same, spell them alike"
+    for group in alike(data.class_names, gist):
+        yield f"The labels {' and '.join(map(repr, group))} are different classes. {same}"
+    for group in alike(data.sites, gist):
+        yield f"The sites {' and '.join(map(repr, group))} are kept apart. {same}"
+    for column in data.input.columns:
+        for group in alike(column.categories, gist):
+            both = " and ".join(map(repr, group))
+            yield f"{both} are different categories of {column.name}. {same}"

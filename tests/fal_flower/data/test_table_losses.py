@@ -64,8 +64,8 @@ def shuffled():
     ],
 )
 def test_an_index_in_parquet_is_left_out(shuffled, change, named):
-    change(shuffled).to_parquet("t.parquet")
-    data, text = told("t.parquet")
+    change(shuffled).to_parquet("t[1].parquet")
+    data, text = told("t[1].parquet")
     assert names(data) == ["a"]
     assert f"the column {named} (a saved index)" in text
 
@@ -164,9 +164,25 @@ def test_a_missing_site_is_refused_where_sites_matter():
 
 
 def test_sites_and_categories_that_look_alike_get_a_warning():
-    text = at_sites("North", "north.")
-    assert "'North' and 'north.' are different sites" in read(text, partition="natural")[1]
-    assert "are different categories of bank" in read(text.replace("site", "bank"))[1]
+    assert (
+        "sites 'North' and 'north.' are"
+        in read(at_sites("North", "north."), partition="natural")[1]
+    )
+    Path("data").mkdir()
+    for site, city in (("a", "Zürich"), ("b", "Zurich")):
+        Path(f"data/{site}.csv").write_text(at_sites(city).replace("site", "city"))
+    assert "'Zurich' and 'Zürich' are different categories of city" in told(partition="natural")[1]
+
+
+def test_ids_that_were_saved_as_floats_are_left_out(shuffled):
+    assert names(read(shuffled.set_axis(shuffled.index * 3.0).to_csv(index_label="id"))[0]) == ["a"]
+
+
+def test_rows_far_down_a_long_file():
+    text = "a,label\n" + "1,x\n2,y\n" * 11_000
+    assert read(text + "3,x,\n")[0].fingerprints == read(text + "3,x\n")[0].fingerprints
+    with pytest.raises(InputError, match=r"row 22002 .* under no heading"):
+        read(text + "3,x,4\n")
 
 
 def encoded(found, sheet):
@@ -214,6 +230,7 @@ ROWS = "1,2,x\n3,4,y\n" * 5
         ("a,b,label\n" + ROWS, {"drop-columns": "b"}, "the column b (drop-columns)"),
         ("a,b,label\n1,1e300,x\n" + ROWS, {}, "In column b of t.csv, numbers that are infinite"),
         ("a,b,label\n" + "1,1700000001,x\n2,1700000002,y\n" * 5, {}, "b of t.csv, numbers lose"),
+        ("a,b,label\n" + ROWS + "20,30,Total\n", {}, "If its row is a total"),
         ("a,split,label\n" + "1,train,x\n2,?,y\n" * 5, {}, "does not choose the test set"),
     ],
 )
@@ -246,8 +263,8 @@ def test_the_site_that_differs_from_most_is_named(odd, own, said):
 
 def test_a_table_of_genes():
     counts = np.arange(4)[:, None] * np.arange(1, 5002)
-    pd.DataFrame(counts).add_prefix("g").assign(label=[0, 1, 0, 1], split="train").to_csv("t.csv")
-    config = load(None, {"dataset": "t.csv", "rho": 0.1, "clients": 1})
+    pd.DataFrame(counts).add_prefix("g").assign(label=[0, 1, 0, 1]).to_parquet("t.parquet")
+    config = load(None, {"dataset": "t.parquet", "rho": 0.1, "clients": 1})
     (shard,) = make_shards(config)
     values = combine(facts_of([shard]), config).input.encode(shard.train).values
     assert values.shape == (3, 5001)

@@ -105,9 +105,11 @@ def _are_ids(name: str, cells: list[str], *, numeric: bool) -> bool:
         return are_distinct(cells) and (
             named or (telling and not numbers.like_quantities({*cells}))
         )
-    if not (all(map(str.isdecimal, cells)) and are_distinct(cells)):
-        return False
-    return named or (telling and set(np.diff(np.array(cells, float))) == {1})
+    if named:
+        whole = all(_spelled(cell, fold=False).isdecimal() for cell in cells)
+        return whole and are_distinct(cells)
+    whole = all(map(str.isdecimal, cells))
+    return telling and whole and set(np.diff(np.array(cells, float))) == {1}
 
 
 def _is_numeric(sheet: Sheet, place: int, cells: list[str]) -> bool:

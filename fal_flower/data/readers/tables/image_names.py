@@ -30,6 +30,8 @@ class ImagesNearby:
 
     def example(self, cells: Sequence[str]) -> str | None:
         """Return one of the images, if most of the cells name one."""
+        if not self._by_name:
+            return None
         found = [files[0] for files in map(self._named, cells) if files]
         return found[0] if 2 * len(found) > len(cells) else None
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fal_flower.config.values import suggestion
 from fal_flower.data.columns import column_key
 from fal_flower.data.examples import Labelled, Source
-from fal_flower.data.labels import Names, alike, gist, text_label
+from fal_flower.data.labels import Names, text_label
 from fal_flower.data.limits import MAX_CLASSES
 from fal_flower.data.missing import may_be_missing, missing_among
 from fal_flower.data.readers.image_files import decode_all, is_picture
@@ -31,6 +31,8 @@ from fal_flower.data.readers.tables.rows import Rows, read_rows
 from fal_flower.data.readers.tables.sheet import Sheet
 from fal_flower.support.errors import InputError
 from fal_flower.support.wording import counted, listed
+
+_TOTALS = ("total", "totals", "grand total", "sum")
 
 
 class NoLabelsError(InputError):
@@ -58,7 +60,7 @@ def read_sheet(sheet: Sheet, reading: Reading, label_column: str = "") -> Source
     read = read_rows(sheet, features(sheet, places, sample, reading), special, reading)
     if not len(read.cells):
         raise NoLabelsError(f"{sheet.name} has no row with a label and something to learn from")
-    reading.warnings += _doubts(sheet, read)
+    reading.warnings += _row_numbers(sheet, read)
     inputs, texts = read.cells, {p: _names(special[p], c, sheet, p) for p, c in read.codes.items()}
     if "path" in special:
         files = texts["path"].tolist()
@@ -88,6 +90,11 @@ def _label(sheet: Sheet, heading: str, reading: Reading) -> Field:
     label, texts = Field.of_text(sheet, place), sheet.distinct(place, 2 * MAX_CLASSES)
     label.missing = missing_among(texts)
     reading.warnings += _taken_as("class", texts - label.missing)
+    for text in sorted(texts):
+        if column_key(text) in (*_TOTALS, column_key(heading)):
+            reading.warnings.append(
+                f"{text!r} is taken as a class. If its row is a total or a header, remove it"
+            )
     return label
 
 
@@ -99,7 +106,6 @@ def _site_and_split(sheet: Sheet, sample: list[list[str]], reading: Reading) -> 
         if reading.by_site and len(names := sheet.distinct(place, 2 * MAX_CLASSES)) > 1:
             site.missing = missing_among(names)
             reading.warnings += _taken_as("site", names - site.missing)
-            reading.warnings += _spelled_apart("sites", names)
     if (place := sheet.place("split")) is not None:
         if not (odd := [cell for cell in sample[place] if not role(cell)]):
             found["split"] = Field.of_text(sheet, place)
@@ -115,14 +121,6 @@ def _taken_as(noun: str, texts: Collection[str]) -> Iterator[str]:
     for text in sorted(filter(may_be_missing, texts)):
         if text != "-" or "+" not in texts:
             yield f"{text!r} is taken as a {noun}. If it means that none is known, remove its rows"
-
-
-def _spelled_apart(what: str, texts: Collection[str]) -> Iterator[str]:
-    for group in alike(sorted(texts), gist)[:1]:
-        yield (
-            f"{' and '.join(map(repr, group))} are different {what}. If they mean the same, spell "
-            f"them alike"
-        )
 
 
 def _outside(sheet: Sheet, sample: list[list[str]]) -> Iterator[str]:
@@ -205,10 +203,9 @@ def _image_names(
     return []
 
 
-def _doubts(sheet: Sheet, read: Rows) -> Iterator[str]:
+def _row_numbers(sheet: Sheet, read: Rows) -> Iterator[str]:
     count, counters = len(read.cells), []
     for column, values in zip(read.columns, read.cells.T, strict=True):
-        yield from _spelled_apart(f"categories of {column.name}", column.categories)
         if column.kind == "number" and count >= ENOUGH_TO_TELL:
             low, high = float(values.min()), float(values.max())
             if high - low == count - 1 and (np.diff(np.sort(values)) == 1).all():

@@ -34,7 +34,7 @@ def read_rows(
 ) -> Rows:
     """Keep the rows that have a label, if one is wanted, and any other cell."""
     unnamed = [Field.of_text(sheet, place) for place in sheet.unnamed if place not in sheet.margin]
-    count, used, first, unlabelled, bare = sheet.count(), 0, 0, 0, 0
+    count, used, first, unlabelled, bare = sheet.count, 0, 0, 0, 0
     check_size(sheet.name, (count, len(fields)), 4)
     cells = np.empty((count, len(fields)), np.float32)
     codes = {purpose: np.empty(count, np.int32) for purpose in special}

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any, Self
@@ -23,6 +23,7 @@ from fal_flower.data.limits import MAX_COLUMNS, MAX_ROWS
 from fal_flower.support.errors import InputError
 
 _TITLE_ROWS = 30
+_SPARE_COLUMNS = 30
 _CHUNK_CELLS = 2**18
 _SPACES = " \u00a0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 _NUMBERS = ("int", "float", "double", "decimal")
@@ -38,6 +39,7 @@ class Sheet:
     name: str
     headings: list[str]
     rows: duckdb.DuckDBPyRelation
+    count: int
     first_row: int = 1
     """The number that the first row of data has in a spreadsheet."""
     folder: Path = Path()
@@ -57,21 +59,9 @@ class Sheet:
         with _explained(str(path)):
             if path.suffix.lower() in (".parquet", ".pq"):
                 rows = _connect().read_parquet(pattern, hive_partitioning=False)
-                index = _saved_index(pattern)
-                return cls._of(str(path), rows.columns, rows, folder=path.parent, saved_index=index)
-            rows = _connect().read_csv(
-                pattern,
-                header=False,
-                all_varchar=True,
-                null_padding=True,
-                na_values=["\0"],  # so that only padding is NULL
-                parallel=False,
-                quotechar='"',
-                escapechar='"',
-                comment="",
-                hive_partitioning=False,
-                buffer_size=2**22,
-            )
+                about = {"folder": path.parent, "saved_index": _saved_index(pattern)}
+                return cls._of(str(path), rows.columns, rows, _count(rows), **about)
+            rows, count = _read_csv(pattern)
             top = [[cell or "" for cell in row] for row in rows.limit(_TITLE_ROWS).fetchall()]
         if not top:
             raise InputError(f"{path} is empty")
@@ -79,7 +69,7 @@ class Sheet:
         rows = rows.limit(MAX_ROWS + 1, offset=above + 1)
         titles = sum(any(map(str.strip, row)) for row in top[:above])
         layout = {"first_row": above + 2, "title_rows": titles, "ragged": True}
-        return cls._of(str(path), top[above], rows, folder=path.parent, **layout)
+        return cls._of(str(path), top[above], rows, count - above - 1, folder=path.parent, **layout)
 
     @classmethod
     def in_memory(cls, frame: pd.DataFrame, name: str) -> Self:
@@ -88,13 +78,15 @@ class Sheet:
         names = [str(level) for level in frame.index.names if level is not None]
         counts = not names and frame.index.equals(pd.RangeIndex(len(frame)))
         headings = list(map(str, frame.columns))
-        return cls._of(name, headings, rows, frame_index=None if counts else names)
+        return cls._of(name, headings, rows, len(frame), frame_index=None if counts else names)
 
     @classmethod
-    def _of(cls, name: str, headings: Sequence[str], rows: Any, **more: Any) -> Self:
+    def _of(cls, name: str, headings: Sequence[str], rows: Any, count: int, **more: Any) -> Self:
         if len(headings) > MAX_COLUMNS:
             raise InputError(f"{name} has {len(headings):,} columns; the limit is {MAX_COLUMNS:,}")
-        return cls(name, [" ".join(heading.split()) for heading in headings], rows, **more)
+        if count > MAX_ROWS:
+            raise InputError(f"{name} has over {MAX_ROWS:,} rows, which is the limit")
+        return cls(name, [" ".join(heading.split()) for heading in headings], rows, count, **more)
 
     @property
     def title(self) -> str:
@@ -153,13 +145,6 @@ class Sheet:
         last = max(place for place, heading in enumerate(self.headings) if heading)
         return f"#{last + 1} IS NULL", f"#{(last + 1) // 2 + 1} IS NULL"
 
-    def count(self) -> int:
-        with _explained(self.name):
-            ((count,),) = self.rows.aggregate("count(*)").fetchall()
-        if count > MAX_ROWS:
-            raise InputError(f"{self.name} has over {MAX_ROWS:,} rows, which is the limit")
-        return int(count)
-
     def texts(self, places: Sequence[int], count: int, offset: int = 0) -> list[list[str]]:
         """Return some rows of each of these columns, as trimmed text."""
         with _explained(self.name):
@@ -203,6 +188,36 @@ def _connect() -> duckdb.DuckDBPyConnection:
     linear = {"disabled_optimizers": "common_subexpressions"}
     connection = duckdb.connect(config={**offline, **linear, "threads": 1})
     return connection.execute("SET enable_progress_bar = false")
+
+
+def _read_csv(pattern: str) -> tuple[duckdb.DuckDBPyRelation, int]:
+    """Return all the rows, with any title and the header, and their number."""
+    read = partial(
+        _connect().read_csv,
+        pattern,
+        header=False,
+        all_varchar=True,
+        null_padding=True,
+        na_values=["\0"],  # so that only padding is NULL
+        parallel=False,
+        quotechar='"',
+        escapechar='"',
+        comment="",
+        hive_partitioning=False,
+        buffer_size=2**22,
+    )
+    rows = read()
+    try:
+        return rows, _count(rows)
+    except duckdb.InvalidInputException:
+        # DuckDB takes the width from the first rows, and a later one may end in separators.
+        rows = read(names=[f"c{place}" for place in range(len(rows.columns) + _SPARE_COLUMNS)])
+        return rows, _count(rows)
+
+
+def _count(rows: duckdb.DuckDBPyRelation) -> int:
+    ((count,),) = rows.limit(MAX_ROWS + _TITLE_ROWS + 1).aggregate("count(*)").fetchall()
+    return int(count)
 
 
 def _saved_index(pattern: str) -> set[str]:
