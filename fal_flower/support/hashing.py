@@ -148,6 +148,10 @@ def _array_content(array: np.ndarray) -> object:
 
 
 def _code_parts(item: Any) -> list[object] | None:
+    if original := _uncompiled(item):
+        return ["compiled", *original]
+    if type(item).__module__ == "torch._ops":
+        return ["operator", repr(item)]
     match item:
         case type() | FunctionType() if _is_published(item):
             return ["name", item.__module__, item.__qualname__]
@@ -185,12 +189,23 @@ def _code_parts(item: Any) -> list[object] | None:
     return None
 
 
+def _uncompiled(item: Any) -> list[object]:
+    """Return what `torch.compile` or Numba was given, since their wrappers hold random ids."""
+    if str(type(item).__module__).startswith("numba.") and hasattr(item, "py_func"):
+        return [item.py_func, item.targetoptions]
+    if isinstance(item, torch.nn.Module) and "_orig_mod" in dict(item.named_children()):
+        return [item._orig_mod]
+    if isinstance(item, FunctionType) and item.__globals__.get("__package__") == "torch._dynamo":
+        return [vars(item)["__wrapped__"]] if "__wrapped__" in vars(item) else []
+    return []
+
+
 def _is_published(item: type | FunctionType) -> bool:
     """Whether its name says all, since a library defines it so. One made at run time may vary."""
     if isinstance(item, type) and item.__flags__ & _IMMUTABLE_TYPE:
         return True
     path, module = item.__qualname__.split("."), sys.modules.get(item.__module__)
-    found = reduce(lambda owner, name: getattr(owner, name, None), path, module)
+    found: object = reduce(lambda owner, name: getattr(owner, name, None), path, module)
     return found is item and is_library(item.__module__)
 
 
@@ -249,6 +264,8 @@ def _instance_parts(item: Any) -> list[object]:
             return ["reference", item()]
         case MappingView():
             return ["items", type(item), *item]  # type: ignore[misc]
+        case _ if item is sys.stdout or item is sys.stderr:
+            return ["terminal"]
         case _ if isinstance(item, _WITHOUT_SETTINGS):
             return ["token", type(item)]
     reducer = copyreg.dispatch_table.get(type(item))
