@@ -72,8 +72,8 @@ class Network:
             patch.setattr(module, "time", clock)
         patch.setattr(sql_linkstate, "now", lambda: now() + timedelta(seconds=self.waited))
         for module in (link, node):
-            patch.setattr(module, "_SOONEST", 0.03)
-            patch.setattr(module, "_LATEST", 0.1)
+            patch.setattr(module, "_SOONEST", 0.1)
+            patch.setattr(module, "_LATEST", 0.2)
         patch.setattr(link, "_FIRST_PROBE", 0.3)
 
     def reset(self):

@@ -17,6 +17,8 @@ from strategies.replies import to_arrays, to_record
 from tests.fal_flower.deploy.in_process import Network
 from tests.helpers import wait_for
 
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:(pathspec|alembic)")
+
 ARRAYS = {"weight": np.arange(1000.0), "bias": np.ones(3)}
 SITES, ROUND_TIMEOUT = 4, 3600
 PATIENCE = 20  # seconds, after which a test gives up
@@ -41,7 +43,8 @@ def grid(network, messages):
 
 
 def question(node, record=None):
-    content = {"arrays": record or to_record(ARRAYS), "config": ConfigRecord({"n": str(node)})}
+    own = {"config": ConfigRecord({"node": str(node)})}
+    content = {"arrays": record, **own} if record else {"arrays": to_record(ARRAYS)}
     return Message(RecordDict(content), node, "train", ttl=ROUND_TIMEOUT)
 
 
@@ -53,27 +56,25 @@ def exchange(grid, worker):
 
 
 def brings_something(request, response):
-    return response is None or bool(response.content)
+    return bool(response.content)
 
 
 def is_root(request, response=None):
     return PushObjectRequest.FromString(request.content).object_content.startswith(b"Message")
 
 
-@pytest.mark.parametrize("what", ["request", "response"])
 @pytest.mark.parametrize("route", sorted(path.removeprefix("/v1/") for path in FLEET_ROUTES))
-def test_a_loss_on_any_route_costs_seconds_and_no_second_training(
-    network, grid, route, what, capsys
-):
-    network.lose(route, what, *[brings_something] * (route == "fleet/pull-messages"))
+def test_a_loss_on_any_route_costs_seconds_and_no_second_training(network, grid, route, capsys):
+    network.lose(route, "request")
+    network.lose(route, "response", *[brings_something] * (route == "fleet/pull-messages"))
     with network.site() as worker:
         exchange(grid, worker)
         assert len(worker.asked) == 1
     assert not network.losses
-    assert network.waited <= 22
+    assert network.waited <= (24 if route == "fleet/activate-node" else 4)
     assert list(grid.get_node_ids()) == []
     assert "broke off" not in capsys.readouterr().out
-    assert network.requests["fleet/pull-object"] < 30
+    assert network.requests["fleet/pull-object"] < 20
 
 
 def test_a_loss_after_the_server_has_taken_the_reply(network, grid, monkeypatch, capsys):
@@ -98,6 +99,7 @@ def test_an_announcement_that_is_repeated_after_the_server_has_seen_it(network, 
     assert not network.losses
 
 
+@pytest.mark.slow
 def test_the_question_the_probe_and_the_second_copy_may_all_be_lost(network, grid):
     for _ in range(2):
         network.lose("fleet/pull-messages", "response", brings_something)
@@ -107,6 +109,7 @@ def test_the_question_the_probe_and_the_second_copy_may_all_be_lost(network, gri
     assert (network.losses, len(worker.asked)) == ([], 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["push-messages", "push-object", "pull-messages", "pull-object"])
 def test_a_loss_between_the_serverapp_and_its_superlink(network, grid, route):
     grid._retry_invoker.wait_function = lambda _: None

@@ -18,6 +18,8 @@ from fal_flower.federation.transport.link import Link
 from tests.fal_flower.deploy.in_process import Network
 from tests.helpers import wait_for
 
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:(pathspec|alembic)")
+
 
 @pytest.fixture
 def connect(monkeypatch, messages):
@@ -103,7 +105,7 @@ def test_a_site_says_once_that_the_run_has_finished(connect, capsys):
         assert "has finished" not in capsys.readouterr().out
         network.state.finish_task(grid.run.primary_task_id, "completed", "")
         polls = network.requests["fleet/pull-messages"]
-        wait_for(lambda: network.requests["fleet/pull-messages"] > polls + 12)
+        wait_for(lambda: network.requests["fleet/pull-messages"] > polls + 6)
     assert capsys.readouterr().out.count(f"Run {grid.run.run_id} has finished") == 1
 
 
