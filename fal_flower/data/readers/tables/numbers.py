@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -20,6 +21,7 @@ _NUMBER = {
     for mark, other in _OTHER.items()
 }
 _LOOKS_LIKE_ONE = re.compile(r"[^\w]{0,3}[0-9][-0-9\s.,'/:+TZ]*[^0-9]{0,4}")
+_MAY_SHOW_COMMA = re.compile(r",|\.[0-9]{3}[^0-9\n]")
 _FEW = 20
 
 
@@ -90,12 +92,16 @@ def decimal_marks(
 
 def _ambiguous(cells: Collection[str]) -> str | None:
     """No program writes 2.690 beside 121, unless the point separates thousands."""
+    if not any("." in cell or "," in cell for cell in cells):
+        return None
     either = sorted(cell for cell in cells if len(marks_of(cell)) == 2)
     bare = any(cell.lstrip("+-").isdecimal() for cell in either)
     return next((c for c in either if "," in c or (bare and "." in c and c.endswith("0"))), None)
 
 
 def _votes(cells: Collection[str]) -> Counter[str]:
+    if not _MAY_SHOW_COMMA.search("\n".join(cells)):  # then one vote is as good as all
+        return Counter(islice(("." for c in cells if "." in c and marks_of(c) == {"."}), 1))
     point, comma = (set(filter(_NUMBER[mark].fullmatch, cells)) for mark in ".,")
     return +Counter({".": len(point - comma), ",": len(comma - point)})
 

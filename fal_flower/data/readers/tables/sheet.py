@@ -23,6 +23,7 @@ from fal_flower.data.limits import MAX_COLUMNS, MAX_ROWS
 from fal_flower.support.errors import InputError
 
 _TITLE_ROWS = 30
+_HEAD_ROWS = 2048  # DuckDB reads as many at a time
 _SPARE_COLUMNS = 30
 _CHUNK_CELLS = 2**18
 _SPACES = " \u00a0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
@@ -45,8 +46,11 @@ class Sheet:
     folder: Path = Path()
     title_rows: int = 0
     """The rows above the header that hold anything."""
-    ragged: bool = False
-    """Whether a row can lack cells. Those are then NULL, and an empty cell is not."""
+    head: pa.Table | None = None
+    """A CSV file's first rows, kept since each query of a wide one is slow.
+
+    In these and in `rows`, a cell that its row lacks is NULL, and an empty cell is not.
+    """
     saved_index: Collection[str] = ()
     """The columns that a Parquet file says were pandas' index."""
     frame_index: Sequence[str] | None = None
@@ -61,14 +65,14 @@ class Sheet:
                 rows = _connect().read_parquet(pattern, hive_partitioning=False)
                 about = {"folder": path.parent, "saved_index": _saved_index(pattern)}
                 return cls._of(str(path), rows.columns, rows, _count(rows), **about)
-            rows, count = _read_csv(pattern)
-            top = [[cell or "" for cell in row] for row in rows.limit(_TITLE_ROWS).fetchall()]
+            rows, count, head = _read_csv(pattern)
+        top = list(zip(*map(trimmed, head.slice(0, _TITLE_ROWS).columns), strict=True))
         if not top:
             raise InputError(f"{path} is empty")
         above = _header_row(top, set(map(column_key, some_headings)))
         rows = rows.limit(MAX_ROWS + 1, offset=above + 1)
-        titles = sum(any(map(str.strip, row)) for row in top[:above])
-        layout = {"first_row": above + 2, "title_rows": titles, "ragged": True}
+        titles = sum(any(row) for row in top[:above])
+        layout = {"first_row": above + 2, "title_rows": titles, "head": head.slice(above + 1)}
         return cls._of(str(path), top[above], rows, count - above - 1, folder=path.parent, **layout)
 
     @classmethod
@@ -140,18 +144,22 @@ class Sheet:
 
     def short_row_sql(self) -> tuple[str, str]:
         """Whether a row ends before the last heading, and whether by halfway, as a note may."""
-        if not self.ragged:
+        if self.head is None:
             return "false", "false"
         last = max(place for place, heading in enumerate(self.headings) if heading)
         return f"#{last + 1} IS NULL", f"#{(last + 1) // 2 + 1} IS NULL"
 
     def texts(self, places: Sequence[int], count: int, offset: int = 0) -> list[list[str]]:
         """Return some rows of each of these columns, as trimmed text."""
+        if self.head is not None and min(offset + count, self.count) <= len(self.head):
+            return [trimmed(self.head.column(place).slice(offset, count)) for place in places]
         with _explained(self.name):
             rows = self.rows.project(_named(map(text, places))).limit(count, offset)
             return [trimmed(column) for column in rows.to_arrow_table().columns]
 
     def distinct(self, place: int, most: int) -> set[str]:
+        if self.head is not None and self.count == len(self.head):
+            return set(trimmed(self.head.column(place))) - {""}
         with _explained(self.name):
             found = self.rows.project(text(place)).distinct().limit(most).to_arrow_table()
         return set(trimmed(found.column(0))) - {""}
@@ -190,8 +198,8 @@ def _connect() -> duckdb.DuckDBPyConnection:
     return connection.execute("SET enable_progress_bar = false")
 
 
-def _read_csv(pattern: str) -> tuple[duckdb.DuckDBPyRelation, int]:
-    """Return all the rows, with any title and the header, and their number."""
+def _read_csv(pattern: str) -> tuple[duckdb.DuckDBPyRelation, int, pa.Table]:
+    """Return all the rows, with any title and the header, their number, and the first of them."""
     read = partial(
         _connect().read_csv,
         pattern,
@@ -206,13 +214,17 @@ def _read_csv(pattern: str) -> tuple[duckdb.DuckDBPyRelation, int]:
         hive_partitioning=False,
         buffer_size=2**22,
     )
+
+    def surveyed(rows: duckdb.DuckDBPyRelation) -> tuple[duckdb.DuckDBPyRelation, int, pa.Table]:
+        head = rows.limit(_HEAD_ROWS).to_arrow_table()
+        return rows, len(head) if len(head) < _HEAD_ROWS else _count(rows), head
+
     rows = read()
     try:
-        return rows, _count(rows)
+        return surveyed(rows)
     except duckdb.InvalidInputException:
         # DuckDB takes the width from the first rows, and a later one may end in separators.
-        rows = read(names=[f"c{place}" for place in range(len(rows.columns) + _SPARE_COLUMNS)])
-        return rows, _count(rows)
+        return surveyed(read(names=[f"c{n}" for n in range(len(rows.columns) + _SPARE_COLUMNS)]))
 
 
 def _count(rows: duckdb.DuckDBPyRelation) -> int:
@@ -228,7 +240,7 @@ def _saved_index(pattern: str) -> set[str]:
     return {column_key(level) for level in index if isinstance(level, str)}
 
 
-def _header_row(top: list[list[str]], keys: set[str]) -> int:
+def _header_row(top: Sequence[Sequence[str]], keys: set[str]) -> int:
     filled = [sum(bool(cell.strip()) for cell in row) for row in top]
     wide = [place for place, count in enumerate(filled) if count >= min(2, max(filled))]
     named = (place for place in wide if keys & set(map(column_key, top[place])))
