@@ -23,7 +23,6 @@ from clients.fast.lanes.tape import InLanes
 Operation: TypeAlias = Callable[..., Any]
 
 _TENSORS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
-_EXAMPLES = 5
 _TOLERANCE = 1e-3  # rounding comes to about 1e-6
 _TIE = 1e-3
 _REMEMBERED = 4096
@@ -64,7 +63,8 @@ class Block:
 
 def fault_of(block: Block, args: Any, kwargs: Any) -> str:
     """Say what is wrong with the block for these arguments, in which a `Form` is a batch."""
-    parts = [_settings(layer) for layer in block.layers + block.after]
+    layers = block.layers + block.after
+    parts = [(settings_of(layer), getattr(layer, "training", None)) for layer in layers]
     mkldnn: Any = torch.backends.mkldnn
     rounding = mkldnn.matmul.fp32_precision, mkldnn.conv.fp32_precision
     key = repr((parts, block.frozen, block.ending, args, kwargs, rounding))
@@ -77,13 +77,13 @@ def fault_of(block: Block, args: Any, kwargs: Any) -> str:
     return fault
 
 
-def _settings(layer: Any) -> object:
-    """Return all that one of torch's layers reads, but for the values of its tensors."""
+def settings_of(layer: Any) -> object:
+    """Return all that one of torch's layers reads, but for its mode and its tensors' values."""
     if not isinstance(layer, nn.Module):
         return layer
-    constants = [vars(layer).get(name) for name in getattr(type(layer), "__constants__", ())]
+    constants = list(map(vars(layer).get, getattr(type(layer), "__constants__", ())))
     shapes = [(name, *tensor.shape) for name, tensor in _tensors(layer).items()]
-    return type(layer).__name__, layer.training, constants, shapes
+    return type(layer).__name__, constants, shapes
 
 
 def _tensors(layer: nn.Module) -> dict[str, Tensor]:
@@ -156,7 +156,8 @@ class _Trial:
     def _argument(self, value: Any) -> Any:
         if not isinstance(value, Form):
             return value
-        x = self._normal(_EXAMPLES, *value.shape).requires_grad_()
+        examples = 5 if value.lanes else 2  # with 5, some lanes are filled and some are not
+        x = self._normal(examples, *value.shape).requires_grad_()
         name = "input gradient"
         self._sources[f"{name} {len(self._sources) + 1}" if name in self._sources else name] = x
         return x

@@ -13,6 +13,7 @@ from clients.fast.fallbacks import collecting_fallbacks, note_fallback
 from clients.fast.fidelity import check_logits, checked_trace
 from clients.fast.layers import NORMS
 from clients.fast.rewrite import Rewritten
+from clients.fast.stock import rewrite_stock
 from clients.fast.tracing import MismatchError, StatefulError, UntraceableError, is_stock, trace
 from clients.model_state import eval_mode, same_draws, unobserved
 from clients.objectives import Classifier
@@ -91,6 +92,8 @@ class Freezer:
     @cached_property
     def _training(self) -> Rewritten | None:
         try:
+            if self._stock:
+                return rewrite_stock(self._model, frozen=False)
             return self._rewrite(frozen=False)
         except UntraceableError as error:
             self._obstacle = str(error)
@@ -106,7 +109,9 @@ class Freezer:
 
     def _freeze(self) -> Rewritten:
         model, sample = self._model, self._sample
-        if model.training and not self._stock:
+        if self._stock:
+            return rewrite_stock(model, frozen=True)
+        if model.training:
             try:
                 with same_draws(sample.device):
                     trace(model)
@@ -116,13 +121,11 @@ class Freezer:
                 pass
         with eval_mode(model):
             frozen = self._rewrite(frozen=True)
-            if not self._stock:
-                check_logits(model, frozen.bind, sample)
+            check_logits(model, frozen.bind, sample)
         return frozen
 
     def _rewrite(self, *, frozen: bool) -> Rewritten:
-        graph = trace(self._model) if self._stock else checked_trace(self._model, self._sample)
-        return Rewritten(self._model, graph, frozen=frozen)
+        return Rewritten(self._model, checked_trace(self._model, self._sample), frozen=frozen)
 
     @cached_property
     def _accepts_channels_last(self) -> bool:

@@ -19,7 +19,7 @@ class Step:
 
     block: Block
     has_kernel: bool = True
-    _sound: dict[object, bool] = field(default_factory=dict)
+    _faults: dict[object, str] = field(default_factory=dict)
 
     def bind(self) -> Operation:
         """Return the step for the weights as they stand now."""
@@ -29,18 +29,19 @@ class Step:
         if len(args) == 1 and not kwargs and isinstance(args[0], InLanes | Tensor):
             key: object = _shape(args[0])  # the usual case, at a fraction of the cost
         else:
-            key = repr(fx.node.map_aggregate((args, kwargs), _form))
-        if (sound := self._sound.get(key)) is None:
-            sound = self._sound[key] = self._check(args, kwargs)
-        return fast(*args, **kwargs) if sound else in_torch(self.block.exact, *args, **kwargs)
+            key = repr(fx.node.map_aggregate((args, kwargs), _key))
+        if (fault := self._faults.get(key)) is None:
+            fault = self._faults[key] = self._check(args, kwargs)
+        if not fault:
+            return fast(*args, **kwargs)
+        note_fallback(f"torch runs {self.block.name}, because {fault}")
+        return in_torch(self.block.exact, *args, **kwargs)
 
-    def _check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def _check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         batches = batches_in(args, kwargs)
-        if not batches or not (self.has_kernel or all(map(in_lanes, batches))):
-            return False
-        if fault := fault_of(self.block, *fx.node.map_aggregate((args, kwargs), _form)):
-            note_fallback(f"torch runs {self.block.name}, because {fault}")
-        return not fault
+        if self.has_kernel or (batches and all(map(in_lanes, batches))):
+            return fault_of(self.block, *fx.node.map_aggregate((args, kwargs), _form))
+        return ""  # torch runs it as it is
 
 
 def _shape(batch: Any) -> tuple[Any, ...]:
@@ -56,3 +57,7 @@ def _form(value: Any) -> Any:
         return value
     _, lanes, *shape = _shape(value)
     return Form(lanes, tuple(shape))
+
+
+def _key(value: Any) -> Any:
+    return _shape(value) if isinstance(value, InLanes | Tensor) else value

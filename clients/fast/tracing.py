@@ -34,8 +34,8 @@ def is_stock(model: nn.Module) -> bool:
     return type(model) is nn.Sequential and all(m.startswith("torch.nn.modules.") for m in layers)
 
 
-def trace(model: nn.Module) -> fx.Graph:
-    """Record the forward pass, in the modes that the model's layers are in."""
+def refuse_hidden_code(model: nn.Module) -> None:
+    """Raise if a call of the model runs code that no trace would record."""
     for module in model.modules():
         if isinstance(module, torch.jit.ScriptModule):
             raise UntraceableError("it is TorchScript")
@@ -44,6 +44,11 @@ def trace(model: nn.Module) -> fx.Graph:
             raise UntraceableError("it has hooks")
     if any(getattr(nn.modules.module, f"_global{hooks}") for hooks in _HOOKS):
         raise UntraceableError("every module has hooks")
+
+
+def trace(model: nn.Module) -> fx.Graph:
+    """Record the forward pass, in the modes that the model's layers are in."""
+    refuse_hidden_code(model)
     if is_stock(model) and not any(layer._modules for layer in model.children()):
         return _chain(model)
     # Tracing stores constants on the module it is given, so it gets a shallow copy.
@@ -77,7 +82,8 @@ def _chain(model: nn.Module) -> fx.Graph:
     graph = fx.Graph()
     node = graph.placeholder("input")
     for name in model._modules:
-        node = graph.call_module(name, (node,))
+        source, node = node, graph.call_module(name)
+        node.args = (source,)  # set apart, since `call_module` is slow to inspect them
     graph.output(node)
     return graph
 

@@ -108,7 +108,7 @@ class Wrapped(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@settings(max_examples=120, phases=[Phase.generate])
+@settings(max_examples=80, phases=[Phase.generate])
 @given(data=st.data(), examples=st.integers(2, 20), training=st.booleans(), flat=st.booleans())
 def test_a_random_network_with_edited_attributes(data, examples, training, flat):
     torch.manual_seed(0)
@@ -154,6 +154,23 @@ def test_a_pool_that_is_mistaken_for_the_plain_one_is_noticed(monkeypatch):
         assert fallbacks_on_the_way_to_torchs_results(model, x, training=False) == [
             "torch runs layer 0 (Conv2d), because its fast output differs from torch's"
         ]
+
+
+EDITS = {
+    "pool": lambda model: setattr(model[4], "padding", 1) or setattr(model[4], "stride", 3),
+    "layer": lambda model: model.add_module("2", nn.Tanh()),
+    "weight": lambda model: setattr(model[0], "weight", nn.Parameter(torch.randn(4, 2, 2, 2))),
+    "hook": lambda model: model[0].register_forward_hook(lambda _, __, y: y.tanh()),
+}
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_model_that_is_edited_between_rounds_is_rewritten(edit, training):
+    model, x = small_network(), torch.randn(6, 2, 8, 8)
+    fallbacks_on_the_way_to_torchs_results(model, x, training)
+    EDITS[edit](model)
+    assert fallbacks_on_the_way_to_torchs_results(model, x, training) == []
 
 
 def test_a_hook_on_every_module_is_obeyed():

@@ -164,7 +164,7 @@ def test_every_network_takes_the_fast_path(name, normalization):
     )
     check_after_training(model, x, fast=True)
     left = Freezer(model.train(), x).describe()
-    assert not any(kind in left for kind in ("Conv", "Norm", "Pool", "add", "update"))
+    assert not any(kind in left for kind in ("Conv", "Norm", "Pool", "add", "because"))
 
 
 def test_a_sequence_that_uses_a_layer_twice():
@@ -180,8 +180,9 @@ def test_a_wide_network():
     check_after_training(model, torch.rand(17, 3, 16, 16), fast=True)
 
 
-def test_a_model_is_freed_without_the_cycle_collector():
-    model, x = NETWORKS["resnet18"](Blueprint((3, 8, 8), 5, 0.125)), torch.rand(6, 3, 8, 8)
+@pytest.mark.parametrize("name", ["resnet18", "shallow-cnn"])
+def test_a_model_is_freed_without_the_cycle_collector(name):
+    model, x = NETWORKS[name](Blueprint((3, 8, 8), 5, 0.125)), torch.rand(6, 3, 8, 8)
     weight = weakref.ref(next(model.parameters()))
     gc.disable()
     try:

@@ -49,9 +49,9 @@ class Convolution:
     ) -> None:
         self.weight, self.bias, self._geometry, self._ending = weight, bias, geometry, ending
         self._outputs, self._inputs = weight.shape[:2]
-        check_shape(weight.numpy(force=True), self._outputs, self._inputs, *geometry.kernel)
+        check_shape(weight, self._outputs, self._inputs, *geometry.kernel)
         if bias is not None:
-            check_shape(bias.numpy(force=True), self._outputs)
+            check_shape(bias, self._outputs)
         self._trains = weight.requires_grad or (bias is not None and bias.requires_grad)
         self._pixels, self._tiling = math.prod(image), tiling(geometry, image, ending.pool)
         self.output = self._tiling.output

@@ -30,9 +30,10 @@ class _Own(threading.local):
 _own = _Own()
 
 
-def check_shape(array: NDArray[Any], *shape: int) -> None:
+def check_shape(array: NDArray[Any] | torch.Tensor, *shape: int) -> None:
     """No kernel checks an index, so each array that comes from outside is checked first."""
-    if array.shape != shape or array.dtype != np.float32:
+    float32 = np.float32 if isinstance(array, np.ndarray) else torch.float32
+    if array.shape != shape or array.dtype != float32:
         raise ValueError(
             f"a kernel needs float32 of shape {shape}, and got {array.dtype} of shape {array.shape}"
         )

@@ -65,7 +65,7 @@ class Normalisation:
         check_shape(x, len(self._filled), self._pixels, x.shape[2], LANES)
         for each in (self.weight, self.bias, *(self._running or ())):
             if each is not None:
-                check_shape(each.numpy(force=True), x.shape[2])
+                check_shape(each, x.shape[2])
         if self._running:
             self.mean, self.variance = (_column(each, 0) for each in self._running)
         else:
