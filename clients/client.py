@@ -1,7 +1,7 @@
 """The `NumPyClient` subclasses."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,13 +13,14 @@ from torch import nn
 
 from clients.attacks import PGD, Attack
 from clients.examples import Examples
-from clients.scoring import Score, score
+from clients.scoring import Score, count, score, sum_drift, sum_robust_loss
 from clients.smoothing import RandomizedSmoothing, SurrogateSmoothing
 from clients.streams import Streams
-from clients.training import NO_STATES, Recipe, States, train
+from clients.training import NO_STATES, Outcome, Recipe, States, train
 
 _ROUND_KEYS = ("server-round", "server_round")
 _SCORING_VALUES = 64 * 3 * 32 * 32  # a scoring batch holds at least this many, to spread overheads
+_COMPARED = 128  # examples; few, since a weak site must attack them too
 
 
 class AdversarialClient(NumPyClient):
@@ -27,7 +28,8 @@ class AdversarialClient(NumPyClient):
 
     The data moves to the model's device. Randomness comes from `seed`, the `client` number and
     the `server-round` entry of each call's config. Scoring uses `eval_attack`: by default, ten
-    steps of PGD at the radius of the recipe's attack. `scores` holds the latest, by split.
+    steps of PGD at the radius of the recipe's attack. `scores` holds the latest, by split,
+    and `outcome` that of the latest training.
     An `eval_train_size` scores only that many of `train`, the same ones in every round. `frozen`
     holds the arrays that never change, and so are in no message.
     """
@@ -54,6 +56,7 @@ class AdversarialClient(NumPyClient):
         self._eval_train_size = eval_train_size
         self.scores: dict[str, Score] = {}
         self.frozen: Mapping[str, NDArray] = {}
+        self.outcome = Outcome(math.nan, None, {}, 0)
         self._states = NO_STATES
         self._streams = Streams(seed, client=client, device=device)
         splits = {"train": train, "test": test, "validation": validation}
@@ -63,20 +66,25 @@ class AdversarialClient(NumPyClient):
         """Return copies of the parameters and buffers, in `state_dict` order."""
         return [tensor.cpu().numpy().copy() for tensor in self.model.state_dict().values()]
 
-    def take_states(self, own: Mapping[str, NDArray], mean: Mapping[str, NDArray]) -> None:
-        """Give the recipe's correction the client's own state, and the mean of everyone's."""
+    def take_states(
+        self, own: Mapping[str, NDArray], mean: Mapping[str, NDArray], local: Collection[str] = ()
+    ) -> None:
+        """Give the recipe's correction the client's own state, and the mean of everyone's.
+
+        It does not see the `local` tensors, which are never averaged.
+        """
         own_tensors, mean_tensors = (
             {name: torch.tensor(array, device=self._streams.device) for name, array in each.items()}
             for each in (own, mean)
         )
-        self._states = States(own_tensors, mean_tensors)
+        self._states = States(own_tensors, mean_tensors, frozenset(local))
 
     def fit(
         self, parameters: NDArrays, config: dict[str, Scalar]
     ) -> tuple[NDArrays, int, dict[str, Scalar]]:
         examples = self._splits["train"]
         streams = self._begin(parameters, config)
-        outcome = train(self.model, examples, self.recipe, streams, self._states)
+        self.outcome = outcome = train(self.model, examples, self.recipe, streams, self._states)
         self._states = self._states._replace(own=outcome.state)
         metrics: dict[str, Scalar] = {"adversarial-loss": outcome.adversarial_loss}
         if outcome.drift is not None:
@@ -88,10 +96,10 @@ class AdversarialClient(NumPyClient):
     ) -> tuple[float, int, dict[str, Scalar]]:
         """Return the robust test loss, the number of test examples, and every split's scores."""
         streams = self._begin(parameters, config)
-        image = self._splits["train"].images[0].numel()
-        batch_size = max(self.recipe.sgd.batch_size, _SCORING_VALUES // image)
+        batch_size = max(self.recipe.sgd.batch_size, self._scoring_batch_size())
+        scored = self._splits | {"train": self._sample(self._eval_train_size, self._streams)}
         metrics: dict[str, Scalar] = {}
-        for name, examples in (self._splits | {"train": self._scored_train()}).items():
+        for name, examples in scored.items():
             with streams.as_global(f"score {name} dropout"):
                 rng = streams.generator(f"score {name}")
                 result = score(self.model, examples, self._eval_attack, rng, batch_size)
@@ -104,6 +112,22 @@ class AdversarialClient(NumPyClient):
                 metrics["top-class-share"] = result.top_class_share
         loss = float(metrics.get("test-robust-loss", math.nan))
         return loss, len(self._splits.get("test", ())), metrics
+
+    def comparable_figures(self, round_number: int) -> dict[str, Scalar]:
+        """Measure what `fit` reports under the evaluation attack, on a sample of `train`.
+
+        A client that trains against a weaker attack has a lower training loss. These figures mean
+        the same at every client, whatever its recipe.
+        """
+        streams = replace(self._streams, round=round_number)
+        examples, rng = self._sample(_COMPARED, streams), streams.generator("compared")
+        evaluators = {"adversarial-loss": sum_robust_loss, "drift": sum_drift}
+        if not self.recipe.measure_drift:
+            del evaluators["drift"]
+        with streams.as_global("compared dropout"):
+            size = self._scoring_batch_size()
+            sums = count(self.model, examples, self._eval_attack, rng, size, evaluators)
+        return {name: float(total) / len(examples) for name, total in sums.items()}
 
     def reply(self, message: Message) -> Message:
         """Answer a train or evaluate message of Flower's Message API."""
@@ -123,6 +147,7 @@ class AdversarialClient(NumPyClient):
             content["arrays"] = ArrayRecord(
                 {name: Array(array) for name, array in arrays if name not in self.frozen}
             )
+            metrics["steps"] = self.outcome.steps
             if stateful:
                 content["state"] = ArrayRecord(dict(self._states.own))
         else:
@@ -131,11 +156,14 @@ class AdversarialClient(NumPyClient):
         content["metrics"] = MetricRecord(figures)
         return Message(content, reply_to=message)
 
-    def _scored_train(self) -> Examples:
-        train, rng = self._splits["train"], self._streams.generator("scored")
-        if not 0 < self._eval_train_size < len(train):
+    def _scoring_batch_size(self) -> int:
+        return max(1, _SCORING_VALUES // self._splits["train"].images[0].numel())
+
+    def _sample(self, size: int, streams: Streams) -> Examples:
+        train, rng = self._splits["train"], streams.generator("scored")
+        if not 0 < size < len(train):
             return train
-        rows = torch.randperm(len(train), generator=rng, device=rng.device)[: self._eval_train_size]
+        rows = torch.randperm(len(train), generator=rng, device=rng.device)[:size]
         return Examples(train.images[rows], train.labels[rows])
 
     def _begin(self, parameters: NDArrays, config: dict[str, Scalar]) -> Streams:

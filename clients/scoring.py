@@ -1,15 +1,101 @@
-"""Score a model on clean and attacked examples."""
+"""Score a model with evaluators, each of which returns counts that can be summed over sites."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch import Generator, nn
+from numpy.typing import NDArray
+from torch import Generator, Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from clients.attacks import Attack
 from clients.examples import Examples
 from clients.fast.freezer import Freezer
-from clients.objectives import CrossEntropy
+from clients.objectives import Classifier, CrossEntropy
+
+
+@dataclass
+class Scoring:
+    """A model in eval mode, and the examples. Evaluators share its logits, each computed once."""
+
+    model: Classifier
+    examples: Examples
+    attack: Attack
+    rng: Generator
+    batch_size: int
+    lay_out: Callable[[Tensor], Tensor]
+
+    @cached_property
+    def labels(self) -> Tensor:
+        return self.examples.labels.long()
+
+    @cached_property
+    def clean(self) -> Tensor:
+        return self._logits(lambda x, y: x)
+
+    @cached_property
+    def attacked(self) -> Tensor:
+        return self._logits(
+            lambda x, y: self.attack(CrossEntropy().inner(self.model, x, y), x, self.rng)
+        )
+
+    def _logits(self, inputs: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        starts = range(0, len(self.examples), self.batch_size)
+        batches = (self.examples[first : first + self.batch_size] for first in starts)
+        return torch.cat([self.model(inputs(self.lay_out(x), y)) for x, y in batches])
+
+
+Evaluator: TypeAlias = Callable[[Scoring], Tensor]
+
+
+def count_by_class(scoring: Scoring) -> Tensor:
+    """For each class: its examples, those that are right when clean, and the robust ones."""
+    labels, classes = scoring.labels, scoring.clean.shape[1]
+    right = scoring.clean.argmax(1) == labels
+    robust = right & (scoring.attacked.argmax(1) == labels)
+    groups = labels, labels[right], labels[robust]
+    return torch.stack([group.bincount(minlength=classes) for group in groups], dim=1)
+
+
+def count_predictions(scoring: Scoring) -> Tensor:
+    """How often each class is predicted for the clean examples."""
+    return scoring.clean.argmax(1).bincount(minlength=scoring.clean.shape[1])
+
+
+def sum_robust_loss(scoring: Scoring) -> Tensor:
+    return cross_entropy(scoring.attacked.double(), scoring.labels, reduction="sum")
+
+
+def sum_drift(scoring: Scoring) -> Tensor:
+    return total_variation(scoring.clean, scoring.attacked).sum(dtype=torch.float64)
+
+
+def total_variation(z: Tensor, z_other: Tensor) -> Tensor:
+    return (z.float().softmax(1) - z_other.float().softmax(1)).abs().sum(1) / 2
+
+
+EVALUATORS: Mapping[str, Evaluator] = {
+    "by-class": count_by_class,
+    "predictions": count_predictions,
+    "robust-loss": sum_robust_loss,
+}
+
+
+def count(
+    model: nn.Module,
+    examples: Examples,
+    attack: Attack,
+    rng: Generator,
+    batch_size: int,
+    evaluators: Mapping[str, Evaluator],
+) -> dict[str, NDArray[Any]]:
+    """Return each evaluator's counts. The attack maximises the cross-entropy, in eval mode."""
+    freezer = Freezer(model, examples[:2].x)
+    with freezer.frozen() as frozen, torch.no_grad():
+        scoring = Scoring(frozen, examples, attack, rng, batch_size, freezer.lay_out)
+        return {name: evaluate(scoring).cpu().numpy() for name, evaluate in evaluators.items()}
 
 
 class Score(NamedTuple):
@@ -20,32 +106,23 @@ class Score(NamedTuple):
     """The class that the model predicts most often on the clean examples."""
     top_class_share: float
     by_class: list[list[int]]
-    """For each class: its examples, those that are right when clean, and the robust ones."""
+    """As `count_by_class` gives it."""
+
+    @classmethod
+    def of(cls, counts: Mapping[str, NDArray[Any]]) -> "Score":
+        """Turn the counts of `EVALUATORS`, from one site or summed over many, into figures."""
+        examples, clean, robust = counts["by-class"].sum(0).tolist()
+        return cls(
+            clean_accuracy=clean / examples,
+            robust_accuracy=robust / examples,
+            robust_loss=float(counts["robust-loss"]) / examples,
+            top_class=int(counts["predictions"].argmax()),
+            top_class_share=int(counts["predictions"].max()) / examples,
+            by_class=counts["by-class"].tolist(),
+        )
 
 
 def score(
     model: nn.Module, examples: Examples, attack: Attack, rng: Generator, batch_size: int
 ) -> Score:
-    """Attack the cross-entropy in eval mode. An example is robust if right clean and attacked."""
-    freezer = Freezer(model, examples[:2].x)
-    clean, attacked = [], []
-    with freezer.frozen() as frozen, torch.no_grad():
-        for first in range(0, len(examples), batch_size):
-            x, y = examples[first : first + batch_size]
-            x = freezer.lay_out(x)
-            clean.append(frozen(x).argmax(1))
-            attacked.append(frozen(attack(CrossEntropy().inner(frozen, x, y), x, rng)))
-    labels, predicted, logits = examples.labels.long(), torch.cat(clean), torch.cat(attacked)
-    right, votes = predicted == labels, predicted.bincount()
-    robust = right & (logits.argmax(1) == labels)
-    counts = [
-        own.bincount(minlength=logits.shape[1]) for own in (labels, labels[right], labels[robust])
-    ]
-    return Score(
-        clean_accuracy=int(right.sum()) / len(labels),
-        robust_accuracy=int(robust.sum()) / len(labels),
-        robust_loss=float(cross_entropy(logits.double(), labels)),
-        top_class=int(votes.argmax()),
-        top_class_share=int(votes.max()) / len(labels),
-        by_class=torch.stack(counts, dim=1).tolist(),
-    )
+    return Score.of(count(model, examples, attack, rng, batch_size, EVALUATORS))

@@ -1,6 +1,6 @@
 """Local adversarial training: the one place where the parts meet."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from clients.model_state import frozen_layers, named_trainable
 from clients.objectives import CrossEntropy, MinMax, as_objective, is_built_in
 from clients.precision import unrounded
 from clients.regularisers import Penalty
+from clients.scoring import total_variation
 from clients.sgd import LocalSGD, Optimiser
 from clients.smoothing import BatchLoss, Smoothing, SurrogateSmoothing
 from clients.streams import Streams
@@ -43,10 +44,12 @@ class Recipe:
 
 
 class States(NamedTuple):
-    """What a client is sent for its correction: its own state, and the mean of everyone's."""
+    """What a correction is given: the client's own state, and the mean of everyone's."""
 
     own: Tensors
     mean: Tensors
+    local: Collection[str] = ()
+    """The tensors that are not averaged, and so have no drift to correct."""
 
 
 NO_STATES = States({}, {})
@@ -58,6 +61,7 @@ class Outcome(NamedTuple):
     adversarial_loss: float
     drift: float | None
     state: Tensors
+    steps: int
 
 
 class Trainer:
@@ -79,7 +83,7 @@ class Trainer:
         self.regularisers = [penalty.begin(model, recipe.sgd) for penalty in recipe.penalties]
         self.rngs = {name: streams.generator(name) for name in ("augment", "attack", "smoothing")}
         self.loss, self.drift = _Mean(), _Mean()
-        weights = named_trainable(model)
+        weights = {n: w for n, w in named_trainable(model).items() if n not in states.local}
         start = {name: weight.detach().clone() for name, weight in weights.items()}
         self.local = LocalRound(weights, start, states.own, states.mean)
 
@@ -97,7 +101,7 @@ class Trainer:
                 x_adv = recipe.attack(self.objective.inner(frozen, x, y), x, self.rngs["attack"])
                 if recipe.measure_drift:
                     with torch.no_grad():
-                        self.drift.add(_total_variation(frozen(x), frozen(x_adv)))
+                        self.drift.add(total_variation(frozen(x), frozen(x_adv)))
             return lambda *, counted=True: self._outer_loss(x, x_adv, y, counted=counted)
 
         recipe.smoothing(model, attack_batch, self.rngs["smoothing"])
@@ -156,11 +160,7 @@ def train(
         with torch.no_grad():
             state = recipe.correction.new_state(trainer.local)
     drift = trainer.drift.value() if recipe.measure_drift else None
-    return Outcome(trainer.loss.value(), drift, state)
-
-
-def _total_variation(z: Tensor, z_other: Tensor) -> Tensor:
-    return (z.float().softmax(1) - z_other.float().softmax(1)).abs().sum(1) / 2
+    return Outcome(trainer.loss.value(), drift, state, steps)
 
 
 class _Mean:

@@ -13,6 +13,11 @@ from fal_flower.studies.report.table_text import Cells, claim_cells, summary_cel
 
 RESULTS = Path(__file__).with_name("results")
 VALIDATION = "validation_robust_accuracy"
+_OF_GROUPS = (
+    "test_balanced_clean_accuracy",
+    "test_balanced_robust_accuracy",
+    "test_worst_site_robust_accuracy",
+)
 
 
 def study_of(name: str) -> Study:
@@ -64,9 +69,7 @@ def ranking(name: str) -> Cells:
 
 def gains(name: str) -> Cells:
     """Each Δ is from the study's first arm, paired by seed."""
-    by_arm = {
-        str(arm): own.droplevel("arm") for arm, own in last_rounds(name).groupby("arm", sort=False)
-    }
+    by_arm = _by_arm(name)
     first = next(iter(by_arm.values()))
     cells = [["Arm", "Robust test", "Δ robust", "Clean test", "Δ clean"]]
     for arm, own in by_arm.items():
@@ -77,12 +80,39 @@ def gains(name: str) -> Cells:
     return cells
 
 
+def balanced(name: str) -> Cells:
+    """Each Δ is from the study's first arm, paired by seed."""
+    by_arm = _by_arm(name)
+    first = next(iter(by_arm.values()))
+    cells = [
+        [
+            "Arm",
+            "Balanced clean",
+            "Balanced robust",
+            "Worst site, robust",
+            "Audited test",
+            "Δ audited",
+        ]
+    ]
+    for arm, own in by_arm.items():
+        shares = (_points(own[column]) for column in (*_OF_GROUPS, AUDITED))
+        gain = "" if own is first else _points(own[AUDITED] - first[AUDITED], sign="+")
+        cells.append([arm, *shares, gain])
+    return cells
+
+
+def _by_arm(name: str) -> dict[str, pd.DataFrame]:
+    arms = last_rounds(name).groupby("arm", sort=False)
+    return {str(arm): own.droplevel("arm") for arm, own in arms}
+
+
 _KINDS: dict[str, Callable[..., Cells]] = {
     "summary": summary,
     "claims": claims,
     "validation": validation,
     "ranking": ranking,
     "gains": gains,
+    "balanced": balanced,
 }
 _TABLE = re.compile(rf"(<!-- ({'|'.join(_KINDS)}): ([\w -]+?) -->\n)(?:\|.*\n)*")
 

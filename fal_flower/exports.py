@@ -26,11 +26,13 @@ from fal_flower.api.running import run as run
 from fal_flower.api.studies import report as report
 from fal_flower.api.studies import sweep as sweep
 from fal_flower.plugins.logged_metrics import log_metric as log_metric
+from fal_flower.plugins.site import current_site as current_site
 from fal_flower.runs.loading import load_model as load_model
 from fal_flower.support.errors import InputError as InputError
 from fal_flower.support.errors import RunError as RunError
 from strategies.fedavg import SlackFedAvg as SlackFedAvg
 from strategies.fedavg import VanillaFedAvg as VanillaFedAvg
 from strategies.fedavg import WeightedFedAvg as WeightedFedAvg
+from strategies.step import current_round as current_round
 from strategies.weighting import Report as Report
 from strategies.weighting import slack_weights as slack_weights

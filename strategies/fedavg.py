@@ -1,10 +1,9 @@
-"""`SlackFedAvg` and its siblings, on Flower's Message API."""
+"""`SlackFedAvg` and its siblings: the functions of `rounds`, on Flower's Message API."""
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,27 +11,19 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
+from strategies import rounds
 from strategies.arrays import Arrays
-from strategies.replies import read_arrays, read_report, read_scores, to_arrays, to_record
-from strategies.sampling import participants
+from strategies.replies import read_arrays, to_arrays, to_record
+from strategies.rounds import Aggregate, Exchange, Hold, Replies, Rules
 from strategies.step import ServerState, ServerStep, Update
 from strategies.tally import Failure, Tally, by_client, described, tally
-from strategies.weighting import Report, Slack, Weighting, equal, reads_loss
+from strategies.weighting import Slack, Weighting, equal
 
 _log = logging.getLogger("flwr")
 
 
-class Aggregate(NamedTuple):
-    """A round's outcome. If every reply was rejected, `model` is the one the round began with."""
-
-    model: Arrays
-    reports: list[Report]
-    weights: list[float]
-    rejected: dict[int, Failure]
-
-
 class ClientStates(NamedTuple):
-    """The clients' states, which the server keeps for them. One that has none yet has `initial`.
+    """For an app whose server keeps the clients' states. One that has none yet has `initial`.
 
     A client is sent its state with the model, so its number must be that of its node.
     """
@@ -51,8 +42,9 @@ class WeightedFedAvg(Strategy):
     them each round. A round with sound replies from less than a `quorum` of those asked raises
     `RuntimeError`. Replies are sorted by their `client` metric, so their order never matters.
 
-    The attributes are how fal-flower's own ServerApp adds its parts and resumes. `hold` is given
-    each update on arrival, and returns a stand-in for it, which may lie on a disk.
+    `train_round` and `evaluation_round` take the state and return the result, and change nothing.
+    `step` gives the server's other parts. Flower's own interface passes no state, so its methods
+    keep that in `state`, and their latest results in `trained` and `evaluated`.
     """
 
     def __init__(
@@ -64,17 +56,19 @@ class WeightedFedAvg(Strategy):
         min_nodes: int = 2,
         wait_timeout: float = 600,
         seed: int = 0,
+        eval_fraction: float = 1.0,
+        step: ServerStep | None = None,
+        required_scores: Sequence[str] = (),
     ) -> None:
-        if not (0 < fraction <= 1 and 0 < quorum <= 1):
-            raise ValueError("fraction and quorum must be in (0, 1]")
-        self._fraction, self._quorum = fraction, quorum
-        self._min_nodes, self._wait_timeout, self._seed = min_nodes, wait_timeout, seed
-        self._asked = 0
-        self.step = ServerStep(weighting)
+        if not all(0 < share <= 1 for share in (fraction, eval_fraction, quorum)):
+            raise ValueError("fraction, eval_fraction and quorum must be in (0, 1]")
+        self._sampling = fraction, eval_fraction, quorum, seed
+        self._min_nodes, self._wait_timeout, self._asked = min_nodes, wait_timeout, 0
+        self.step = replace(step or ServerStep(weighting), weighting=weighting)
+        self.required_scores = required_scores
         self.state = ServerState({})
         self.client_states: ClientStates | None = None
-        self.required_scores: Sequence[str] = ()
-        self.hold: Callable[[Arrays], Arrays] = dict
+        self.hold: Hold = dict
         self.trained = Aggregate({}, [], [], {})
         self.evaluated: Tally[dict[str, float]] = Tally({}, {})
 
@@ -86,17 +80,26 @@ class WeightedFedAvg(Strategy):
     def weighting(self, rule: Weighting) -> None:
         self.step = replace(self.step, weighting=rule)
 
+    @property
+    def _rules(self) -> Rules:
+        return Rules(self.step, *self._sampling, self.required_scores)
+
+    def train_round(
+        self, state: ServerState, number: int, clients: Sequence[int], send: Exchange, hold: Hold
+    ) -> tuple[ServerState, Aggregate]:
+        return rounds.train_round(self._rules, state, number, clients, send, hold)
+
+    def evaluation_round(
+        self, model: Arrays, number: int, clients: Sequence[int], send: Exchange
+    ) -> Tally[dict[str, float]]:
+        return rounds.evaluation_round(self._rules, model, number, clients, send)
+
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self.state = replace(self.state, model=to_arrays(arrays))
-        nodes = self._nodes(grid)
-        places = participants(
-            len(nodes), self._fraction, seed=self._seed, server_round=server_round
-        )
-        drawn = set(map(sorted(nodes).__getitem__, places))
-        nodes = [node for node in nodes if node in drawn]
-        content = _instruction(arrays, server_round, config)
+        nodes = self._rules.trainers(self._nodes(grid), server_round)
+        content = rounds.instructions(arrays, server_round, config)
         if (states := self.client_states) is None:
             return self._address(content, nodes, MessageType.TRAIN)
         self._asked, content["mean-state"] = len(nodes), to_record(self.state.mean_state)
@@ -109,9 +112,9 @@ class WeightedFedAvg(Strategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
-        updates = tally(by_client(replies), partial(self._read_update, self.state.model))
+        updates = self._read_updates(self.state.model, by_client(replies))
         self._require_quorum(updates)
-        self.state, self.trained = self._step(self.state, updates)
+        self.state, self.trained = rounds.aggregate(self._rules, self.state, server_round, updates)
         metrics = MetricRecord({"weights": self.trained.weights})
         loss = float(np.mean([report.adversarial_loss for report in self.trained.reports]))
         if not np.isnan(loss):
@@ -120,47 +123,42 @@ class WeightedFedAvg(Strategy):
 
     def combine(self, model: Arrays, replies: Mapping[int, RecordDict]) -> Aggregate:
         """Check each client's reply against the global `model`, and average the sound ones."""
-        updates = tally(replies.items(), partial(self._read_update, model))
+        updates = self._read_updates(model, replies.items())
         if not updates.sound:
             return Aggregate(model, [], [], updates.failures)
-        return self._step(ServerState(model), updates)[1]
+        return rounds.aggregate(self._rules, ServerState(model), 0, updates)[1]
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        content = _instruction(arrays, server_round, config)
-        return self._address(content, self._nodes(grid), MessageType.EVALUATE)
+        content = rounds.instructions(arrays, server_round, config)
+        return self._address(content, self._rules.scorers(self._nodes(grid)), MessageType.EVALUATE)
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
         """Return the unweighted mean of each score, over the clients that gave it, and the gaps."""
-        scores = tally(by_client(replies), lambda _, c: read_scores(c, self.required_scores))
+        scores = rounds.read_all_scores(self._rules, by_client(replies))
         if not scores.sound and _none_evaluates(scores.failures):
             _log.warning("The ClientApp has no evaluate function, so nothing is evaluated")
             return None
         self._require_quorum(scores)
         self.evaluated = scores
-        return MetricRecord({**mean_scores(list(scores.sound.values()))})
+        return MetricRecord({**rounds.mean_scores(list(scores.sound.values()))})
 
     def summary(self) -> None:
-        _log.info("\t└──> Weighting: %s, fraction: %s", self.weighting, self._fraction)
+        _log.info("\t└──> Weighting: %s, fraction: %s", self.weighting, self._rules.fraction)
 
-    def _read_update(self, start: Arrays, client: int, content: RecordDict) -> Update:
-        model = read_arrays(content, "arrays", start)
-        report = read_report(client, content, needs_loss=reads_loss(self.weighting))
-        change = {}
-        if states := self.client_states:
+    def _read_updates(self, model: Arrays, replies: Replies) -> Tally[Update]:
+        def read(client: int, content: RecordDict) -> Update:
+            update = rounds.read_update(self._rules, ServerState(model), client, content, self.hold)
+            if not (states := self.client_states):
+                return update
             before, after = states.of(client), read_arrays(content, "state", states.initial)
-            change = {name: after[name] - before[name] for name in after}
             states.kept[client] = after
-        return Update(report, self.hold(model), self.hold(change))
+            return update._replace(state_change=self.hold({n: after[n] - before[n] for n in after}))
 
-    def _step(self, state: ServerState, updates: Tally[Update]) -> tuple[ServerState, Aggregate]:
-        sound = list(updates.sound.values())
-        state, weights = self.step(state, sound)
-        reports = [update.report for update in sound]
-        return state, Aggregate(state.model, reports, weights.tolist(), updates.failures)
+        return tally(replies, read)
 
     def _nodes(self, grid: Grid) -> list[int]:
         deadline = time.monotonic() + self._wait_timeout
@@ -175,7 +173,7 @@ class WeightedFedAvg(Strategy):
         return [Message(content, node, kind) for node in nodes]
 
     def _require_quorum(self, replies: Tally[Any]) -> None:
-        replies.require(self._quorum, self._asked)
+        replies.require(self._rules.quorum, self._asked)
         for failure in described(replies.failures):
             _log.warning("Left out %s", failure)
 
@@ -194,25 +192,6 @@ class VanillaFedAvg(WeightedFedAvg):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(equal, **options)
-
-
-def mean_scores(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """Return unweighted means over clients, with their gaps (Eqs. 3 and 4)."""
-    names = dict.fromkeys(name for row in rows for name in row)
-    means = {name: float(np.mean([row[name] for row in rows if name in row])) for name in names}
-    for gap, larger, smaller in (
-        ("robust-gap", "train-robust-accuracy", "test-robust-accuracy"),
-        ("loss-gap", "test-robust-loss", "train-robust-loss"),
-    ):
-        if larger in means and smaller in means:
-            means[gap] = means[larger] - means[smaller]
-    return means | {"clients-evaluated": len(rows)}
-
-
-def _instruction(arrays: ArrayRecord, server_round: int, config: ConfigRecord) -> RecordDict:
-    return RecordDict(
-        {"arrays": arrays, "config": ConfigRecord({**config, "server-round": server_round})}
-    )
 
 
 def _none_evaluates(failures: Mapping[int, Failure]) -> bool:

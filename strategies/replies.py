@@ -32,6 +32,11 @@ def to_record(arrays: Arrays) -> ArrayRecord:
     return ArrayRecord({name: Array(array) for name, array in arrays.items()})
 
 
+def records_of(content: RecordDict, kind: type[_Record]) -> dict[str, _Record]:
+    """Flower's own views are reference cycles, which would keep each reply's model in memory."""
+    return {key: record for key, record in content.items() if isinstance(record, kind)}
+
+
 def read_report(client: int, content: RecordDict, *, needs_loss: bool) -> Report:
     metrics = metrics_of(content)
     examples = _figure(metrics, "num-examples", _MAX_FIGURE)
@@ -40,6 +45,11 @@ def read_report(client: int, content: RecordDict, *, needs_loss: bool) -> Report
     # A total variation is at most 1, give or take float32 rounding.
     drift = _figure(metrics, "drift", 1.001) if "drift" in metrics else None
     return Report(client, int(examples), loss, drift)
+
+
+def read_steps(content: RecordDict) -> int | None:
+    metrics = metrics_of(content)
+    return int(_figure(metrics, "steps", _MAX_FIGURE, least=1)) if "steps" in metrics else None
 
 
 def read_scores(content: RecordDict, required: Iterable[str]) -> dict[str, float]:
@@ -59,7 +69,7 @@ def read_scores(content: RecordDict, required: Iterable[str]) -> dict[str, float
 def read_arrays(content: RecordDict, key: str, expected: Arrays) -> Arrays:
     """Require finite arrays with exactly the names, shapes and dtypes of the `expected` ones."""
     try:
-        arrays = to_arrays(_record(content.array_records, key))
+        arrays = to_arrays(_record(records_of(content, ArrayRecord), key))
     except (KeyError, TypeError, ValueError, EOFError, MemoryError) as error:
         raise BadReplyError(f"its {key} cannot be read: {error!r}") from error
     if odd := sorted(arrays.keys() ^ expected.keys()):
@@ -79,14 +89,15 @@ def read_arrays(content: RecordDict, key: str, expected: Arrays) -> Arrays:
 
 def metrics_of(content: RecordDict) -> MetricRecord:
     try:
-        return _record(content.metric_records, "metrics")
+        return _record(records_of(content, MetricRecord), "metrics")
     except KeyError:
         return MetricRecord()
 
 
 def _record(records: Mapping[str, _Record], key: str) -> _Record:
     """Flower's own strategies take a reply's only record of a kind, whatever its name."""
-    return next(iter(records.values())) if len(records) == 1 and key != "state" else records[key]
+    alone = len(records) == 1 and key in ("arrays", "metrics")
+    return next(iter(records.values())) if alone else records[key]
 
 
 def _figure(metrics: MetricRecord, name: str, most: float, least: float = 0) -> float:

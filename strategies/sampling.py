@@ -12,8 +12,17 @@ def participants(clients: int, fraction: float, *, seed: int, server_round: int)
     >>> participants(3, 1.0, seed=0, server_round=1)
     [0, 1, 2]
     """
+    return _drawn(clients, fraction, seed, "participants", server_round)
+
+
+def evaluated(clients: int, fraction: float, *, seed: int) -> list[int]:
+    """Draw as `participants` does, but the same ones in every round, so that figures compare."""
+    return _drawn(clients, fraction, seed, "evaluated")
+
+
+def _drawn(clients: int, fraction: float, seed: int, purpose: str, *place: int) -> list[int]:
     # The same derivation as `clients.seeds`, which this package may not import.
-    rng = np.random.default_rng([seed, zlib.crc32(b"participants"), server_round])
+    rng = np.random.default_rng([seed, zlib.crc32(purpose.encode()), *place])
     return sorted(rng.permutation(clients)[: participant_count(clients, fraction)].tolist())
 
 

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +36,35 @@ class Update(NamedTuple):
     report: Report
     model: Arrays
     state_change: Arrays
+    steps: int | None = None
+
+
+@dataclass(frozen=True)
+class ServerRound:
+    """What a server's plug-in may know of the round. Each list has the clients in their order."""
+
+    number: int
+    reports: list[Report]
+    steps: list[int | None]
+    """How many optimiser steps each client took, if it says."""
+    parameters: Collection[str]
+    """The names of the trainable arrays. The others are buffers, such as running statistics."""
+    weights: Weights | None = None
+    """Those of the weighting rule, and after aggregation those that the aggregator returned."""
+
+
+_ROUND: ContextVar[ServerRound] = ContextVar("round")
+
+
+def current_round() -> ServerRound:
+    """Return the round that the server is aggregating, to a rule, an aggregator or `at_server`."""
+    try:
+        return _ROUND.get()
+    except LookupError:
+        raise RuntimeError(
+            "current_round() works only while the server aggregates. Call it inside your weighting "
+            "rule, aggregator or at_server, not in its factory or at a client"
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -55,32 +86,45 @@ class ServerStep:
     aliases: Mapping[str, str] = field(default_factory=dict)
 
     def __call__(
-        self, state: ServerState, updates: Sequence[Update]
+        self, state: ServerState, updates: Sequence[Update], number: int = 0
     ) -> tuple[ServerState, Weights]:
-        """Return the new state, and the weight that each update had."""
+        """Return the new state, and the weight that each update had. `number` is the round's."""
+        reports, steps = [u.report for u in updates], [u.steps for u in updates]
+        known = ServerRound(number, reports, steps, self.parameters)
         start, memory = Untied(state.model, self.aliases), state.optimizer
         models = [update.model for update in updates]
         if self.clip_norm:
             models = [clipped(model, start, self.parameters, self.clip_norm) for model in models]
         if self.aliases:
             models = [Untied(model, self.aliases) for model in models]
-        weights = self.weighting([update.report for update in updates])
-        weights = _checked_weights(weights, len(updates), "a weighting rule")
-        model, weights = _checked_pair(self.aggregator(start, models, weights))
+        with _during(known):
+            weights = _checked_weights(self.weighting(reports), len(updates), "a weighting rule")
+        with _during(replace(known, weights=weights)):
+            model, says = _checked_pair(self.aggregator(start, models, weights))
         model = _checked_model(model, start, "an aggregator")
+        weights = _checked_weights(says, len(updates), "an aggregator")
         changes = (update.state_change for update in updates)
         mean_state = _moved_mean(state.mean_state, changes, self.population)
         if self.correct:
-            corrected = {**model, **self.correct(Untied(model, self.aliases), mean_state)}
+            with _during(replace(known, weights=weights)):
+                corrected = {**model, **self.correct(Untied(model, self.aliases), mean_state)}
             model = _checked_model(corrected, start, "a correction")
         if self.optimizer:
             change = {name: difference(model[name], start[name]) for name in self.parameters}
             step, memory = self.optimizer(change, memory)
             moved = {name: cast_like(start[name] + step[name], start[name]) for name in step}
             model = {**model, **moved}
-        weights = _checked_weights(weights, len(updates), "an aggregator")
         model = {name: model[self.aliases.get(name, name)] for name in state.model}
         return ServerState(model, memory, mean_state), weights
+
+
+@contextmanager
+def _during(known: ServerRound) -> Iterator[None]:
+    token = _ROUND.set(known)
+    try:
+        yield
+    finally:
+        _ROUND.reset(token)
 
 
 def _moved_mean(before: Arrays, changes: Iterable[Arrays], population: int) -> Arrays:

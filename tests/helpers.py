@@ -14,6 +14,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from fal_flower.runs.checkpoint import read_checkpoint
+
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 COMMAND = [str(BIN / "fal-flower")]
@@ -62,16 +64,29 @@ def rows(folder, name):
 
 
 def outcome(folder):
-    """Everything in a run folder that must be reproducible."""
+    """Everything in a run folder that must be reproducible.
+
+    Real sites' stores lie elsewhere, so a store counts here by its version.
+    """
     models = {
         path.name: path.read_bytes()
         for path in folder.glob("*.safetensors")
         if path.stem != "checkpoint"
     }
     assert "model.safetensors" in models
-    models["states"] = sorted(path.name for path in folder.glob("state/*"))  # named by their hashes
+    models["versions"] = read_checkpoint(folder).versions
     metrics = [row | {"elapsed_seconds": None} for row in rows(folder, "metrics.csv")]
     return models, metrics, *(rows(folder, f"{name}.csv") for name in ("clients", "sites"))
+
+
+def stores(folder):
+    """The versions that count, of a simulation's stores."""
+    versions = read_checkpoint(folder).versions.items()
+    found = {
+        c: (folder / f"stores/{c}/{version}.safetensors").read_bytes() for c, version in versions
+    }
+    assert found
+    return found
 
 
 def wait_for(condition, seconds=120):

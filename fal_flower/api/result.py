@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 from fal_flower.api.object_keys import with_references
 from fal_flower.config.identity import data_name
 from fal_flower.config.parse import absolute
+from fal_flower.config.sites import find_site
 from fal_flower.plugins.objects import holding
 from fal_flower.runs.manifest import read_manifest
+from fal_flower.runs.stores import run_folder
 from fal_flower.runs.tables import METRICS, read_metrics
 from fal_flower.support.errors import InputError
 from fal_flower.support.progress import showing_tasks, warn
@@ -41,11 +43,14 @@ class RunResult:
 
         return pd.read_csv(self.path / METRICS)
 
-    def load_model(self, *, weights: str = "latest") -> "nn.Module":
-        """Return the `latest`, `averaged` or `best` model, on the CPU and in eval mode."""
+    def load_model(self, *, weights: str = "latest", site: str | int | None = None) -> "nn.Module":
+        """Return the `latest`, `averaged` or `best` model, on the CPU and in eval mode.
+
+        A run with `local-layers` needs the `site`, here and to audit, export or predict.
+        """
         from fal_flower.runs.loading import load_model
 
-        return load_model(self.path, weights=weights, trust=self.trust, model=self.model)
+        return load_model(self.path, weights=weights, trust=self.trust, model=self.model, site=site)
 
     def plot(self) -> "Figure":
         """Return the figure of `gap.png`, which a notebook shows."""
@@ -72,16 +77,28 @@ class RunResult:
         warn(record.warnings)
         return record
 
-    def export(self, path: str | Path | None = None, *, weights: str = "latest") -> Path:
+    def export(
+        self,
+        path: str | Path | None = None,
+        *,
+        weights: str = "latest",
+        site: str | int | None = None,
+    ) -> Path:
         """Write the model as ONNX, by default `model.onnx` in the run folder, and check it."""
         from fal_flower.serving.export import export_onnx
 
-        target = Path(absolute(path or self.path / "model.onnx"))
-        export_onnx(self.load_model(weights=weights), read_manifest(self.path), target)
+        model, manifest = self.load_model(weights=weights, site=site), read_manifest(self.path)
+        name = "model"
+        if manifest.local and manifest.own_site is None:
+            name += f"-{manifest.site_label(find_site(site, manifest.sites))}"
+        export_onnx(model, manifest, target := Path(absolute(path or self.path / f"{name}.onnx")))
         return target
 
     def predict(
-        self, *sources: "str | Path | pd.DataFrame", weights: str = "latest"
+        self,
+        *sources: "str | Path | pd.DataFrame",
+        weights: str = "latest",
+        site: str | int | None = None,
     ) -> "pd.DataFrame":
         """Classify image files, folders of them, table files or a DataFrame."""
         import pandas as pd
@@ -94,7 +111,7 @@ class RunResult:
                 f"of images to load_model(), and rows as a DataFrame"
             )
         given = [s if isinstance(s, pd.DataFrame) else Path(s).expanduser() for s in sources]
-        model, told = self.load_model(weights=weights), list[str]()
+        model, told = self.load_model(weights=weights, site=site), list[str]()
         table = predict(model, read_manifest(self.path), given, told.append)
         warn(dict.fromkeys(told))
         return table
@@ -120,7 +137,7 @@ def open_run(
     folder: str | Path, *, model: Any = None, dataset: Any = None, trust: bool = False
 ) -> RunResult:
     """Open any run folder. Give `model` and `dataset` again if they were Python objects."""
-    read_manifest(path := Path(absolute(folder)))
+    read_manifest(path := run_folder(Path(absolute(folder))))
     if dataset is not None:
         from fal_flower.data.readers.in_memory import gathered
 

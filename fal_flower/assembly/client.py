@@ -3,11 +3,14 @@
 from dataclasses import replace
 
 import torch
+from torch import nn
 
-from clients.attacks import confined
+from clients.attacks import PGD, confined
 from clients.client import AdversarialClient
 from clients.examples import Examples
-from fal_flower.assembly.model import build_model
+from clients.sgd import LocalSGD
+from clients.training import Recipe
+from fal_flower.assembly.model import model_for
 from fal_flower.assembly.recipe import build_eval_attack, build_recipe
 from fal_flower.config.schema import Config
 from fal_flower.data.examples import Labelled, Splits
@@ -18,19 +21,29 @@ from fal_flower.support.errors import InputError
 
 
 def build_client(
-    config: Config, shard: Splits, task: Task, client: int, round_number: int
+    config: Config,
+    shard: Splits,
+    task: Task,
+    client: int,
+    round_number: int | None,
+    model: nn.Module | None = None,
 ) -> AdversarialClient:
+    """Without a round the client only scores, and none of the training parts is made."""
     shard = task.relabelled(shard)
     if unknown := set(shard.classes) - set(task.labels):
         raise InputError(f"its data has changed, and now has the label {min(unknown)}")
     device, movable = pick_device(config.device), task.input.movable
     kept, held_out = take_validation(shard, config, client)
     train = to_examples(kept, task)
-    counts = train.labels.bincount(minlength=len(task.labels)).to(device)
-    recipe = build_recipe(config, round_number, counts)
-    model = build_model(config, task.input.shape, len(task.labels), pretrained=task.pretrained)
+    model = model_for(config, task) if model is None else model
+    if next(model.parameters()).device != device:
+        model.to(device)
+    recipe = Recipe(PGD(0), sgd=LocalSGD(batch_size=config.batch_size))
+    if round_number is not None:
+        counts = train.labels.bincount(minlength=len(task.labels)).to(device)
+        recipe = build_recipe(config, round_number, counts)
     return AdversarialClient(
-        model.to(device),
+        model,
         replace(recipe, attack=confined(recipe.attack, movable, device)),
         train,
         to_examples(shard.test, task) if shard.test else None,

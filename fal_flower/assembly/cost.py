@@ -16,6 +16,7 @@ from fal_flower.assembly.recipe import build_recipe
 from fal_flower.config.schema import Config
 from fal_flower.data.examples import Shape
 from fal_flower.plugins.logged_metrics import collecting
+from fal_flower.plugins.site import rehearsing
 
 
 @lru_cache(maxsize=256)
@@ -27,7 +28,7 @@ def flops_per_example(
     streams = Streams(config.seed)
     # So few examples run in torch, where the counter can see them, and not in our kernels.
     batch = Batch(torch.full((2, *shape), 0.5), torch.arange(2))
-    with streams.as_global("cost"), collecting():
+    with streams.as_global("cost"), collecting(), rehearsing(model):
         recipe = build_recipe(config, 1, torch.ones(classes))
         with torch.no_grad():
             state = recipe.correction.initial_state(named_trainable(model))

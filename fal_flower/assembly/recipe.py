@@ -7,34 +7,19 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from clients.attacks import PGD, Attack, NoisyFGSM, Start
+from clients.attacks import PGD
 from clients.augment import Augment
-from clients.corrections import Correction, Scaffold
-from clients.objectives import (
-    BalancedSoftmax,
-    CalFat,
-    CrossEntropy,
-    Mart,
-    MinMax,
-    Objective,
-    Trades,
-    as_objective,
-)
+from clients.corrections import Correction
+from clients.objectives import MinMax, as_objective
 from clients.regularisers import AdversarialPenalty, Penalty, Proximal
 from clients.sgd import LocalSGD, TorchOptimizer
-from clients.smoothing import (
-    AdversarialWeightPerturbation,
-    RandomizedSmoothing,
-    Smoothing,
-    SurrogateSmoothing,
-)
 from clients.training import Recipe
-from fal_flower import plugins
+from fal_flower.assembly.parts import make_part
 from fal_flower.config.schema import Config
 
 
 def build_recipe(config: Config, round_number: int, class_counts: Tensor) -> Recipe:
-    objective = _objective(config, class_counts)
+    objective = as_objective(make_part(config, "objective", MinMax, counts=class_counts))
     rho = config.radius * rho_share(config.rho_warmup, round_number)
     penalties: list[Penalty] = []
     if config.proximal_mu:
@@ -43,14 +28,16 @@ def build_recipe(config: Config, round_number: int, class_counts: Tensor) -> Rec
         penalties.append(AdversarialPenalty(config.adversarial_penalty))
     crop, flip = "crop" in config.augment, "flip" in config.augment
     return Recipe(
-        attack=_attack(config, rho, objective.start),
+        attack=make_part(
+            config, "attack", Callable, rho=rho, norm=config.norm, start=objective.start
+        ),
         objective=objective,
-        smoothing=_smoothing(config),
+        smoothing=make_part(config, "smoothing", Callable),
         sgd=_sgd(config, round_number),
         penalties=penalties,
         augment=Augment(crop=crop, flip=flip) if crop or flip else None,
         bf16=config.precision == "bf16",
-        measure_drift=config.strategy not in ("vfal", "sfal", "fedavg"),
+        measure_drift="drift" in config.part("strategy").needs,
         clean_weight=config.clean_weight,
         correction=build_correction(config),
     )
@@ -62,56 +49,8 @@ def build_eval_attack(config: Config) -> PGD:
 
 
 def build_correction(config: Config) -> Correction:
-    match config.correction:
-        case "none":
-            return Correction()
-        case "scaffold":
-            return Scaffold()
-    correction: Correction = plugins.make(config, "correction", kind=Correction)
+    correction: Correction = make_part(config, "correction", Correction)
     return correction
-
-
-def _attack(config: Config, rho: float, start: Start) -> Attack:
-    match config.attack:
-        case "pgd":
-            return PGD(rho, config.norm, config.attack_steps, config.step_size, start, trusted=True)
-        case "fast":
-            return PGD(rho, config.norm, 1, config.step_size, "uniform", trusted=True)
-        case "fast-unclipped":
-            return PGD(rho, config.norm, 1, config.step_size, "unclipped", trusted=True)
-        case "n-fgsm":
-            return NoisyFGSM(rho, config.step_size)
-        case "none":
-            return PGD(0)
-    attack: Attack = plugins.make(config, "attack", rho, config.norm, kind=Callable)
-    return attack
-
-
-def _objective(config: Config, class_counts: Tensor) -> Objective:
-    match config.objective:
-        case "ce":
-            return CrossEntropy()
-        case "trades":
-            return Trades(config.kl_weight)
-        case "mart":
-            return Mart(config.kl_weight)
-        case "balanced":
-            return BalancedSoftmax(class_counts)
-        case "calfat":
-            return CalFat(class_counts)
-    return as_objective(plugins.make(config, "objective", class_counts, kind=MinMax))
-
-
-def _smoothing(config: Config) -> Smoothing:
-    match config.smoothing:
-        case "ssa" | "opsa":
-            return SurrogateSmoothing()
-        case "rsa":
-            return RandomizedSmoothing(config.gamma, config.noise_samples, config.shared_attack)
-        case "awp":
-            return AdversarialWeightPerturbation(config.awp_scale)
-    step: Smoothing = plugins.make(config, "smoothing", kind=Callable)
-    return step
 
 
 def _sgd(config: Config, round_number: int) -> LocalSGD:
@@ -130,10 +69,8 @@ def _sgd(config: Config, round_number: int) -> LocalSGD:
 
 
 def _optimizer(config: Config, weights: list[nn.Parameter], lr: float) -> TorchOptimizer:
-    if config.optimizer == "adam":
-        return torch.optim.Adam(weights, lr, weight_decay=config.weight_decay, foreach=True)
-    optimizer: TorchOptimizer = plugins.make(
-        config, "optimizer", weights, lr, kind=torch.optim.Optimizer
+    optimizer: TorchOptimizer = make_part(
+        config, "optimizer", torch.optim.Optimizer, parameters=weights, lr=lr
     )
     return optimizer
 

@@ -1,117 +1,65 @@
 """The server's parts that a config's keys name."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
 
-from clients.corrections import Correction
 from clients.model_state import aliases, named_trainable
 from clients.sgd import Optimiser
-from fal_flower import plugins
+from fal_flower.assembly.layers import roles_of
+from fal_flower.assembly.parts import check_parts, make_part
 from fal_flower.assembly.recipe import build_correction, build_recipe
 from fal_flower.config.schema import Config
+from fal_flower.config.sites import entries_by_client
+from fal_flower.data.facts import DataFacts
+from fal_flower.models.roles import Roles
+from fal_flower.plugins.site import rehearsing
 from fal_flower.support.errors import InputError
-from strategies import aggregators, optimizers, weighting
+from strategies.aggregators import suspects
 from strategies.arrays import Arrays
 from strategies.fedavg import SlackFedAvg, VanillaFedAvg, WeightedFedAvg
 from strategies.sampling import participant_count
-from strategies.step import ServerState
+from strategies.step import ServerStep
+from strategies.weighting import Slack, equal
 
-_WEIGHTINGS = {
-    "fedavg": weighting.by_examples,
-    "drift": weighting.by_drift,
-    "inverse-drift": weighting.by_inverse_drift,
-}
+# A tiny site has no other split.
+_REQUIRED_SCORES = ("train-clean-accuracy", "train-robust-accuracy", "train-robust-loss")
 
 
-def build_strategy(config: Config, model: nn.Module, *, quorum: float) -> WeightedFedAvg:
-    """Return the strategy, in its state before round 1, with the whole model."""
-    options = {"fraction": config.fraction, "quorum": quorum, "min_nodes": 1, "seed": config.seed}
-    strategy = _weighted(config, **options)
-    correction = build_correction(config)
-    strategy.step = replace(
-        strategy.step,
-        aggregator=_aggregator(config),
-        optimizer=_optimizer(config),
+def shared_parameters(model: nn.Module, roles: Roles) -> dict[str, nn.Parameter]:
+    return {name: w for name, w in named_trainable(model).items() if name not in roles.local}
+
+
+def build_strategy(config: Config, model: nn.Module, roles: Roles, quorum: float) -> WeightedFedAvg:
+    rule = make_part(config, "strategy", Callable) if config.weighs else equal
+    step = ServerStep(
+        rule,
+        aggregator=make_part(config, "aggregator", Callable),
+        optimizer=make_part(config, "server-optimizer"),
         clip_norm=config.clip_norm,
-        correct=None if config.correction == "none" else correction.at_server,
-        parameters=list(named_trainable(model)),
-        aliases=aliases(model),
+        correct=None if config.correction == "none" else build_correction(config).at_server,
+        parameters=list(shared_parameters(model, roles)),
         population=config.clients,
+        aliases=aliases(model),
     )
-    strategy.state = ServerState(
-        {name: tensor.numpy() for name, tensor in model.state_dict().items()},
-        mean_state={} if config.correction == "none" else _initial_state(config, correction, model),
-    )
-    kinds = ("clean-accuracy", "robust-accuracy", "robust-loss")
-    strategy.required_scores = [f"train-{kind}" for kind in kinds]  # a tiny site has no other split
-    return strategy
+    options: dict[str, Any] = {"fraction": config.fraction, "quorum": quorum, "seed": config.seed}
+    options |= {"eval_fraction": config.eval_fraction, "step": step}
+    options |= {"required_scores": _REQUIRED_SCORES}
+    if isinstance(rule, Slack):
+        return SlackFedAvg(rule.alpha, rule.favoured_share, **options)
+    return VanillaFedAvg(**options) if rule is equal else WeightedFedAvg(rule, **options)
 
 
-def check_method(config: Config, model: nn.Module, classes: int) -> list[str]:
-    """Make every part once, so that a broken one fails before round 1. Return any warnings."""
-    if not named_trainable(model):
-        raise InputError(f"model={config.network} has no trainable parameters")
-    Optimiser(model, build_recipe(config, 1, torch.ones(classes)).sgd)
-    build_strategy(config, model, quorum=1)
-    count = participant_count(config.clients, config.fraction)
-    suspects, warnings = aggregators.suspects(count, config.trim_share), []
-    if config.aggregator == "krum" and count < 2 * suspects + 3:
-        raise InputError(
-            f"aggregator=krum needs {2 * suspects + 3} clients a round to withstand {suspects}, "
-            f"and has {count}; add clients, lower trim-share, or use aggregator=median"
-        )
-    if config.aggregator == "trimmed-mean" and not suspects:
-        warnings.append(
-            f"trim-share={config.trim_share:g} of {count} clients a round trims none, so this is "
-            f"the plain mean; raise it, or use aggregator=median"
-        )
-    if config.correction != "none" and (config.aggregator != "mean" or config.clip_norm):
-        warnings.append(
-            f"the states of correction={config.correction} are averaged as they are sent, so "
-            f"neither the aggregator nor clip-norm guards against a site that lies in its own"
-        )
-    return warnings
-
-
-def _weighted(config: Config, **options: float) -> WeightedFedAvg:
-    if config.strategy == "vfal" or not config.weighs:
-        return VanillaFedAvg(**options)
-    if config.strategy == "sfal":
-        return SlackFedAvg(config.alpha, config.favoured_share, **options)
-    rule = _WEIGHTINGS.get(config.strategy) or plugins.make(config, "strategy", kind=Callable)
-    return WeightedFedAvg(rule, **options)  # type: ignore[arg-type]
-
-
-def _aggregator(config: Config) -> aggregators.Aggregator:
-    match config.aggregator:
-        case "mean":
-            return aggregators.mean
-        case "median":
-            return aggregators.median
-        case "trimmed-mean":
-            return aggregators.TrimmedMean(config.trim_share)
-        case "krum":
-            return aggregators.Krum(config.trim_share)
-    aggregator: aggregators.Aggregator = plugins.make(config, "aggregator", kind=Callable)
-    return aggregator
-
-
-def _optimizer(config: Config) -> optimizers.ServerOptimizer | None:
-    match config.server_optimizer:
-        case "momentum":
-            return optimizers.Momentum(config.server_rate, config.server_momentum)
-        case "adam":
-            return optimizers.Adam(config.server_rate, config.server_momentum)
-    return None
-
-
-def _initial_state(config: Config, correction: Correction, model: nn.Module) -> Arrays:
+def initial_state(config: Config, model: nn.Module, roles: Roles) -> Arrays:
+    """Return the state that the correction gives every client at first."""
+    if config.correction == "none":
+        return {}
+    correction = build_correction(config)
     try:
         with torch.no_grad():
-            state = correction.initial_state(named_trainable(model))
+            state = correction.initial_state(shared_parameters(model, roles))
         arrays = {name: tensor.detach().numpy().copy() for name, tensor in state.items()}
         if not all(isinstance(name, str) and a.dtype.kind == "f" for name, a in arrays.items()):
             raise TypeError("it returned something else")
@@ -121,3 +69,48 @@ def _initial_state(config: Config, correction: Correction, model: nn.Module) -> 
             f"by name ({type(error).__name__}: {error})"
         ) from error
     return arrays
+
+
+def check_method(config: Config, model: nn.Module, data: DataFacts) -> list[str]:
+    """Make every part once, so that a broken one fails before round 1. Return any warnings."""
+    if not named_trainable(model):
+        raise InputError(f"model={config.network} has no trainable parameters")
+    for client, entry in entries_by_client(config, data.sites).items():
+        if data.input.columns and (augment := config.for_site(entry).augment) != "none":
+            raise InputError(
+                f"site {data.sites[client]} has augment={augment}, which is for images, and the "
+                f"data is a table"
+            )
+    with rehearsing(model):
+        for own in (config, *config.site_configs()):
+            Optimiser(model, build_recipe(own, 1, torch.ones(len(data.labels))).sgd)
+    roles = roles_of(model, config, frozen=[])
+    build_strategy(config, model, roles, quorum=1)
+    initial_state(config, model, roles)
+    warnings = check_parts(config)
+    guarded = config.part("aggregator").needs_single_updates or config.clip_norm
+    if config.correction != "none" and guarded:
+        warnings.append(
+            f"the states of correction={config.correction} are averaged as they are sent, so "
+            f"neither the aggregator nor clip-norm guards against a site that lies in its own"
+        )
+    return warnings
+
+
+def check_krum(config: Config) -> list[str]:
+    count = participant_count(config.clients, config.fraction)
+    if count < 2 * (liars := suspects(count, config.trim_share)) + 3:
+        raise InputError(
+            f"aggregator=krum needs {2 * liars + 3} clients a round to withstand {liars}, "
+            f"and has {count}; add clients, lower trim-share, or use aggregator=median"
+        )
+    return []
+
+
+def check_trimmed_mean(config: Config) -> list[str]:
+    if suspects(count := participant_count(config.clients, config.fraction), config.trim_share):
+        return []
+    return [
+        f"trim-share={config.trim_share:g} of {count} clients a round trims none, so this is the "
+        f"plain mean; raise it, or use aggregator=median"
+    ]

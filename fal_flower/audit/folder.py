@@ -14,13 +14,12 @@ from fal_flower.audit.record import Audit, by_group, worst
 from fal_flower.audit.writing import write_audit
 from fal_flower.config.values import OBJECT
 from fal_flower.runs.checkpoint import WEIGHT_FILES
-from fal_flower.runs.loading import Architecture, load_model
-from fal_flower.runs.manifest import AUDIT, Manifest, read_manifest
+from fal_flower.runs.loading import Architecture, client_of, load_model
+from fal_flower.runs.manifest import AUDIT, OTHER_AUDITS, Manifest, read_manifest
+from fal_flower.runs.stores import run_folder
 from fal_flower.support.errors import InputError
 from fal_flower.support.events import Show, unseen
 from fal_flower.support.files import check_writable
-
-OTHERS = "audits"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,14 +31,15 @@ class Options(Effort):
     split: str = "test"
     trust: bool = False
     model: Architecture | None = None
+    site: str | int | None = None
 
 
 def audit_run(
     folder: Path, out: Path | None, options: Options, show: Show = unseen
 ) -> tuple[Audit, Path]:
     """Return the audit, and the folder that it was written to."""
-    manifest = read_manifest(folder)
-    config = manifest.config
+    manifest = read_manifest(folder := run_folder(folder))
+    config, client = manifest.config, client_of(manifest, options.site)
     rho, norm = threat(
         config.radius if options.rho is None else options.rho, options.norm or config.norm
     )
@@ -47,12 +47,16 @@ def audit_run(
         raise InputError(f"the run's radius is for norm={config.norm}; give --rho for {norm} too")
     if manifest.input.movable == []:
         raise InputError("an attacker can change no column of this run's table")
-    model = load_model(folder, weights=options.weights, trust=options.trust, model=options.model)
+    model = load_model(
+        folder, weights=options.weights, trust=options.trust, model=options.model, site=options.site
+    )
     digest = hashlib.sha256((folder / WEIGHT_FILES[options.weights]).read_bytes()).hexdigest()
-    found = held_out.gather(manifest, options.data, options.split)
+    found = held_out.gather(manifest, options.data, options.split, client)
     rows = options.rows(len(found.examples), config.seed)
     variant = _variant(manifest, options, rho, norm, found, len(rows))
     same_threat = (rho, norm) == (config.radius, config.norm)
+    if client is not None and manifest.own_site is None:  # it is never the run's own audit
+        variant, same_threat = f"{manifest.site_label(client)}_{variant}".rstrip("_"), False
     places = [out] if out else _places(folder, variant, options, digest, same_threat=same_threat)
     for place in places:
         check_writable(place)
@@ -74,6 +78,7 @@ def audit_run(
     record.variant, record.weights, record.weights_sha256 = variant, options.weights, digest
     record.round = manifest.best_round if options.weights == "best" else manifest.rounds_completed
     record.data, record.split = options.data or config.dataset, options.split
+    record.site = None if client is None else manifest.sites[client]
     for place in places:
         write_audit(place, record, verdict, manifest.input, manifest.class_names)
     return record, places[0]
@@ -108,8 +113,8 @@ def _places(
     if not variant:
         kept = (earlier.get("level"), earlier.get("variant"), earlier.get("weights_sha256"))
         weaker = kept == ("full", "", digest) and not options.full
-        return [folder / OTHERS / "default" if weaker else folder]
+        return [folder / OTHER_AUDITS / "default" if weaker else folder]
     # Programs written for release 0.1.0 look for any audit in the run folder.
     has_own = earlier and not earlier.get("variant")
     name = variant + "_full" * options.full
-    return [folder / OTHERS / name, *([] if has_own or not same_threat else [folder])]
+    return [folder / OTHER_AUDITS / name, *([] if has_own or not same_threat else [folder])]

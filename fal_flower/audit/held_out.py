@@ -29,20 +29,29 @@ class HeldOut(NamedTuple):
         return Splits(self.examples, self.examples[:0]).fingerprint
 
 
-def gather(manifest: Manifest, data: str | None, split: str) -> HeldOut:
-    """Take the run's own held-out examples or, from other `data`, its test set or else all."""
+def gather(manifest: Manifest, data: str | None, split: str, client: int | None = None) -> HeldOut:
+    """Take the run's own held-out examples or, from other `data`, its test set or else all.
+
+    Of the run's own, a `client` gets only those that it holds.
+    """
     config = manifest.config
+    if manifest.own_site is not None:
+        data = data or config.dataset
     if split not in ("test", "validation"):
         raise InputError(f"--split is test or validation, not {split}")
     if split == "validation" and not config.validation_share:
         raise InputError("this run has no validation split; it needs validation-share above 0")
-    if shards := _recognise(manifest, data):
+    shards = _recognise(manifest, data)
+    whole = len(shards) == len(manifest.sites) or manifest.own_site in shards
+    if client is not None and client in shards:
+        shards = {client: shards[client]}
+    if shards:
         parts = {
             client: shard.test if split == "test" else take_validation(shard, config, client)[1]
             for client, shard in shards.items()
         }
         if not (held_out := {client: part for client, part in parts.items() if part}):
-            raise InputError(f"{data} has no {split} examples")
+            raise InputError(f"{data or 'that site'} has no {split} examples")
         examples = joined({f"site {client}": part for client, part in held_out.items()})
         clients = np.repeat(list(held_out), list(map(len, held_out.values())))
     elif data is None or split != "test":
@@ -52,7 +61,7 @@ def gather(manifest: Manifest, data: str | None, split: str) -> HeldOut:
         )
     else:
         examples, clients = _foreign(manifest, data), None
-    return HeldOut(examples, clients, len(shards) == len(manifest.sites))
+    return HeldOut(examples, clients, whole)
 
 
 def _recognise(manifest: Manifest, data: str | None) -> dict[int, Splits]:

@@ -48,6 +48,7 @@ class Audit(BaseModel):
     round: int | None = _long(default=None)
     data: str | None = _long(default=None)
     split: str | None = _long(default=None)
+    site: str | None = _long(default=None)
 
 
 def record_of(

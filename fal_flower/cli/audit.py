@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fal_flower.cli.common import RunDir, Trust, Weights, WhichWeights, console, resumable, short
+from fal_flower.cli.common import (
+    RunDir,
+    Site,
+    Trust,
+    Weights,
+    WhichWeights,
+    console,
+    resumable,
+    short,
+)
 from fal_flower.config.parse import absolute
 from fal_flower.support.progress import showing_tasks
 
@@ -36,6 +45,7 @@ def audit(
     threads: Annotated[int, typer.Option(min=0, help="0 takes the cores that are free.")] = 0,
     out: Annotated[Path | None, typer.Option(help="Write here, not into the run folder.")] = None,
     trust: Trust = False,
+    site: Site = None,
 ) -> None:
     """Attack a trained model harder than training did, and write audit.json."""
     with resumable("Nothing was written."), showing_tasks() as show:
@@ -56,6 +66,7 @@ def audit(
             device=str(device),
             threads=threads,
             trust=trust,
+            site=site,
         )
         target = Path(absolute(out)) if out else None
         record, target = audit_run(Path(absolute(run_dir)), target, options, show)
@@ -67,8 +78,9 @@ def audit(
 def _list_attacks(record: "Audit") -> None:
     from fal_flower.support.plots import radius_text
 
+    whose = f" of site {record.site}" if record.site else ""
     console.print(
-        f"The {record.weights} model on {record.examples:,} {record.split} examples, at "
+        f"The {record.weights} model{whose} on {record.examples:,} {record.split} examples, at "
         f"{radius_text(record.rho, record.norm)}. Accuracy left after each attack:"
     )
     for name, accuracy in {"clean": record.clean_accuracy, **record.attacks}.items():

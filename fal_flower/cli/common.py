@@ -44,6 +44,9 @@ Engine = Annotated[str, typer.Option(help="ray, or inline for one process.")]
 Weights = StrEnum("Weights", ["latest", "averaged", "best"])
 RunDir = Annotated[Path, typer.Argument(help="A run folder.", show_default=False)]
 WhichWeights = Annotated[Weights, typer.Option(help="Which of the run's models.")]
+Site = Annotated[
+    str | None, typer.Option(help="A site's name or number. A run with local-layers needs one.")
+]
 Trust = Annotated[
     bool, typer.Option("--trust", help="Import the plug-in model that the run names.")
 ]

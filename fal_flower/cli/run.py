@@ -36,6 +36,10 @@ _FILES = {
     "best.safetensors": "the best on validation data",
     "run.log": "the log",
 }
+_WITH_LOCAL_LAYERS = {
+    "model.safetensors": "the latest shared layers",
+    "stores": "each site's local layers",
+}
 
 
 def run(
@@ -100,9 +104,12 @@ def _summarise(path: Path) -> None:
     from fal_flower.runs.manifest import read_manifest
     from fal_flower.runs.tables import read_metrics, sites_table
 
-    last = read_metrics(path)[-1]
+    last, manifest = read_metrics(path)[-1], read_manifest(path)
     took = duration(last["elapsed_seconds"])
-    console.print(f"\nFinished round {last['round']:.0f} in {took}. Means over the clients:")
+    scored, total = int(last["clients_evaluated"]), len(manifest.sites)
+    who = "the clients" if scored == total else f"{scored:,} of the {total:,} clients"
+    who += ", each with its own model" * bool(manifest.local)
+    console.print(f"\nFinished round {last['round']:.0f} in {took}. Means over {who}:")
     console.print(f"  {'':16}{'train':>8}{'test':>8}{'gap':>8}", style="bold")
     for kind in ("robust", "clean"):
         train, test = last[f"train_{kind}_accuracy"], last[f"test_{kind}_accuracy"]
@@ -122,10 +129,12 @@ def _summarise(path: Path) -> None:
             f"{counted(int(worst['examples']), 'example')}"
         )
     console.print(f"\nIn {short(path)}:")
-    for name, meaning in _FILES.items():
+    for name, meaning in (_FILES | (_WITH_LOCAL_LAYERS if manifest.local else {})).items():
         if (path / name).exists():
             console.print(f"  {name:22}{meaning}")
-    trust = " --trust" * ("model" in references(read_manifest(path).config))
+    options = " --trust" * ("model" in references(manifest.config))
+    if manifest.local:
+        options += f" --site {shlex.quote(manifest.sites[0])}"
     console.print(
-        f"\nFor stronger attacks: fal-flower audit {shlex.quote(str(short(path)))}{trust}"
+        f"\nFor stronger attacks: fal-flower audit {shlex.quote(str(short(path)))}{options}"
     )

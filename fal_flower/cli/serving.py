@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fal_flower.cli.common import RunDir, Trust, Weights, WhichWeights, console, short
+from fal_flower.cli.common import RunDir, Site, Trust, Weights, WhichWeights, console, short
 from fal_flower.support.wording import inert
 
 
@@ -17,12 +17,13 @@ def export(
     ] = None,
     weights: WhichWeights = Weights.latest,
     trust: Trust = False,
+    site: Site = None,
 ) -> None:
     """Write the model as ONNX, which needs no fal-flower, and check it against torch."""
     from fal_flower.api.result import open_run
 
     with console.status("Exporting"):
-        path = open_run(run_dir, trust=trust).export(out, weights=str(weights))
+        path = open_run(run_dir, trust=trust).export(out, weights=str(weights), site=site)
     console.print(
         f"Wrote {short(path)}. Its logits agree with torch's, in batches of several sizes."
     )
@@ -38,10 +39,11 @@ def predict(
     ],
     weights: WhichWeights = Weights.latest,
     trust: Trust = False,
+    site: Site = None,
 ) -> None:
     """Classify raw files, and print CSV: the file or row, the label and the confidence."""
     from fal_flower.api.result import open_run
 
-    table = open_run(run_dir, trust=trust).predict(*files, weights=str(weights))
+    table = open_run(run_dir, trust=trust).predict(*files, weights=str(weights), site=site)
     table = table.map(lambda cell: inert(cell) if isinstance(cell, str) else cell)
     table.to_csv(sys.stdout, index=False, float_format="%.4f")

@@ -24,7 +24,8 @@ def changed_keys(config: Config) -> dict[str, Any]:
     """Return the compared keys that are off their defaults."""
     defaults = compared_keys(Config())
     # An attack's own step size is no change.
-    defaults["attack-step-size"] = config.model_copy(update={"attack_step_size": "auto"}).step_size
+    unset = config.model_copy(update={"attack_step_size": "auto"})
+    defaults["attack-step-size"] = unset.value("attack-step-size")
     return {key: value for key, value in compared_keys(config).items() if value != defaults[key]}
 
 

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from fal_flower.config.schema import KEYS, Config
+from fal_flower.config.sites import with_checked_site_keys
 from fal_flower.config.unused_keys import unused_key_warnings
 from fal_flower.config.values import DATASETS, OBJECT, match, squeezed, suggestion
 from fal_flower.support.errors import InputError
@@ -58,10 +59,11 @@ def load_with_warnings(
 
 def validate(keys: Mapping[str, Any]) -> Config:
     try:
-        return Config.model_validate(canonical(keys))
+        config = Config.model_validate(canonical(keys))
     except ValidationError as error:
         lines = dict.fromkeys(_explain(detail, keys) for detail in error.errors())
         raise InputError("\n".join(lines)) from None
+    return with_checked_site_keys(config, validate) if config.site_sections else config
 
 
 def paths(config: Config) -> dict[str, str]:
@@ -162,7 +164,7 @@ def canonical(keys: Mapping[str, Any]) -> dict[str, Any]:
     """Return the keys under their exact names."""
     found: dict[str, Any] = {}
     for name, value in keys.items():
-        if isinstance(value, dict) and match(name, KEYS) != "plugin-options":
+        if isinstance(value, dict) and match(name, KEYS) not in ("plugin-options", "site-keys"):
             raise InputError(f"[{name}] is a table, but keys are flat; remove that heading")
         if (key := known_key(name)) in found:
             raise InputError(f"{key} is given twice, once as {name}")

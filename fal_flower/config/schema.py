@@ -10,7 +10,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from fal_flower.config import values
-from fal_flower.config.values import choice
+from fal_flower.config.parts import KINDS, Part
+from fal_flower.config.values import choice, part
 
 Number = Annotated[float, BeforeValidator(values.number)]
 Integer = Annotated[int, BeforeValidator(values.integer)]
@@ -18,22 +19,24 @@ Auto = Annotated[float | Literal["auto"], BeforeValidator(values.auto_or_number)
 Heading = Annotated[str, BeforeValidator(values.heading)]
 Headings = Annotated[str, BeforeValidator(values.headings)]
 
-MODELS = (
-    "small-cnn",
-    "shallow-cnn",
-    "two-layer",
-    "nin",
-    "resnet18",
-    "mlp",
-    "mnist-cnn",
-    "laptop-cnn",
-)
+MODELS = tuple(KINDS["model"].parts)
 MAX_CLIENTS = 10_000
 _DIGITS_RHO = 0.1
+# For each key, the part that says what its `auto` means, and the value if that part does not.
+_AUTO = {
+    "model": ("smoothing", "small-cnn"),
+    "beta": ("objective", 6.0),
+    "attack-step-size": ("attack", 0.25),
+    "server-lr": ("server-optimizer", 1.0),
+}
 
 
 def _key(default: Any, description: str, **limits: Any) -> Any:
     return Field(default, description=description, **limits)
+
+
+def _part_key(key: str, default: str, description: str = "{}") -> Any:
+    return _key(default, description.format(KINDS[key].choices()))
 
 
 class Config(BaseModel):
@@ -82,11 +85,11 @@ class Config(BaseModel):
     )
     concentration: Number = _key(0.5, "For `dirichlet`. Larger is less skew", gt=0, le=1e6)
 
-    model: Annotated[str, choice("auto", *MODELS, plugin=True, timm=True)] = _key(
+    model: Annotated[str, choice("auto", *MODELS, plugin=True, timm=True)] = _part_key(
+        "model",
         "auto",
-        "`small-cnn`, `shallow-cnn`, `two-layer`, `nin`, `resnet18`, `mnist-cnn`, `laptop-cnn`, "
-        "`mlp`, `timm:NAME` or a plug-in. `auto` is `mlp` for a table, `shallow-cnn` for OPSA and "
-        "`small-cnn` otherwise",
+        "`timm:NAME`, {}. `auto` is `mlp` for a table, `shallow-cnn` for OPSA and `small-cnn` "
+        "otherwise",
     )
     width: Number = _key(0.25, "A multiplier on the model's standard widths", gt=0, le=1024)
     normalization: Annotated[
@@ -99,6 +102,12 @@ class Config(BaseModel):
         "", "Layers that do not train: `all-but-head`, or names and patterns, separated by commas"
     )
 
+    local_layers: Headings = _key(
+        "",
+        "Layers that each site trains and keeps for itself: `norms`, `head`, or names and "
+        "patterns, separated by commas",
+    )
+
     rho: Auto = _key(
         "auto",
         "The attack's radius on inputs in [0, 1], such as `8/255`. `auto` is 0.1, for digits only",
@@ -106,12 +115,8 @@ class Config(BaseModel):
     norm: Annotated[str, choice("linf", "l2", "l1", inf="linf", **{"l∞": "linf"})] = _key(
         "linf", "`linf`, `l2` or `l1`"
     )
-    attack: Annotated[
-        str, choice("pgd", "fast", "fast-unclipped", "n-fgsm", "none", plugin=True)
-    ] = _key(
-        "pgd",
-        "The training attack: `pgd`, `fast` (one step), `fast-unclipped`, `n-fgsm`, `none` or a "
-        "plug-in. Evaluation is always by PGD",
+    attack: Annotated[str, part("attack")] = _part_key(
+        "attack", "pgd", "The training attack: {}. Evaluation is always by PGD"
     )
     attack_steps: Integer = _key(10, "PGD steps, in training", ge=1, le=10_000)
     attack_step_size: Auto = _key(
@@ -121,23 +126,19 @@ class Config(BaseModel):
     eval_attack_step_size: Number = _key(0.25, "Their size, as a share of ρ", gt=0)
     rho_warmup: Integer = _key(0, "Raise the training radius linearly over this many rounds", ge=0)
 
-    smoothing: Annotated[str, choice("ssa", "rsa", "opsa", "awp", plugin=True)] = _key(
-        "rsa", "`ssa`, `rsa`, `opsa`, `awp` or a plug-in"
-    )
+    smoothing: Annotated[str, part("smoothing")] = _part_key("smoothing", "rsa")
     gamma: Number = _key(1.0, "RSA's γ: the L2 radius of the noise on all weights together", ge=0)
     noise_samples: Integer = _key(1, "RSA's Q: draws per step", ge=1, le=1000)
     shared_attack: bool = _key(False, "RSA attacks once a step, not once a draw")
     awp_scale: Number = _key(0.01, "AWP's step, as a share of each weight tensor's norm", ge=0)
 
-    objective: Annotated[str, choice("ce", "balanced", "trades", "mart", "calfat", plugin=True)] = (
-        _key("ce", "`ce`, `balanced` (softmax), `trades`, `mart`, `calfat` or a plug-in")
-    )
+    objective: Annotated[str, part("objective")] = _part_key("objective", "ce")
     beta: Auto = _key("auto", "The weight of the KL term. `auto` is 6 for TRADES and 5 for MART")
     clean_weight: Number = _key(
         0.0, "The share of the training loss that is taken on clean inputs", ge=0, le=1
     )
-    correction: Annotated[str, choice("none", "scaffold", plugin=True)] = _key(
-        "none", "A method with a state at each client: `none`, `scaffold` or a plug-in"
+    correction: Annotated[str, part("correction")] = _part_key(
+        "correction", "none", "A method with a state at each client: {}"
     )
     proximal_mu: Number = _key(0.0, "FedProx's μ; 0 is off", ge=0)
     adversarial_penalty: Number = _key(0.0, "The λ of Remark 8's penalty; 0 is off", ge=0)
@@ -145,20 +146,16 @@ class Config(BaseModel):
         "none", "`none`, `crop`, `flip` or `crop-flip`, in training only"
     )
 
-    strategy: Annotated[
-        str, choice("vfal", "sfal", "fedavg", "drift", "inverse-drift", plugin=True)
-    ] = _key("sfal", "`vfal`, `sfal`, `fedavg` (by size), `drift`, `inverse-drift` or a plug-in")
+    strategy: Annotated[str, part("strategy")] = _part_key("strategy", "sfal")
     alpha: Auto = _key(1 / 6, "SFAL's slack α, below 1, or `auto` for Eq. 9")
     favoured_share: Number = _key(0.2, "SFAL's m̂, as a share of the participants", gt=0, le=0.5)
-    aggregator: Annotated[str, choice("mean", "median", "trimmed-mean", "krum", plugin=True)] = (
-        _key("mean", "`mean`, `median`, `trimmed-mean`, `krum` or a plug-in")
-    )
+    aggregator: Annotated[str, part("aggregator")] = _part_key("aggregator", "mean")
     trim_share: Number = _key(
         0.2, "The share of clients that `trimmed-mean` and `krum` take to be lying", ge=0, lt=0.5
     )
     clip_norm: Number = _key(0.0, "Scale each update to at most this L2 norm; 0 is off", ge=0)
-    server_optimizer: Annotated[str, choice("none", "momentum", "adam")] = _key(
-        "none", "What the server does with the round's change: `none`, `momentum` or `adam`"
+    server_optimizer: Annotated[str, part("server-optimizer")] = _part_key(
+        "server-optimizer", "none", "What the server does with the round's change: {}"
     )
     server_lr: Auto = _key("auto", "Its rate. `auto` is 1 for `momentum` and 0.01 for `adam`")
     server_momentum: Number = _key(0.9, "Its momentum, which is β₁ for `adam`", ge=0, lt=1)
@@ -175,8 +172,8 @@ class Config(BaseModel):
         0, "Steps a round, in place of `local-epochs`; 0 is off", ge=0, le=100_000_000
     )
     batch_size: Integer = _key(32, "Examples a step", ge=1, le=1_000_000)
-    optimizer: Annotated[str, choice("sgd", "adam", plugin=True)] = _key(
-        "sgd", "The clients' optimiser, made afresh each round: `sgd`, `adam` or a plug-in"
+    optimizer: Annotated[str, part("optimizer")] = _part_key(
+        "optimizer", "sgd", "The clients' optimiser, made afresh each round: {}"
     )
     lr: Number = _key(0.03, "Its learning rate", gt=0, le=1e30)
     lr_schedule: Annotated[str, choice("constant", "inverse", "cosine", "step", "linear")] = _key(
@@ -187,8 +184,16 @@ class Config(BaseModel):
     lr_warmup: Number = _key(0.0, "The share of the run spent rising from zero to `lr`", ge=0, lt=1)
     momentum: Number = _key(0.9, "SGD's momentum", ge=0, lt=1)
     weight_decay: Number = _key(1e-4, "The L2 penalty of `sgd` and `adam`", ge=0, le=1e30)
+    site_keys: Annotated[str, BeforeValidator(values.site_keys)] = _key(
+        "{}",
+        "Training keys of single sites, as JSON by name or number, such as "
+        '`{"rural": {"attack": "none"}}`',
+    )
 
     eval_every: Integer = _key(2, "Rounds between evaluations; the last is always evaluated", ge=1)
+    eval_fraction: Number = _key(
+        1.0, "The share of the clients that is evaluated; the same ones each time", gt=0, le=1
+    )
     eval_train_size: Integer = _key(
         0, "Score a seeded sample of this many of each client's training examples; 0 is all", ge=0
     )
@@ -242,14 +247,21 @@ class Config(BaseModel):
 
     @model_validator(mode="after")
     def _parts_combine(self) -> Self:
-        if self.attack == "n-fgsm" and self.norm != "linf":
+        attack = self.part("attack")
+        if attack.only_norm not in ("", self.norm):
             raise ValueError(
-                f"attack=n-fgsm is defined for norm=linf alone; for {self.norm}, use attack=fast"
+                f"attack={self.attack} is defined for norm={attack.only_norm} alone; for "
+                f"{self.norm}, use attack=fast"
             )
-        if self.attack == "none" and self.strategy in ("drift", "inverse-drift"):
+        if not attack.perturbs and self.part("strategy").needs == ("drift",):
             raise ValueError(
                 f"strategy={self.strategy} weighs clients by the effect of their attack, and "
-                f"attack=none has none; choose another strategy"
+                f"attack={self.attack} has none; choose another strategy"
+            )
+        if self.local_layers and self.ema_decay:
+            raise ValueError(
+                "ema-decay averages the model at the server, which never sees the local-layers; "
+                "set one or the other"
             )
         if self.init == "pretrained" and not self.model.startswith(values.TIMM):
             raise ValueError(
@@ -267,9 +279,7 @@ class Config(BaseModel):
 
     @property
     def network(self) -> str:
-        if self.model != "auto":
-            return self.model
-        return "shallow-cnn" if self.smoothing == "opsa" else "small-cnn"
+        return str(self.value("model"))
 
     def network_for(self, shape: tuple[int, ...]) -> str:
         return "mlp" if self.model == "auto" and len(shape) == 1 else self.network
@@ -278,40 +288,51 @@ class Config(BaseModel):
         """Return the names in a key that lists columns or layers."""
         return [name for name in getattr(self, key.replace("-", "_")).split(",") if name]
 
-    @property
-    def kl_weight(self) -> float:
-        if self.beta != "auto":
-            return self.beta
-        return 5.0 if self.objective == "mart" else 6.0
+    def value(self, key: str) -> Any:
+        """Return a key's value, with `auto` resolved where a part says what it means."""
+        value = getattr(self, key.replace("-", "_"))
+        if value != "auto" or key not in _AUTO:
+            return value
+        chooser, otherwise = _AUTO[key]
+        return self.part(chooser).auto.get(key, otherwise)
 
-    @property
-    def step_size(self) -> float:
-        if self.attack_step_size != "auto":
-            return self.attack_step_size
-        return {"fast": 1.25, "fast-unclipped": 1.25, "n-fgsm": 1.0}.get(self.attack, 0.25)
-
-    @property
-    def server_rate(self) -> float:
-        if self.server_lr != "auto":
-            return self.server_lr
-        return 0.01 if self.server_optimizer == "adam" else 1.0
+    def part(self, key: str) -> Part:
+        """Return the registry's entry for the part that `key` chooses."""
+        return KINDS[key].part(self.value(key))
 
     @property
     def weighs(self) -> bool:
         """Whether the aggregator uses the strategy's weights."""
-        return self.aggregator not in ("median", "krum")
+        return self.part("aggregator").uses_weights
 
     @property
     def depends_on_rounds(self) -> str:
         """The setting, if any, that makes each round's rate depend on how many there are."""
         if self.lr_schedule in ("cosine", "step", "linear"):
             return f"lr-schedule={self.lr_schedule}"
-        return f"lr-warmup={self.lr_warmup:g}" if self.lr_warmup else ""
+        if self.lr_warmup:
+            return f"lr-warmup={self.lr_warmup:g}"
+        return next(filter(None, (own.depends_on_rounds for own in self.site_configs())), "")
 
     @property
     def plugin_sections(self) -> dict[str, dict[str, Any]]:
         sections: dict[str, dict[str, Any]] = json.loads(self.plugin_options)
         return sections
+
+    @property
+    def site_sections(self) -> dict[str, dict[str, Any]]:
+        sections: dict[str, dict[str, Any]] = json.loads(self.site_keys)
+        return sections
+
+    def for_site(self, entry: str) -> Self:
+        """Return the keys that a site trains with, given its entry in `site-keys`, if any."""
+        if not entry:
+            return self
+        own = {key.replace("-", "_"): value for key, value in self.site_sections[entry].items()}
+        return self.model_copy(update=own | {"site_keys": "{}"})
+
+    def site_configs(self) -> list[Self]:
+        return [self.for_site(entry) for entry in self.site_sections]
 
     def flat(self) -> dict[str, Any]:
         """Return every key, with `auto` kept as `auto`."""
@@ -319,13 +340,7 @@ class Config(BaseModel):
 
     def resolved(self) -> dict[str, Any]:
         """Return what `auto` becomes, for the keys where the config alone decides that."""
-        return {
-            "model": self.network,
-            "rho": self.radius,
-            "beta": self.kl_weight,
-            "attack-step-size": self.step_size,
-            "server-lr": self.server_rate,
-        }
+        return {"rho": self.radius} | {key: self.value(key) for key in _AUTO}
 
     def evaluates(self, round_number: int) -> bool:
         return round_number % self.eval_every == 0 or round_number == self.rounds

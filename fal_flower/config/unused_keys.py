@@ -2,40 +2,28 @@
 
 from collections.abc import Callable, Iterable
 
+from fal_flower.config.parts import KINDS
 from fal_flower.config.schema import Config
 
-_ONLY_WITH = {
-    "shared-percent": ("partition", "skew"),
-    "concentration": ("partition", "dirichlet"),
-    "attack-steps": ("attack", "pgd"),
-    "attack-step-size": ("attack", "pgd", "fast", "fast-unclipped", "n-fgsm"),
-    "gamma": ("smoothing", "rsa"),
-    "noise-samples": ("smoothing", "rsa"),
-    "shared-attack": ("smoothing", "rsa"),
-    "awp-scale": ("smoothing", "awp"),
-    "beta": ("objective", "trades", "mart"),
-    "momentum": ("optimizer", "sgd"),
-    "weight-decay": ("optimizer", "sgd", "adam"),
-    "alpha": ("strategy", "sfal"),
-    "favoured-share": ("strategy", "sfal"),
-    "trim-share": ("aggregator", "trimmed-mean", "krum"),
-    "server-lr": ("server-optimizer", "momentum", "adam"),
-    "server-momentum": ("server-optimizer", "momentum", "adam"),
-}
 # Each names the keys, the key that silences them, and when it does.
 _SILENCED: list[tuple[tuple[str, ...], str, Callable[[Config], object]]] = [
     (("clients",), "partition", lambda c: c.partition == "natural"),
     (("local-epochs",), "local-steps", lambda c: c.local_steps),
-    (("rho-warmup", "shared-attack"), "attack", lambda c: c.attack == "none"),
-    (("width",), "model", lambda c: ":" in c.model),
-    (
-        ("normalization",),
-        "model",
-        lambda c: ":" in c.model or c.model in ("two-layer", "nin", "mnist-cnn", "mlp"),
-    ),
+    (("rho-warmup", "shared-attack"), "attack", lambda c: not c.part("attack").perturbs),
     (("alpha", "favoured-share"), "aggregator", lambda c: not c.weighs),
     (("strategy",), "aggregator", lambda c: not c.weighs and c.strategy != "vfal"),
 ]
+
+
+def _readers() -> dict[str, tuple[str, list[str]]]:
+    """Map each key that only some choices read to the key that chooses, and those choices."""
+    readers = {"shared-percent": ("partition", ["skew"])}
+    readers["concentration"] = "partition", ["dirichlet"]
+    for chooser, kind in KINDS.items():
+        for name, part in kind.parts.items():
+            for key in part.keys:
+                readers.setdefault(key, (chooser, []))[1].append(name)
+    return readers
 
 
 def unused_keys(config: Config) -> dict[str, str]:
@@ -44,21 +32,35 @@ def unused_keys(config: Config) -> dict[str, str]:
     >>> unused_keys(Config(smoothing="ssa"))["gamma"]
     'it needs smoothing=rsa'
     """
-    values, idle = config.flat(), dict[str, str]()
+    unused = dict[str, str]()
     for keys, other, silences in _SILENCED:
         if silences(config):
-            idle |= dict.fromkeys(keys, f"{other}={values[other]} does not use it")
-    for key, (other, *wanted) in _ONLY_WITH.items():
-        if values[other] not in wanted:
-            idle[key] = f"it needs {other}={' or '.join(wanted)}"
-    if unused := [key for key in config.plugin_sections if ":" not in values[key]]:
-        idle["plugin-options"] = f"its section {unused[0]} needs {unused[0]} to be a plug-in"
-    return idle
+            unused |= dict.fromkeys(keys, f"{other}={config.value(other)} does not use it")
+    for key, (chooser, wanted) in _readers().items():
+        if (chosen := config.value(chooser)) not in wanted:
+            unused[key] = (
+                f"model={chosen} does not use it"
+                if chooser == "model"
+                else f"it needs {chooser}={' or '.join(wanted)}"
+            )
+    if idle := [key for key in config.plugin_sections if ":" not in config.value(key)]:
+        unused["plugin-options"] = f"its section {idle[0]} needs {idle[0]} to be a plug-in"
+    return unused
 
 
 def unused_key_warnings(given: Iterable[str], *configs: Config) -> list[str]:
-    """Warn of the `given` keys that have no effect in any of the configs."""
-    idle = [unused_keys(config) for config in configs]
-    return [
-        f"{key} has no effect: {idle[0][key]}" for key in given if all(key in each for each in idle)
+    """Warn of the `given` keys, and of sites' own, that have no effect in any of the configs."""
+    unused = [unused_keys(own) for config in configs for own in (config, *config.site_configs())]
+    warnings = [
+        f"{key} has no effect: {unused[0][key]}"
+        for key in given
+        if all(key in each for each in unused)
     ]
+    warnings += [
+        f"{key} has no effect at site {site}: {reason}"
+        for config in configs
+        for site, keys in config.site_sections.items()
+        for key, reason in unused_keys(config.for_site(site)).items()
+        if key in keys
+    ]
+    return list(dict.fromkeys(warnings))

@@ -11,17 +11,10 @@ from typing import Any
 
 from pydantic import BeforeValidator
 
+from fal_flower.config.parts import KINDS
+
 DATASETS = ("digits", "svhn", "cifar10", "cifar100", "mnist", "fashion-mnist")
-PLUGIN_KEYS = (
-    "model",
-    "attack",
-    "objective",
-    "smoothing",
-    "optimizer",
-    "correction",
-    "strategy",
-    "aggregator",
-)
+PLUGIN_KEYS = tuple(key for key, kind in KINDS.items() if kind.plugin_arguments is not None)
 
 OBJECT, TIMM = "<python>:", "timm:"
 """The prefixes of a value that stands for an object of the caller's, and of timm's networks."""
@@ -108,6 +101,10 @@ def choice(
     return BeforeValidator(read)
 
 
+def part(key: str) -> BeforeValidator:
+    return choice(*KINDS[key].parts, plugin=key in PLUGIN_KEYS)
+
+
 def init(value: Any) -> str:
     word = text(value)
     if not isinstance(value, str):
@@ -146,12 +143,7 @@ def dataset(value: Any) -> str:
 
 
 def plugin_options(value: Any) -> str:
-    """Read a table or its JSON text, and return the JSON in one canonical spelling."""
-    try:
-        options = json.loads(value or "{}") if isinstance(value, str) else value
-        canonical = json.dumps(options, sort_keys=True)
-    except (ValueError, TypeError, RecursionError) as error:
-        raise ValueError(f"is not JSON ({error})") from None
+    options, canonical = _json(value)
     if not isinstance(options, dict) or not all(
         key in PLUGIN_KEYS and isinstance(section, dict) for key, section in options.items()
     ):
@@ -160,3 +152,25 @@ def plugin_options(value: Any) -> str:
             'such as {"model": {"depth": 3}}'
         )
     return canonical
+
+
+def site_keys(value: Any) -> str:
+    if isinstance(value, dict):
+        value = {str(site): keys for site, keys in value.items()}
+    sections, canonical = _json(value)
+    if not isinstance(sections, dict) or not all(
+        site.strip() and isinstance(keys, dict) for site, keys in sections.items()
+    ):
+        raise ValueError(
+            'must map the name or number of a site to its keys, as in {"rural": {"attack": "none"}}'
+        )
+    return canonical
+
+
+def _json(value: Any) -> tuple[Any, str]:
+    """Read a table or its JSON text. Return it, and its JSON in one canonical spelling."""
+    try:
+        content = json.loads(value or "{}") if isinstance(value, str) else value
+        return content, json.dumps(content, sort_keys=True)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"is not JSON ({error})") from None

@@ -3,56 +3,87 @@
 import logging
 import traceback
 from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import TypeAlias
 
-from flwr.app import Context, Error, Message, MessageType, UserConfig
+from flwr.app import ConfigRecord, Context, Error, Message, MessageType, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
 
 from fal_flower import plugins
+from fal_flower.config.identity import run_path
 from fal_flower.config.parse import validate
 from fal_flower.config.schema import Config
 from fal_flower.data.examples import Splits
 from fal_flower.data.facts import SiteFacts
 from fal_flower.data.shards import cached_shards, site_shard
-from fal_flower.federation.transport.messages import FROZEN, TRIAL, Code, describing
+from fal_flower.federation.transport.messages import (
+    DELIVERY,
+    FROZEN,
+    HANDOVER,
+    TRIAL,
+    Code,
+    RunBrief,
+    describing,
+    read_arrays,
+    read_run_brief,
+    read_site_brief,
+    site_record,
+)
 from fal_flower.federation.transport.packing import STAMP, packed, unpacked
+from fal_flower.runs.stores import STORES, FolderStore, SiteStore, Store, simulated_store
 from fal_flower.support import internals
 from fal_flower.support.errors import InputError, RunError
 from fal_flower.support.wording import counted
 
 LoadShard: TypeAlias = Callable[[Config, UserConfig], Splits]
 
+_DEFAULTS = Config()
 
-def make_client_app(shard_of: LoadShard) -> ClientApp:
-    def answer(message: Message, context: Context, config: Config) -> Message:
-        node, kind = context.node_config, message.metadata.message_type
+
+def make_client_app(shard_of: LoadShard, store: Store | None = None) -> ClientApp:
+    """Without a `store`, each site opens its own."""
+
+    def answer(message: Message, context: Context, config: Config) -> RecordDict | Error:
+        node, kind, content = context.node_config, message.metadata.message_type, message.content
         client, shard = _client_number(node), shard_of(config, node)
         if kind == MessageType.QUERY:
-            return Message(describing(_facts(shard, client, node)), reply_to=message)
-        from fal_flower.federation.site.work import trial, work
+            return describing(_facts(shard, client, node))
+        from fal_flower.federation.site import delivery, work
 
-        if kind == TRIAL:
-            return trial(message, config, shard)
-        if FROZEN in message.content:
-            context.state[FROZEN] = message.content[FROZEN]
-        return work(message, config, shard, client, context.state.array_records.get(FROZEN))
+        if FROZEN in content:
+            context.state[FROZEN] = content[FROZEN]
+        run, site = read_run_brief(content), read_site_brief(content)
+        if not (frozen := read_arrays(context.state, FROZEN)) and run.roles.frozen:
+            return Error(Code.FORGOTTEN, "it lacks the frozen weights")
+        own = SiteStore(store or _open_store(config, node, run), run.run, client)
+        answers: dict[str, Callable[[work.Request], RecordDict]] = {
+            MessageType.TRAIN: work.train,
+            MessageType.EVALUATE: work.evaluate,
+            TRIAL: work.trial,
+            HANDOVER: work.take_over,
+            DELIVERY: partial(delivery.keep_model, data_path=str(node.get("data-path", ""))),
+        }
+        reply = answers[kind](work.Request(content, run, site, config, shard, client, frozen, own))
+        reply["site"] = ConfigRecord({**site_record(reply), "fingerprint": shard.fingerprint})
+        return reply
 
     def handle(message: Message, context: Context) -> Message:
-        config = Config()
+        config = _DEFAULTS
         try:
             if linked := STAMP in message.content:
                 message.content = unpacked(message.content)
-            reply = answer(message, context, config := validate(context.run_config))
-            if linked and reply.has_content():
-                reply.content = packed(reply.content)
+            reply = answer(message, context, config := _config(*context.run_config.items()))
+            if linked and not isinstance(reply, Error):
+                reply = packed(reply)
         except (Exception, SystemExit) as error:  # Flower's own reply would lose the type and site
-            return Message(_report(error, config, context.node_config), reply_to=message)
-        return reply
+            reply = _report(error, config, context.node_config)
+        return Message(reply, reply_to=message)
 
     app = ClientApp()
     for register in (app.query, app.train, app.evaluate):
         register()(handle)
-    app.query(TRIAL.partition(".")[2])(handle)
+    for kind in (TRIAL, HANDOVER, DELIVERY):
+        app.query(kind.partition(".")[2])(handle)
     return app
 
 
@@ -69,6 +100,19 @@ def load_shard(config: Config, node: UserConfig) -> Splits:
             f"--federation-config 'num-supernodes={config.clients} client-resources-num-cpus=1'"
         )
     return shards[_client_number(node)]
+
+
+@lru_cache(maxsize=1)
+def _config(*keys: tuple[str, object]) -> Config:
+    return validate(dict(keys))
+
+
+def _open_store(config: Config, node: UserConfig, run: RunBrief) -> FolderStore:
+    """A real site's store is in its own folder, wherever the server says that the run is."""
+    client, home = _client_number(node), internals.flower_home()
+    if _holds_a_partition(node) and not run.store_id:
+        return simulated_store(run_path(config, home), client)
+    return FolderStore(home / STORES / run.store_id / str(client))
 
 
 def _facts(shard: Splits, client: int, node: UserConfig) -> SiteFacts:

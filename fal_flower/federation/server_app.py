@@ -8,9 +8,8 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from clients.model_state import named_trainable
 from fal_flower import plugins
-from fal_flower.assembly.strategy import build_strategy
+from fal_flower.assembly.strategy import build_strategy, initial_state, shared_parameters
 from fal_flower.config.identity import changed_keys, data_name, run_path
 from fal_flower.config.parse import paths, validate
 from fal_flower.config.schema import Config
@@ -19,8 +18,9 @@ from fal_flower.data import facts
 from fal_flower.data.summary import summary
 from fal_flower.federation.server.figures import drawing
 from fal_flower.federation.server.first_model import first_model
+from fal_flower.federation.server.loop import Loop
 from fal_flower.federation.server.records import findings
-from fal_flower.federation.server.rounds import Rounds
+from fal_flower.federation.server.rounds import Federation
 from fal_flower.federation.transport.link import Link
 from fal_flower.federation.transport.roster import Nodes, Roster
 from fal_flower.runs.checkpoint import CHECKPOINT
@@ -31,6 +31,7 @@ from fal_flower.support import internals
 from fal_flower.support.errors import InputError
 from fal_flower.support.events import Emit, Event
 from fal_flower.support.internals.serverapp import hosted
+from strategies.step import ServerState
 
 
 def make_server_app(emit: Emit, *, simulated: bool | None = None) -> ServerApp:
@@ -79,14 +80,18 @@ def _serve(grid: Nodes, config: Config, path: Path, show: Emit, *, simulated: bo
         emit(event)
 
     begun = known if (path / CHECKPOINT).exists() else None
-    model, trial, remarks = first_model(config, data, roster, begun)
+    model, roles, remarks = first_model(config, data, roster, begun)
     for event in remarks:
         emit(event)
-    strategy = build_strategy(config, model, quorum=roster.quorum)
-    fields = partial(findings, config, data, trial)
+    strategy = build_strategy(config, model, roles, roster.quorum)
+    run = Federation(
+        config, data, roles, strategy, [*shared_parameters(model, roles)], roster.clients()
+    )
+    weights = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
+    initial = ServerState(weights, mean_state=initial_state(config, model, roles))
 
     with (
-        open_folder(path, config, data, strategy.state, fields) as folder,
+        open_folder(path, config, data, roles, initial, partial(findings, config, data)) as folder,
         drawing(folder, config, data_name(config, deployed=not simulated)) as redraw,
         plugins.blaming(config),
     ):
@@ -94,8 +99,7 @@ def _serve(grid: Nodes, config: Config, path: Path, show: Emit, *, simulated: bo
             folder.log(event)
         listeners += [folder.log, redraw]
         emit(Event("opened", str(path), folder.checkpoint.round, config.rounds))
-        parameters = list(named_trainable(model))
-        Rounds(config, roster, strategy, folder, parameters, trial.frozen, emit).run()
+        Loop(run, roster, folder, emit).run()
 
 
 def _log(event: Event) -> None:

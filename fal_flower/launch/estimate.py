@@ -13,18 +13,23 @@ from clients.fast.batch import FEWEST
 from clients.fast.freezer import Freezer
 from fal_flower import plugins
 from fal_flower.assembly.client import build_client, to_examples
+from fal_flower.assembly.layers import roles_of
 from fal_flower.assembly.model_checks import build_checked_model
-from fal_flower.assembly.strategy import build_strategy, check_method
+from fal_flower.assembly.strategy import check_method, initial_state
 from fal_flower.assembly.trial import needs_trial, try_model
 from fal_flower.config.schema import Config
+from fal_flower.config.sites import entries_by_client
 from fal_flower.data.examples import Splits
 from fal_flower.data.facts import combine, facts_of
+from fal_flower.data.inputs import Task
 from fal_flower.data.shards import with_clients
+from fal_flower.federation.site.models import forget_model, lent_model
 from fal_flower.launch.placement import Placement
+from fal_flower.plugins.site import rehearsing
 from fal_flower.runs.initial_weights import load_init, with_origin
 from fal_flower.support.compute import device_warnings, pick_device, reproducibly
 from fal_flower.support.cores import usable_cores
-from strategies.sampling import participants
+from strategies.sampling import evaluated, participants
 
 START_SECONDS = {"ray": 14.0, "inline": 5.0}  # mostly imports; measured on two 2.5 GHz cores
 _SAMPLE_SECONDS = 1.0
@@ -39,7 +44,7 @@ def rehearse(config: Config, shards: list[Splits]) -> list[str]:
         model = build_checked_model(
             config, task.input.shape, len(task.labels), pretrained=task.pretrained
         )
-        warnings = load_init(model, config, task) + check_method(config, model, len(task.labels))
+        warnings = load_init(model, config, task) + check_method(config, model, task)
         if needs_trial(config):
             weights = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
             largest = max(shards, key=lambda shard: len(shard.train))
@@ -69,43 +74,17 @@ def estimate_seconds(config: Config, shards: list[Splits], placement: Placement)
     here = Placement(workers=placement.workers) if placement.ray_address else placement
     workers = here.allocate_here(config).workers
     cores = speed_up(workers, config, placement)
-    largest = max(shards, key=lambda shard: len(shard.train))
-    model = build_checked_model(config, task.input.shape, len(task.labels))
-    initial = build_strategy(config, model, quorum=1).state.mean_state
-    batch = max(2, min(config.batch_size, len(largest.train)))
-    scored = min(2 * batch, len(largest.train))
-    keys = dict.fromkeys(("validation_share", "local_steps", "eval_train_size"), 0)
-    keys |= {"local_epochs": 1, "batch_size": batch}
-
-    def seconds(work: str, examples: int) -> float:
-        rows = np.arange(examples) % len(largest.train)
-        sample = Splits(largest.train[rows], largest.train[rows])
-
-        def call() -> Any:
-            client = build_client(config.model_copy(update=keys), sample, task, 0, 1)
-            client.take_states(initial, initial)
-            return getattr(client, work)(client.get_parameters({}), {"server-round": 1})
-
-        return _mean_seconds(call)
-
-    with reproducibly(config.threads), plugins.blaming(config):
-        seconds("fit", 2)  # the first call loads kernels
-        tiny, one, three = (seconds("fit", count) for count in (2, batch, 3 * batch))
-        scoring = seconds("evaluate", scored)
-    message = min(max(0, one - (three - one) / 2), tiny)
-    step_seconds = [tiny - message, (three - message) / 3]
-
-    def training(examples: int) -> float:
-        """A small batch costs far more than its share, so count the steps."""
-        full, rest = divmod(round(examples * (1 - config.validation_share)), batch)
-        last = float(np.interp(rest, [2, batch], step_seconds)) if rest else 0
-        epochs = config.local_steps / (full + bool(rest) or 1) or config.local_epochs
-        return message + epochs * (full * step_seconds[1] + last)
-
-    per_scored = (scoring - message) / (2 * scored)
-    train = [training(len(shard.train)) for shard in shards]
-    score = [message + per_scored * _scored(config, shard) for shard in shards]
-
+    entries = entries_by_client(config, task.sites)
+    clocks = {
+        entry: _Clock(
+            config, entry, task, [s for c, s in enumerate(shards) if entries.get(c, "") == entry]
+        )
+        for entry in {entries.get(client, "") for client in range(len(shards))}
+    }
+    own = [clocks[entries.get(client, "")] for client in range(len(shards))]
+    train = [clock.training(len(shard.train)) for clock, shard in zip(own, shards, strict=True)]
+    scorers = evaluated(config.clients, config.eval_fraction, seed=config.seed)
+    score = [own[client].scoring(_scored(config, shards[client])) for client in scorers]
     draws = (
         participants(config.clients, config.fraction, seed=config.seed, server_round=number + 1)
         for number in range(_SAMPLED_ROUNDS)
@@ -113,6 +92,53 @@ def estimate_seconds(config: Config, shards: list[Splits], placement: Placement)
     a_round = statistics.mean(_makespan([train[c] for c in draw], workers, cores) for draw in draws)
     evaluations = math.ceil(config.rounds / config.eval_every)
     return config.rounds * a_round + evaluations * _makespan(score, workers, cores)
+
+
+class _Clock:
+    """Times the largest of the `shards`, which train with one `entry` of `site-keys`."""
+
+    def __init__(self, config: Config, entry: str, task: Task, shards: list[Splits]) -> None:
+        self._config = own = config.for_site(entry)
+        largest = max(shards, key=lambda shard: len(shard.train)).train
+        model = build_checked_model(config, task.input.shape, len(task.labels))
+        roles = roles_of(model, config, frozen=[])
+        initial = initial_state(config, model, roles)
+        self._batch = batch = max(2, min(own.batch_size, len(largest)))
+        scored = min(2 * batch, len(largest))
+        keys = dict.fromkeys(("validation_share", "local_steps", "eval_train_size"), 0)
+        timed = own.model_copy(update=keys | {"local_epochs": 1, "batch_size": batch})
+
+        def seconds(work: str, examples: int) -> float:
+            rows = np.arange(examples) % len(largest)
+            sample = Splits(largest[rows], largest[rows])
+
+            def call() -> Any:
+                with lent_model(config, task) as model, rehearsing(model):
+                    client = build_client(timed, sample, task, 0, 1, model)
+                    client.take_states(initial, initial, roles.local)
+                    return getattr(client, work)(client.get_parameters({}), {"server-round": 1})
+
+            return _mean_seconds(call)
+
+        with reproducibly(own.threads), plugins.blaming(config):
+            seconds("fit", 2)  # the first call loads kernels
+            tiny, one, three = (seconds("fit", count) for count in (2, batch, 3 * batch))
+            scoring = seconds("evaluate", scored)
+        forget_model()
+        self._message = min(max(0, one - (three - one) / 2), tiny)
+        self._steps = [tiny - self._message, (three - self._message) / 3]
+        self._per_scored = (scoring - self._message) / (2 * scored)
+
+    def training(self, examples: int) -> float:
+        """A small batch costs far more than its share, so count the steps."""
+        config, batch = self._config, self._batch
+        full, rest = divmod(round(examples * (1 - config.validation_share)), batch)
+        last = float(np.interp(rest, [2, batch], self._steps)) if rest else 0
+        epochs = config.local_steps / (full + bool(rest) or 1) or config.local_epochs
+        return self._message + epochs * (full * self._steps[1] + last)
+
+    def scoring(self, examples: float) -> float:
+        return self._message + self._per_scored * examples
 
 
 def speed_up(processes: int, config: Config, placement: Placement) -> int:

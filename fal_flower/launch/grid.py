@@ -2,34 +2,28 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count, groupby
-from typing import NamedTuple, TypeAlias, cast
+from typing import TypeAlias, cast
 
 from flwr.app import ArrayRecord, Context, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
+from fal_flower.config.identity import run_path
 from fal_flower.config.schema import Config
 from fal_flower.data.examples import Splits
 from fal_flower.data.shards import make_shards, with_clients
+from fal_flower.federation.site.models import forget_model
 from fal_flower.federation.transport.messages import FROZEN
-from fal_flower.launch.worker import answer
+from fal_flower.launch.worker import Job, answer
+from fal_flower.runs.stores import check_stores, simulated_store
 from fal_flower.support import internals
 from fal_flower.support.compute import device_warnings
 from fal_flower.support.events import Emit, Event
-
-
-class Job(NamedTuple):
-    client: int
-    message: Message
-    context: Context
-    shard: Splits
-    frozen: ArrayRecord | None
-
 
 Pool: TypeAlias = Callable[[Iterable[Job]], Iterable[Message]]
 
 
 def in_this_process(jobs: Iterable[Job]) -> Iterator[Message]:
-    return (answer(job.message, job.context, job.shard, job.frozen) for job in jobs)
+    return map(answer, jobs)
 
 
 class VirtualGrid(Grid):
@@ -39,6 +33,7 @@ class VirtualGrid(Grid):
         self._shards = shards or make_shards(config)
         config = with_clients(config, self._shards)
         self._config, self._pool, self._keys = config, pool, config.flat()
+        self._folder = run_path(config, internals.flower_home())
         self._run = internals.Run.create_empty(internals.RUN_ID)
         self._ids = map(str, count(1))
         self._replies: dict[str, Message] = {}
@@ -91,8 +86,8 @@ class VirtualGrid(Grid):
         # The virtual clients keep one copy of the frozen weights between them.
         if FROZEN in message.content:
             self._frozen = cast("ArrayRecord", message.content.pop(FROZEN))
-        context = self.context(node, **identity)
-        return Job(client, message, context, self._shards[client], self._frozen)
+        context, store = self.context(node, **identity), simulated_store(self._folder, client)
+        return Job(client, message, context, self._shards[client], self._frozen, store)
 
 
 def simulate(config: Config, pool: Pool, emit: Emit, shards: list[Splits] | None = None) -> None:
@@ -101,6 +96,10 @@ def simulate(config: Config, pool: Pool, emit: Emit, shards: list[Splits] | None
 
     for warning in device_warnings(config.device):
         emit(Event("warning", warning))
+    check_stores(run_path(config, internals.flower_home()))
     grid = VirtualGrid(config, pool, shards)
-    with internals.as_server():
-        make_server_app(emit, simulated=True)(grid, grid.context())
+    try:
+        with internals.as_server():
+            make_server_app(emit, simulated=True)(grid, grid.context())
+    finally:
+        forget_model()

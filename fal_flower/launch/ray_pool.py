@@ -4,7 +4,9 @@ Flower's own actor pool never replaces a dead actor, claims a whole cluster, and
 """
 
 import logging
+import time
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +14,14 @@ from flwr.app import Message
 
 from fal_flower.config.schema import Config
 from fal_flower.launch import cluster
-from fal_flower.launch.grid import Job
 from fal_flower.launch.placement import Allocation, Placement
-from fal_flower.launch.worker import Worker
+from fal_flower.launch.worker import CarriedStore, Job, Worker
 from fal_flower.support.compute import UNUSABLE
 from fal_flower.support.errors import EngineError, InputError
 from fal_flower.support.events import Emit, Event
+
+_BATCH_SECONDS = 0.03  # a call to an actor takes a millisecond or two, as a tiny client does
+_SMALL_SHARD = 2**16  # bytes
 
 
 class RayPool:
@@ -42,39 +46,55 @@ class RayPool:
 
     def prepare_for(self, config: Config) -> None:
         """Begin a run, refusing an impossible placement before anything starts."""
-        self._config, self._shards, self._frozen = config, {}, None
+        self._config, self._shards, self._frozen, self._hired = config, {}, None, False
         if self._placement.ray_address:
             cluster.check_reachable(self._placement.ray_address)
         else:
             self._placement.allocate_here(config)
 
     def __call__(self, jobs: Iterable[Job]) -> Iterator[Message]:
-        if not self._shards:
+        if not self._hired:
             self._hire()
+            self._hired = True
         import ray
 
-        waiting = iter(jobs)
-        busy: dict[Any, Any] = {}
+        waiting, size = iter(jobs), 1
+        busy: dict[Any, tuple[Any, list[Job], float]] = {}
 
         def give_work(actor: Any) -> None:
-            if job := next(waiting, None):
-                if job.client not in self._shards:
-                    self._shards[job.client] = ray.put(job.shard)
-                if job.frozen and self._frozen is None:
-                    self._frozen = ray.put(job.frozen)
-                kept = self._shards[job.client], self._frozen
-                busy[actor.answer.remote(job.message, job.context, *kept)] = actor
+            if batch := list(islice(waiting, size)):
+                if batch[0].frozen and self._frozen is None:
+                    self._frozen = ray.put(batch[0].frozen)
+                task = actor.answer.remote(list(map(self._shipped, batch)), self._frozen)
+                busy[task] = actor, batch, time.monotonic()
 
         try:
             for actor in self._actors:
                 give_work(actor)
             while busy:
                 (done,), _ = ray.wait(list(busy))
-                give_work(busy.pop(done))
-                yield ray.get(done)
+                actor, batch, began = busy.pop(done)
+                # The largest clients go first, so these will be no slower than those were.
+                size = max(1, int(len(batch) * _BATCH_SECONDS / (time.monotonic() - began)))
+                give_work(actor)
+                for job, (reply, writes) in zip(batch, ray.get(done), strict=True):
+                    for write in writes:
+                        job.store.write(*write)
+                    yield reply
         except ray.exceptions.RayError as error:
             logging.getLogger(__name__).exception("A Ray worker failed")
             raise EngineError(f"a Ray worker died ({type(error).__name__})") from error
+
+    def _shipped(self, job: Job) -> Any:
+        """A large shard goes into Ray's object store once. A small one is cheaper to send."""
+        import ray
+
+        shard: Any = job.shard
+        if shard.train.inputs.nbytes + shard.test.inputs.nbytes > _SMALL_SHARD:
+            if job.client not in self._shards:
+                self._shards[job.client] = ray.put(shard)
+            shard = self._shards[job.client]
+        return job._replace(shard=shard, frozen=None, store=CarriedStore.of(job))
 
     def _hire(self) -> None:
         config, address = self._config, self._placement.ray_address

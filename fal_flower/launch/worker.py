@@ -1,26 +1,60 @@
-"""What runs on a Ray worker."""
+"""What answers a virtual client's message, in the engine or on a Ray worker."""
 
 import pickle
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from flwr.app import ArrayRecord, Context, Message
 
 from fal_flower import plugins
 from fal_flower.data.examples import Splits
-from fal_flower.federation.transport.messages import FROZEN
+from fal_flower.federation.transport.messages import FROZEN, read_site_brief
 from fal_flower.plugins import objects
+from fal_flower.runs.stores import Store
 from fal_flower.support import siblings
 from fal_flower.support.compute import usable_gpus
 
 
-def answer(
-    message: Message, context: Context, shard: Splits, frozen: ArrayRecord | None
-) -> Message:
-    """Give a message to the ClientApp, with the data and the frozen weights already in hand."""
+class Job(NamedTuple):
+    """A message, with all that its client has in hand."""
+
+    client: int
+    message: Message
+    context: Context
+    shard: Splits
+    frozen: ArrayRecord | None
+    store: Store
+
+
+def answer(job: Job) -> Message:
     from fal_flower.federation.client_app import make_client_app
 
-    if frozen:
-        context.state[FROZEN] = frozen
-    return make_client_app(lambda *_: shard)(message, context)
+    if job.frozen:
+        job.context.state[FROZEN] = job.frozen
+    return make_client_app(lambda *_: job.shard, job.store)(job.message, job.context)
+
+
+@dataclass
+class CarriedStore:
+    """Stands in for a store on a worker, which may share no disk with the run folder."""
+
+    path: Path
+    held: dict[int, bytes | None]
+    writes: list[tuple[int, bytes, Collection[int]]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, job: Job) -> "CarriedStore":
+        """Take the version that the job's message names."""
+        version = read_site_brief(job.message.content).version
+        return cls(job.store.path, {version: job.store.read(version)} if version else {})
+
+    def read(self, version: int) -> bytes | None:
+        return self.held.get(version)
+
+    def write(self, version: int, content: bytes, keep: Collection[int]) -> None:
+        self.writes.append((version, content, keep))
 
 
 class Worker:
@@ -35,9 +69,13 @@ class Worker:
         return bool(usable_gpus())
 
     def answer(
-        self, message: Message, context: Context, shard: Splits, frozen: ArrayRecord | None
-    ) -> Message:
-        reply = answer(message, context, shard, frozen)
-        for record in (*message.content.array_records.values(), frozen or ArrayRecord()):
-            record.clear()  # it is in a reference cycle, and would hold a model until a collection
-        return reply
+        self, jobs: list[Any], frozen: ArrayRecord | None
+    ) -> list[tuple[Message, list[Any]]]:
+        """Return each reply with its writes to the store. A large shard comes by reference."""
+        import ray
+
+        answers = []
+        for job in jobs:
+            shard = job.shard if isinstance(job.shard, Splits) else ray.get(job.shard)
+            answers.append((answer(job._replace(shard=shard, frozen=frozen)), job.store.writes))
+        return answers

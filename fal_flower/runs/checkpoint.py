@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import secrets
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,12 +23,15 @@ WEIGHT_FILES = {
     "best": "best.safetensors",
 }
 
-_GROUPS = ("model", "averaged", "best", "optimizer", "mean_state")
+_GROUPS = ("model", "averaged", "best", "optimizer", "mean_state", "initial_state")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`run` identifies the keys and the data. Whatever is not kept is empty."""
+    """`run` identifies the keys and the data. Whatever is not kept is empty.
+
+    A model's local tensors are those that the run began with.
+    """
 
     run: str
     model: Arrays
@@ -34,8 +39,16 @@ class Checkpoint:
     best: Arrays = field(default_factory=dict)
     optimizer: Arrays = field(default_factory=dict)
     mean_state: Arrays = field(default_factory=dict)
+    initial_state: Arrays = field(default_factory=dict)
+    """The correction's state at a site that has not trained yet, unless it is all zeros."""
+    versions: dict[str, int] = field(default_factory=dict)
+    """By client, the version of its store that counts: the last round whose reply was used."""
+    best_versions: dict[str, int] = field(default_factory=dict)
+    """Those that hold the local layers of the best model."""
+    store_id: str = field(default_factory=lambda: secrets.token_hex(4))
+    """Tells this run's store from others' at a real site, even if they have the same keys."""
     client_states: dict[str, str] = field(default_factory=dict)
-    """The hash of each client's file in `state/`."""
+    """The hash of each client's file in `state/`, until that is handed over."""
     round: int = 0
     elapsed_seconds: float = 0.0
     best_round: int | None = None
@@ -53,14 +66,19 @@ class Checkpoint:
             for group in _GROUPS
             for name, array in facts.pop(group).items()
         }
-        facts["checksum"] = _checksum(facts, tensors)
+        facts["checksum"] = checksum(facts, tensors)
         replace(folder / CHECKPOINT, encode(tensors, {"checkpoint": json.dumps(facts)}))
 
-    def write_models(self, folder: Path) -> None:
-        models = (self.model, self.averaged, self.best)
-        for name, model in zip(WEIGHT_FILES.values(), models, strict=True):
+    def write_models(self, folder: Path, local: Collection[str]) -> None:
+        """In place of the `local` tensors, a file names the stores' versions that hold them."""
+        for file, model in zip(
+            WEIGHT_FILES.values(), (self.model, self.averaged, self.best), strict=True
+        ):
             if model:
-                replace(folder / name, encode(model))
+                versions = self.best_versions if file == WEIGHT_FILES["best"] else self.versions
+                arrays = {name: array for name, array in model.items() if name not in local}
+                stores = {"stores": json.dumps([self.run, versions], sort_keys=True)}
+                replace(folder / file, encode(arrays, stores if local else None))
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
@@ -70,7 +88,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
             facts = json.loads(file.metadata()["checkpoint"])
             names = file.keys()
             tensors = {name: file.get_tensor(name) for name in names}
-        if facts.pop("checksum") != _checksum(facts, tensors):
+        if facts.pop("checksum") != checksum(facts, tensors):
             raise ValueError("its checksum does not match")
     except (SafetensorError, OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
@@ -88,7 +106,7 @@ def encode(tensors: Arrays, metadata: dict[str, str] | None = None) -> bytes:
     return save({name: np.asarray(array, order="C") for name, array in tensors.items()}, metadata)
 
 
-def _checksum(facts: dict[str, Any], tensors: Arrays) -> str:
+def checksum(facts: object, tensors: Arrays) -> str:
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
     for name, array in sorted(tensors.items()):
         digest.update(f"{name} {array.dtype} {array.shape}".encode())

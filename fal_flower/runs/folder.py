@@ -1,6 +1,6 @@
 """The writer of a run folder.
 
-A round has one commit point. Its rows and its clients' states are synced, and then the checkpoint
+A round has one commit point. Its rows and its sites' stores are synced, and then the checkpoint
 is replaced. Everything else is derived from those, and rebuilt when the folder is opened.
 """
 
@@ -16,11 +16,12 @@ from fal_flower.config.identity import digest
 from fal_flower.config.parse import to_toml
 from fal_flower.config.schema import Config
 from fal_flower.data.facts import DataFacts
+from fal_flower.models.roles import Roles
 from fal_flower.runs import tables
 from fal_flower.runs.checkpoint import CHECKPOINT, Checkpoint, read_checkpoint
 from fal_flower.runs.manifest import MANIFEST, Manifest, library_versions, read_manifest
 from fal_flower.runs.resuming import check_resumable, source_hashes
-from fal_flower.runs.states import StateFiles
+from fal_flower.runs.states import prune_states, read_state
 from fal_flower.runs.tables import CLASSES, CLIENTS, LOGGED, METRICS, SITES, Row
 from fal_flower.runs.tensorboard import Board
 from fal_flower.support import files
@@ -43,6 +44,7 @@ class RunFolder:
         path: Path,
         config: Config,
         data: DataFacts,
+        roles: Roles,
         initial: ServerState,
         findings: Findings,
         known: Manifest | None,
@@ -58,13 +60,14 @@ class RunFolder:
         self._board = Board(path) if config.tensorboard else None
         self.manifest = Manifest(
             **data.model_dump(include=set(DataFacts.model_fields)),
+            **dict(roles),
             sources=source_hashes(config) | (known.sources if known else {}),
             versions=library_versions(),
             keys=config.flat() | {"out": ""},
         )
         self.checkpoint = self._recover(initial)
-        self.states = StateFiles(path, self.checkpoint.client_states)
-        self.states.verify()
+        for client in self.checkpoint.client_states:
+            read_state(path, self.checkpoint.client_states, int(client))
         rows = self._committed_rows()
         self.last_evaluated = int(rows[METRICS][-1]["round"]) if rows[METRICS] else 0
 
@@ -74,20 +77,17 @@ class RunFolder:
         self.checkpoint.write(path)
         for name, kept in rows.items():
             self._tables[name].rewrite(kept)
-        self.checkpoint.write_models(path)
-        self.states.prune()
+        self._write_derived_files()
         if self._board:
             self._board.restart(tables.read_metrics(path))
 
     def commit(self, checkpoint: Checkpoint, rows: Mapping[str, list[Row]]) -> None:
-        """Commit a round, with its rows by file and the clients' states as they stand."""
+        """Commit a round, with its rows by file."""
         for name, added in rows.items():
             self._tables[name].append(added)
-        checkpoint = replace(checkpoint, client_states=dict(self.states.hashes))
         checkpoint.write(self.path)
         self.checkpoint = checkpoint
-        checkpoint.write_models(self.path)
-        self.states.prune()
+        self._write_derived_files()
         self.set_status("running")
         if METRICS in rows:
             self.last_evaluated = checkpoint.round
@@ -110,6 +110,10 @@ class RunFolder:
         with suppress(OSError), (self.path / LOG).open("a", encoding="utf-8") as file:
             print(f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S}", entry, file=file)
 
+    def _write_derived_files(self) -> None:
+        self.checkpoint.write_models(self.path, self.manifest.local)
+        prune_states(self.path, self.checkpoint.client_states)
+
     def _committed_rows(self) -> dict[str, list[Row]]:
         config, done = self._config, range(1, self.checkpoint.round + 1)
         evaluated = dict.fromkeys(filter(config.evaluates, done), 1)
@@ -127,10 +131,12 @@ class RunFolder:
     def _recover(self, initial: ServerState) -> Checkpoint:
         identity = " ".join([digest(self._config), *self.manifest.fingerprints])
         run = hashlib.sha256(identity.encode()).hexdigest()[:32]
+        state = initial.mean_state
+        first = state if any(array.any() for array in state.values()) else {}
         if not (self.path / CHECKPOINT).exists():
             if (self.path / CLIENTS).exists():
                 raise InputError(f"{self.path} has lost its {CHECKPOINT}; restore it to resume")
-            return Checkpoint(run, initial.model, mean_state=initial.mean_state)
+            return Checkpoint(run, initial.model, mean_state=state, initial_state=first)
         checkpoint = read_checkpoint(self.path)
         if checkpoint.run != run:
             raise InputError(f"{self.path / CHECKPOINT} belongs to other keys or other data")
@@ -143,17 +149,22 @@ class RunFolder:
                 f"{self.path} already has {checkpoint.round} rounds, more than "
                 f"rounds={self._config.rounds}; choose another out"
             )
-        return checkpoint
+        return replace(checkpoint, initial_state=checkpoint.initial_state or first)
 
 
 @contextmanager
 def open_folder(
-    path: Path, config: Config, data: DataFacts, initial: ServerState, findings: Findings
+    path: Path,
+    config: Config,
+    data: DataFacts,
+    roles: Roles,
+    initial: ServerState,
+    findings: Findings,
 ) -> Iterator[RunFolder]:
     """Begin or resume a run, and record in `run.json` how it ends."""
     with _locked(path), _explaining_disk_errors(path):
         known = check_resumable(path, config)  # another run may have come and gone meanwhile
-        folder = RunFolder(path, config, data, initial, findings, known)
+        folder = RunFolder(path, config, data, roles, initial, findings, known)
         try:
             with _explaining_disk_errors(path):
                 yield folder

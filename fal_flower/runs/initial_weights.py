@@ -6,7 +6,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from fal_flower.assembly.model import build_model, head_of, inner_prefix
+from fal_flower.assembly.layers import head_of, inner_prefix
+from fal_flower.assembly.model import build_model
 from fal_flower.config.schema import Config
 from fal_flower.data.facts import DataFacts
 from fal_flower.runs.checkpoint import WEIGHT_FILES
@@ -37,6 +38,12 @@ def load_init(model: nn.Module, config: Config, data: DataFacts) -> list[str]:
         return []
     warnings = _other_task(Path(config.init), data) if Path(config.init).is_dir() else []
     own, found = model.state_dict(keep_vars=True), _read(path)
+    if Path(config.init).is_dir() and (local := read_manifest(Path(config.init)).local):
+        lacked = {name: own[name] for name in local if name in own and name not in found}
+        found |= lacked
+        warnings += ["The run in init kept some layers at its sites, so those are new"] * bool(
+            lacked
+        )
     if not found.keys() & own.keys():
         found = {inner_prefix(model) + name: value for name, value in found.items()}
     misfits = {

@@ -1,21 +1,27 @@
 """A trained model, from its run folder."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeAlias
 
-from safetensors import SafetensorError
+import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import nn
 
 from fal_flower import plugins
 from fal_flower.assembly.model import own_copy
 from fal_flower.assembly.model_checks import build_checked_model
+from fal_flower.config.sites import find_site
 from fal_flower.config.values import OBJECT
+from fal_flower.models.roles import Roles
 from fal_flower.plugins import objects
-from fal_flower.runs.checkpoint import WEIGHT_FILES
-from fal_flower.runs.manifest import read_manifest
+from fal_flower.runs.checkpoint import WEIGHT_FILES, read_checkpoint
+from fal_flower.runs.manifest import Manifest, read_manifest
+from fal_flower.runs.stores import SiteStore, run_folder, simulated_store
 from fal_flower.support.errors import InputError
+from fal_flower.support.wording import joined
 
 Architecture: TypeAlias = nn.Module | Callable[..., nn.Module]
 
@@ -32,18 +38,20 @@ def load_model(
     weights: str = "latest",
     trust: bool = False,
     model: Architecture | None = None,
+    site: str | int | None = None,
 ) -> nn.Module:
     """Return a run's model, on the CPU and in eval mode. It takes a batch of inputs in [0, 1].
 
     `weights` is `latest`, `averaged` or `best`. Output i is class i of `classes` in `run.json`.
     A run whose model is a plug-in names code to import, and so needs `trust=True`. One whose model
-    was an object needs it again as `model`: a module, which is copied, or a factory.
+    was an object needs it again as `model`: a module, which is copied, or a factory. A run with
+    `local-layers` has a model for each `site`, which is given by its name or its number.
     """
-    folder = Path(run_dir).expanduser()
+    folder = run_folder(Path(run_dir).expanduser())
     if weights not in WEIGHT_FILES:
         raise InputError(f"weights must be one of {', '.join(WEIGHT_FILES)}, not {weights!r}")
     manifest = read_manifest(folder)
-    config, given = manifest.config, {}
+    config, given, client = manifest.config, {}, client_of(manifest, site)
     if model is not None:
         config = config.model_copy(update={"model": f"{OBJECT}given_{id(model):x}"})
         given = {config.model: own_copy(model) if isinstance(model, nn.Module) else model}
@@ -65,8 +73,45 @@ def load_model(
             config, manifest.input.shape, len(manifest.classes), pretrained=manifest.pretrained
         )
     try:
-        network.load_state_dict(load_file(path))
-    except (SafetensorError, OSError, RuntimeError) as error:
+        local = {}
+        if manifest.local and manifest.own_site is None and client is not None:
+            local = _local_tensors(path, manifest, client)
+        network.load_state_dict(load_file(path) | local)
+    except (SafetensorError, OSError, RuntimeError, TypeError, KeyError) as error:
         raise InputError(f"{path} is damaged, or is not this run's model: {error}") from None
     network.eval()
     return network
+
+
+def client_of(manifest: Manifest, site: str | int | None) -> int | None:
+    """Return the number of the site whose model is meant, which a run with local layers needs."""
+    own = manifest.own_site
+    if own is not None:
+        if site is not None and str(site).casefold() not in (
+            str(own),
+            manifest.sites[own].casefold(),
+        ):
+            raise InputError(f"this folder holds the model of site {manifest.sites[own]} alone")
+        return own
+    if site is None and manifest.local:
+        raise InputError(
+            f"this run has local-layers={manifest.config.local_layers}, so each site has its own "
+            f"model. Choose one with --site, or site= in Python: {joined(manifest.sites)}"
+        )
+    return None if site is None else find_site(site, manifest.sites)
+
+
+def _local_tensors(path: Path, manifest: Manifest, client: int) -> dict[str, torch.Tensor]:
+    name, store = manifest.sites[client], simulated_store(path.parent, client)
+    with safe_open(path, framework="numpy") as file:
+        run, versions = json.loads(file.metadata()["stores"])
+    if str(client) not in versions:  # it has not trained, and has those that the run began with
+        local = Roles(local=manifest.local).only("local", read_checkpoint(path.parent).model)
+    elif store.path.exists():
+        local = SiteStore(store, run, client).load(versions[str(client)]).local
+    else:
+        raise InputError(
+            f"the local layers of site {name} are not in {store.path}. In a deployment they never "
+            f"leave the site: give its own folder, such as site-{client}, in place of this one"
+        )
+    return {name: torch.tensor(array) for name, array in local.items()}

@@ -2,6 +2,7 @@
 
 import json
 import platform
+import re
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -16,8 +17,8 @@ from fal_flower.data.facts import DataFacts
 from fal_flower.support.errors import InputError
 from fal_flower.support.files import replace_json
 
-FORMAT_VERSION = 2
-MANIFEST, AUDIT = "run.json", "audit.json"
+FORMAT_VERSION = 3
+MANIFEST, AUDIT, OTHER_AUDITS = "run.json", "audit.json", "audits"
 
 
 class Manifest(DataFacts):
@@ -32,6 +33,9 @@ class Manifest(DataFacts):
     resolved: dict[str, Any] = Field(default_factory=dict)
     sources: dict[str, str] = Field(default_factory=dict)
     frozen: list[str] = Field(default_factory=list)
+    local: list[str] = Field(default_factory=list)
+    own_site: int | None = None
+    """In a real site's store: the client whose whole model this folder holds."""
     flops_per_example: float | None = None
     versions: dict[str, str]
     # Resuming compares against these, since `config.toml` is there for people to edit and rerun.
@@ -40,6 +44,11 @@ class Manifest(DataFacts):
     @property
     def config(self) -> Config:
         return validate(self.keys)
+
+    def site_label(self, client: int) -> str:
+        """Name a site in a file's name."""
+        name = re.sub(r"\W+", "-", self.sites[client])[:40].strip("-")
+        return f"site-{client}" if name in ("", str(client)) else f"site-{client}-{name}"
 
     def write(self, folder: Path) -> None:
         fields = self.model_dump(mode="json")

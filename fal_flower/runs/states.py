@@ -1,68 +1,44 @@
-"""`state/`: the clients' states, a file each, so that they need not be in memory.
+"""`state/`: the clients' states, which the server kept in run folders of format 2.
 
-A file is named by its client and its hash, and never changes. The checkpoint lists the current
-ones, so a round that is not committed leaves the earlier states as they were.
+The checkpoint lists each file by its client and its hash. On resuming, each site is handed its own,
+and the file is deleted once the site has stored it.
 """
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from safetensors.numpy import load_file
+from safetensors.numpy import load
 
-from fal_flower.runs.checkpoint import encode
 from fal_flower.support import files
 from fal_flower.support.errors import InputError
 from strategies.arrays import Arrays
 
-STATES = "state"
-
+_STATES = "state"
 _OURS = re.compile(rf"\d+-[0-9a-f]{{16}}\.safetensors({re.escape(files.PARTIAL)})?")
 
 
-class StateFiles(MutableMapping[int, Arrays]):
-    """`hashes` is the checkpoint's list, by client number."""
-
-    def __init__(self, run_folder: Path, hashes: Mapping[str, str]) -> None:
-        self._folder, self.hashes = run_folder / STATES, dict(hashes)
-
-    def __getitem__(self, client: int) -> Arrays:
-        return load_file(self._path(client))
-
-    def __setitem__(self, client: int, state: Arrays) -> None:
-        content = encode(state)
-        self.hashes[str(client)] = _hash(content)
-        self._folder.mkdir(exist_ok=True)
-        files.replace(self._path(client), content)
-
-    def __delitem__(self, client: int) -> None:
-        del self.hashes[str(client)]
-
-    def __iter__(self) -> Iterator[int]:
-        return map(int, self.hashes)
-
-    def __len__(self) -> int:
-        return len(self.hashes)
-
-    def verify(self) -> None:
-        for client in self:
-            path = self._path(client)
-            if not path.is_file() or _hash(path.read_bytes()) != self.hashes[str(client)]:
-                raise InputError(
-                    f"{path}, the state of client {client}, is missing or damaged; restore it "
-                    f"from a copy, or choose another out"
-                )
-
-    def prune(self) -> None:
-        """Delete the files that are no longer current. Call it once the list is committed."""
-        for path in set(self._folder.glob("*")) - {self._path(client) for client in self}:
-            if _OURS.fullmatch(path.name):
-                path.unlink()
-
-    def _path(self, client: int) -> Path:
-        return self._folder / f"{client}-{self.hashes[str(client)]}.safetensors"
+def read_state(folder: Path, hashes: Mapping[str, str], client: int) -> Arrays:
+    path = _path(folder, str(client), wanted := hashes[str(client)])
+    content = path.read_bytes() if path.is_file() else b""
+    if hashlib.sha256(content).hexdigest()[:16] != wanted:
+        raise InputError(
+            f"{path}, the state of client {client}, is missing or damaged; restore it from a "
+            f"copy, or choose another out"
+        )
+    return load(content)
 
 
-def _hash(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
+def prune_states(folder: Path, hashes: Mapping[str, str]) -> None:
+    """Delete the files that are no longer listed. Call it once the list is committed."""
+    for path in set(folder.glob(f"{_STATES}/*")) - {_path(folder, *e) for e in hashes.items()}:
+        if _OURS.fullmatch(path.name):
+            path.unlink()
+    with suppress(OSError):  # it is not there, or not yet empty
+        (folder / _STATES).rmdir()
+
+
+def _path(folder: Path, client: str, digest: str) -> Path:
+    return folder / _STATES / f"{client}-{digest}.safetensors"

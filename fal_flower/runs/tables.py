@@ -125,6 +125,8 @@ def logged_table(folder: Path) -> Table:
 
 
 def read_metrics(folder: Path) -> list[dict[str, float]]:
+    if not (folder / METRICS).exists():  # a real site's own model has none
+        return []
     with (folder / METRICS).open(newline="") as file:
         rows = list(csv.DictReader(file))
     return [

@@ -1,10 +1,12 @@
 """A sweep's audit of one run. As a program, this is an engine that audits what it trains."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from fal_flower.config.schema import Config
 from fal_flower.plugins import objects
-from fal_flower.studies.collect import read_audit
+from fal_flower.runs.manifest import read_manifest
+from fal_flower.studies.collect import read_audit, tested_clients
 from fal_flower.support.events import Emit, Event
 
 
@@ -17,8 +19,13 @@ def audit(config: Config, emit: Emit) -> None:
         emit(Event("note", "Auditing"))
         model = objects.HELD.get(config.model)
         options = Options(trust=True, model=model, threads=config.threads, device=config.device)
-        for warning in audit_run(folder, folder, options)[0].warnings:
-            emit(Event("warning", warning))
+        audits: list[tuple[Path | None, Options]] = [(folder, options)]
+        if (manifest := read_manifest(folder)).local:
+            sites = (manifest.sites[client] for client in tested_clients(folder, manifest))
+            audits = [(None, replace(options, site=site)) for site in sites]
+        for out, own in audits:
+            for warning in audit_run(folder, out, own)[0].warnings:
+                emit(Event("warning", warning))
 
 
 if __name__ == "__main__":

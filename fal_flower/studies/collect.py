@@ -2,24 +2,26 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from fal_flower import plugins
 from fal_flower.config.identity import compared_keys
 from fal_flower.config.schema import Config
 from fal_flower.runs.checkpoint import WEIGHT_FILES
-from fal_flower.runs.manifest import AUDIT, MANIFEST, Manifest, read_manifest
-from fal_flower.runs.tables import METRICS, clients_table, metrics_table, read_metrics
+from fal_flower.runs.manifest import AUDIT, MANIFEST, OTHER_AUDITS, Manifest, read_manifest
+from fal_flower.runs.tables import METRICS, metrics_table, read_metrics, sites_table
 from fal_flower.studies.columns import AUDITED, AUDITED_CLEAN, COMPUTE
 from fal_flower.studies.index import SUFFIX, Arm, Index, read_index
+from fal_flower.studies.training_cost import teraflops_by_round
 from fal_flower.support.errors import InputError
+
+_FIGURES = ("clean_accuracy", "robust_accuracy")
 
 
 @dataclass(frozen=True)
@@ -48,19 +50,41 @@ def collect(folders: Iterable[Path]) -> list[Results]:
 
 
 def read_audit(folder: Path) -> dict[str, Any] | None:
-    """Return `audit.json`, if it is of the latest model, at the run's radius, on its test data."""
+    """Return `audit.json`, if it is of the latest model, at the run's radius, on its test data.
+
+    With local layers, pool the audits of every site that has test data.
+    """
     with suppress(OSError, ValueError, KeyError, TypeError):
-        audit = json.loads((folder / AUDIT).read_bytes())
-        weights = hashlib.sha256((folder / WEIGHT_FILES["latest"]).read_bytes()).hexdigest()
         manifest = read_manifest(folder)
-        own = audit["by_client"] and (
-            len(audit["by_client"]) == len(manifest.sites)
-            or audit["data"] == manifest.config.dataset
-        )
-        found = [audit[name] for name in ("weights_sha256", "split", "rho", "norm")]
-        if own and found == [weights, "test", manifest.config.radius, manifest.config.norm]:
-            figures = {name: float(audit[name]) for name in ("clean_accuracy", "robust_accuracy")}
-            return {"level": "quick", "variant": "", **audit, **figures}
+        if not manifest.local:
+            return _read_audit(folder, folder, manifest)
+        labels = map(manifest.site_label, tested_clients(folder, manifest))
+        found = {
+            name: _read_audit(folder, folder / OTHER_AUDITS / name, manifest) for name in labels
+        }
+        if audits := [audit for audit in found.values() if audit and audit["level"] != "quick"]:
+            sizes = [audit["examples"] for audit in audits]
+            pooled = {n: float(np.average([a[n] for a in audits], weights=sizes)) for n in _FIGURES}
+            return (
+                {"level": "default", "variant": "", **pooled} if len(audits) == len(found) else None
+            )
+    return None
+
+
+def tested_clients(folder: Path, manifest: Manifest) -> list[int]:
+    rows = sites_table(folder).rows_of([manifest.rounds_completed])
+    return [int(row["client"]) for row in rows if row["split"] == "test"]
+
+
+def _read_audit(folder: Path, place: Path, manifest: Manifest) -> dict[str, Any] | None:
+    audit = json.loads((place / AUDIT).read_bytes())
+    weights = hashlib.sha256((folder / WEIGHT_FILES["latest"]).read_bytes()).hexdigest()
+    own = audit["by_client"] and (
+        len(audit["by_client"]) == len(manifest.sites) or audit["data"] == manifest.config.dataset
+    )
+    found = [audit[name] for name in ("weights_sha256", "split", "rho", "norm")]
+    if own and found == [weights, "test", manifest.config.radius, manifest.config.norm]:
+        return {"level": "quick", "variant": "", **audit, **{n: float(audit[n]) for n in _FIGURES}}
     return None
 
 
@@ -125,22 +149,3 @@ def _results(index: Index, root: Path) -> Results:
         kinds |= {AUDITED: float, AUDITED_CLEAN: float}
         table = table.astype(kinds)
     return Results(index, table, notes, settings)
-
-
-def teraflops_by_round(folder: Path, manifest: Manifest) -> "pd.Series[float]":
-    """A plug-in's cost is known only if its run recorded it, since a report imports none."""
-    config, rounds = manifest.config, range(1, manifest.rounds_completed + 1)
-    flops = manifest.flops_per_example
-    if flops is None and not plugins.imports_code(config):
-        from fal_flower.assembly.cost import flops_per_example
-
-        shape, classes = manifest.input.shape, len(manifest.classes)
-        flops = flops_per_example(config.model_copy(update={"seed": 0, "out": ""}), shape, classes)
-    rows = pd.DataFrame(clients_table(folder).rows_of(rounds), columns=["round", "examples"])
-    sizes = pd.to_numeric(rows["examples"], errors="coerce").fillna(0)
-    seen = sizes * config.local_epochs
-    if config.local_steps:
-        batches = ((sizes - 1) / config.batch_size).map(math.ceil).clip(lower=1)
-        seen = sizes / batches * config.local_steps
-    total = seen.groupby(rows["round"].astype(int)).sum().cumsum()
-    return total * (math.nan if flops is None else flops / 1e12)

@@ -46,6 +46,8 @@ def neighbours(config: Config, twins: int) -> tuple[list[Splits], list[Neighbour
     Each replacement is first taken out of its client's training data, so that it comes from that
     client's distribution and is in no run's other data.
     """
+    if config.local_layers:
+        raise InputError("stability compares one global model with another; drop local-layers")
     if config.validation_share:
         raise InputError("set validation-share=0, or one new label could redraw a client's split")
     shards, rng = make_shards(config), stream(config.seed, "stability")

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from experiments import cifar10_subset
+from experiments import cifar10_subset, scanners
 from fal_flower.config.schema import Config
 from fal_flower.data import sources
 from fal_flower.data.readers.built_in import cache_folder
@@ -59,7 +59,7 @@ def test_a_script_sweeps_its_own_study(figure, monkeypatch):
 @pytest.mark.parametrize("path", STUDIES, ids=lambda path: path.stem)
 def test_a_study_reads_the_file_that_the_script_writes(path):
     (dataset,) = {keys["dataset"] for keys in configs(path)}
-    written = cifar10_subset.PATH, cifar10_subset.WHOLE, cifar10_subset.REST
+    written = cifar10_subset.PATH, cifar10_subset.WHOLE, cifar10_subset.REST, scanners.PATH
     assert dataset in ("mnist", *(str(file.resolve()) for file in written))
 
 

@@ -2,7 +2,9 @@
 
 import json
 import re
+import shlex
 import subprocess
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +12,16 @@ import pytest
 import torch
 from flwr.app import ArrayRecord, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
+from torch.nn.functional import cosine_similarity, cross_entropy
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import fal_flower
+from fal_flower.assembly.model import build_model
+from fal_flower.cli.main import main
 from fal_flower.config.parse import load
+from fal_flower.data.shards import make_shards
 from fal_flower.launch.grid import VirtualGrid
-from tests.helpers import ROOT, cli, flower_environment, outcome, rows
+from tests.helpers import ROOT, cli, flower_environment, outcome, rows, words
 
 PAGE = (ROOT / "docs/extending.md").read_text(encoding="utf-8")
 
@@ -100,6 +107,98 @@ def test_the_geometric_median(train):
     ]
 
 
+PLAIN = {"model": "mlp", "attack": "none", "smoothing": "ssa", "weight-decay": 0, "lr": 0.3}
+
+
+def clients_of(tiny, keys):
+    """Return the first model, and each client's inputs and labels."""
+    config = load(None, tiny | keys)
+    data = [
+        (torch.tensor(shard.train.inputs) / 255, torch.tensor(shard.train.labels.astype(int)))
+        for shard in make_shards(config)
+    ]
+    return build_model(config, (1, 8, 8), 10), data
+
+
+def test_moon_matches_its_formula(train, tiny):
+    keys = PLAIN | {"strategy": "vfal", "batch-size": 40, "local-steps": 2, "momentum": 0}
+    keys |= {"objective": "moon:Moon", "plugin-options": {"objective": {"mu": 5}}, "rounds": 3}
+    start, data = clients_of(tiny, keys)
+    last = [start] * 3
+    for _ in range(3):
+        for client, (x, y) in enumerate(data):
+            model = deepcopy(start)
+            for _ in range(2):
+                z = model[:-1](x)
+                near, far = (
+                    (cosine_similarity(z, other[:-1](x).detach()) / 0.5).exp()
+                    for other in (start, last[client])
+                )
+                loss = cross_entropy(model(x), y) - 5 * (near / (near + far)).log().mean()
+                gradients = torch.autograd.grad(loss, list(model.parameters()))
+                for weight, gradient in zip(model.parameters(), gradients, strict=True):
+                    weight.data -= 0.3 * gradient
+            last[client] = model
+        start, mean = deepcopy(start), sum(parameters_to_vector(m.parameters()) for m in last) / 3
+        vector_to_parameters(mean.detach(), start.parameters())
+    found = weights(train(**keys, out=train(**keys | {"rounds": 1})))
+    torch.testing.assert_close(found, start.state_dict())
+    plain = weights(train(**keys | {"plugin-options": {"objective": {"mu": 0}}}))
+    assert not torch.allclose(found["1.weight"], plain["1.weight"], atol=1e-4)
+
+
+def test_fednova_matches_its_formula(train, tiny):
+    steps = [1, 3, 8]
+    keys = PLAIN | {"strategy": "fedavg", "aggregator": "fednova:fednova", "batch-size": 120}
+    keys |= {"rounds": 1, "partition": "dirichlet"}
+    keys["site-keys"] = {site: {"local-steps": count} for site, count in enumerate(steps)}
+    start, data = clients_of(tiny, keys)
+    x0, direction, effective = parameters_to_vector(start.parameters()), 0, 0
+    for (x, y), count in zip(data, steps, strict=True):
+        model, share = deepcopy(start), len(y) / 120
+        sgd = torch.optim.SGD(model.parameters(), 0.3, 0.9)
+        for _ in range(count):
+            sgd.zero_grad()
+            cross_entropy(model(x), y).backward()
+            sgd.step()
+        work = sum(0.9**later for step in range(count) for later in range(count - step))
+        direction += share * (parameters_to_vector(model.parameters()) - x0) / work
+        effective += share * work
+    found = parameters_to_vector(fal_flower.load_model(train(**keys)).parameters())
+    torch.testing.assert_close(found, x0 + effective * direction)
+
+
+@pytest.mark.parametrize("name", ["moon.py", "fednova.py"])
+def test_a_published_method_takes_under_forty_lines_and_no_private_import(name):
+    code = Path(name).read_text()
+    assert len(code.splitlines()) < 40
+    assert not re.search(r"fal_flower\.|clients|strategies", code)
+
+
+def test_what_plugins_are_told_at_both_ends(train):
+    told = []
+
+    class Curious(fal_flower.Correction):
+        def new_state(self, local):
+            site = fal_flower.current_site()
+            site.state["rounds"] = site.state.get("rounds", torch.tensor(0)) + 1
+            start = dict(list(site.start_model.named_parameters())[:-2])  # less the local head
+            torch.testing.assert_close(start, local.start, rtol=0, atol=0)
+            told.append((site.name, site.number, site.round, site.state["rounds"].item()))
+            return local.state
+
+        def at_server(self, model, mean_state):
+            now = fal_flower.current_round()
+            told.append((now.number, now.steps, sorted(now.weights)))
+            return {}
+
+    train(correction=Curious, alpha=0.5, site_keys={2: {"local-steps": 5}}, local_layers="head")
+    assert told[-4:] == [*((str(n), n, 2, 2) for n in range(3)), (2, [2, 2, 5], [0.2, 0.2, 0.6])]
+    for function in (fal_flower.current_site, fal_flower.current_round):
+        with pytest.raises(RuntimeError, match="works only while"):
+            function()
+
+
 @pytest.mark.usefixtures("messages")
 def test_a_client_of_your_own_that_only_trains(tiny):
     client = ClientApp()
@@ -132,3 +231,15 @@ def test_the_strategy_and_a_client_in_another_flower_app(tiny, capsys):
     grid = VirtualGrid(load(None, tiny), pool)
     my_app.server_app(grid, grid.context())
     assert float(capsys.readouterr().out.split()[-1]) > 0.3
+
+
+def test_the_examples_of_sites_that_differ(tiny):
+    page = (ROOT / "docs/sites.md").read_text(encoding="utf-8")
+    lines = re.findall(r"^fal-flower ((?:run|audit) .*)", page, re.M)
+    for line in lines:
+        small = [*words(tiny), "--engine", "inline"] if line.startswith("run") else []
+        with pytest.raises(SystemExit, match="0"):
+            main([*shlex.split(line), *small])
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1])
+    assert len(lines) == 3
+    assert Path("runs/personal/audits/site-1_quick/audit.json").exists()

@@ -1,6 +1,7 @@
-"""What release 0.1.0 did, held still. Never regenerate `version-1`, or the figures below."""
+"""What the releases did, held still. Never regenerate their folders, or the figures below."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,15 +9,18 @@ import numpy as np
 import pytest
 import torch
 from flwr.app import ArrayRecord, ConfigRecord
+from safetensors.numpy import load_file
 from torch import nn
 from torch.nn.functional import cross_entropy
 
 import fal_flower as ff
+from clients.corrections import Scaffold
 from fal_flower.config.identity import run_path
 from fal_flower.config.parse import load, split_words
-from tests.helpers import rows
+from strategies.fedavg import ClientStates
+from tests.helpers import outcome, rows
 
-VERSION_1 = Path(__file__).with_name("version-1")
+VERSION_1, VERSION_2 = (Path(__file__).with_name(f"version-{number}") for number in (1, 2))
 RAMP = torch.linspace(0, 1, 64).view(1, 1, 8, 8)
 LOGITS = {
     "latest": [0.138584, -0.206113, 0.29133, -0.172416, 0.229523],
@@ -172,3 +176,63 @@ def test_the_two_apps_keep_their_import_paths():
     from fal_flower.federation.server_app import app as server_app
 
     assert [type(app).__name__ for app in (client_app, server_app)] == ["ClientApp", "ServerApp"]
+
+
+@pytest.mark.parametrize(
+    ("weights", "logits"),
+    {
+        "latest": [-0.272754, 0.053476, 0.024454, 0.169814, -0.087355],
+        "averaged": [-0.265923, 0.056199, 0.017959, 0.161137, -0.093489],
+        "best": [-0.263716, 0.056607, 0.01493, 0.158509, -0.09548],
+    }.items(),
+)
+def test_a_folder_of_format_2_gives_the_recorded_logits(weights, logits):
+    model = ff.load_model(VERSION_2, weights=weights)
+    assert model(RAMP)[0, :5].tolist() == pytest.approx(logits, abs=2e-6)
+
+
+def test_a_scaffold_run_of_format_2_hands_over_its_states_and_resumes():
+    folder = Path(shutil.copytree(VERSION_2, "old"))
+    ff.run(folder / "config.toml", engine="inline", out=folder)
+    assert not (folder / "state").exists()
+    for path in VERSION_2.glob("state/*"):
+        stored = load_file(folder / f"stores/{path.name[0]}/3.safetensors")
+        for name, array in load_file(path).items():
+            np.testing.assert_array_equal(stored[f"state/{name}"], array)
+    ff.run(folder / "config.toml", engine="inline", out=folder, rounds=5)
+    # Another processor rounds differently.
+    expected = [-0.2847, 0.05338, 0.060669, 0.188837, -0.074928]
+    assert ff.load_model(folder)(RAMP)[0, :5].tolist() == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_state_whose_handover_was_lost_goes_with_the_next_round(monkeypatch):
+    def resumed(name):
+        folder = Path(shutil.copytree(VERSION_2, name))
+        return outcome(ff.run(folder / "config.toml", engine="inline", out=folder, rounds=5).path)
+
+    expected = resumed("handed")
+    monkeypatch.setattr("fal_flower.federation.server.rounds.hand_over", lambda state, _: state)
+    assert resumed("lost") == expected
+
+
+@pytest.mark.usefixtures("messages")
+def test_a_strategy_is_still_configured_by_its_attributes(data):
+    model, held = network(), []
+    zeros = {name: np.zeros(w.shape, np.float32) for name, w in model.named_parameters()}
+    recipe = ff.Recipe(ff.PGD(0), correction=Scaffold())
+
+    def answer(messages, timeout=None):
+        return [ff.SSAClient(model, recipe, data, data, client=7).reply(m) for m in messages]
+
+    strategy = ff.VanillaFedAvg(min_nodes=1)
+    strategy.step = replace(strategy.step, population=2)
+    strategy.state = replace(strategy.state, mean_state=zeros)
+    strategy.client_states = ClientStates(zeros, {})
+    strategy.hold = lambda arrays: held.append(arrays) or arrays
+    strategy.required_scores = ["test-robust-loss"]
+    grid = SimpleNamespace(get_node_ids=lambda: [7], send_and_receive=answer)
+    strategy.start(grid, ArrayRecord(model.state_dict()), 1)
+    state = strategy.client_states.kept[7]["1.bias"]
+    assert state.any()
+    np.testing.assert_array_equal(strategy.state.mean_state["1.bias"], state / 2)
+    assert (strategy.trained.weights, list(strategy.evaluated.sound), len(held)) == ([1], [7], 2)

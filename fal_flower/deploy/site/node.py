@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 import httpx
-from flwr.app import Error, Message, MessageType, UserConfig
+from flwr.app import Error, Message, UserConfig
 
 from fal_flower.config.identity import changed_keys
 from fal_flower.config.schema import Config
@@ -15,12 +15,11 @@ from fal_flower.deploy.site.connection import patiently
 from fal_flower.deploy.site.log import asked, left, log
 from fal_flower.deploy.site.terms import Terms, declared_keys, same_sources
 from fal_flower.deploy.site.worker import Worker
-from fal_flower.federation.transport.messages import TRIAL, Code
+from fal_flower.federation.transport.messages import KINDS, Code
 from fal_flower.federation.transport.packing import STAMP, check_version, is_probe, stamped_sources
 from fal_flower.support.errors import InputError
 from fal_flower.support.internals.fleet import Envelope, Fleet, is_run_over
 
-_KINDS = (MessageType.QUERY, TRIAL, MessageType.TRAIN, MessageType.EVALUATE)
 _SOONEST, _LATEST = 0.25, 3.0  # seconds between polls, which grow while nothing comes
 
 
@@ -85,7 +84,7 @@ class Node:
         return config
 
     def _check(self, message: Message, config: Config) -> None:
-        if (kind := message.metadata.message_type) not in _KINDS:
+        if (kind := message.metadata.message_type) not in KINDS:
             raise InputError(f"it answers no message of type {kind}")
         check_version(message.content)
         sources = same_sources(config, stamped_sources(message.content))

@@ -62,9 +62,7 @@ def _serve(pipe: Connection, node: UserConfig) -> None:
     plugins.search_in([str(Path(PLUGINS).absolute())])
     from fal_flower.federation.client_app import load_shard, make_client_app
 
-    importlib.import_module(
-        "fal_flower.federation.site.work"
-    )  # and torch, before the first message
+    importlib.import_module("fal_flower.federation.site.work")  # and torch, before any message
     shard = lru_cache(maxsize=1)(lambda config: load_shard(config, node))
     app, context = make_client_app(lambda config, _: shard(config)), None
     while True:

@@ -1,16 +1,18 @@
 """What the server does before round 1, once the sites have described their data."""
 
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import Error, RecordDict
 from pydantic import ValidationError
 from torch import nn
 
+from fal_flower.assembly.layers import roles_of
 from fal_flower.assembly.model_checks import build_checked_model
 from fal_flower.assembly.strategy import check_method
 from fal_flower.assembly.trial import Findings, needs_trial
 from fal_flower.config.schema import Config
 from fal_flower.data.facts import DataFacts
-from fal_flower.federation.transport.messages import TRIAL, Code, site_record, telling_task
+from fal_flower.federation.transport.messages import TRIAL, Code, RunBrief, site_record
 from fal_flower.federation.transport.roster import Roster
+from fal_flower.models.roles import Roles
 from fal_flower.runs.initial_weights import load_init
 from fal_flower.runs.manifest import Manifest
 from fal_flower.support.compute import reproducibly
@@ -21,14 +23,14 @@ from strategies.replies import to_record
 
 def first_model(
     config: Config, data: DataFacts, roster: Roster, begun: Manifest | None
-) -> tuple[nn.Module, Findings, list[Event]]:
+) -> tuple[nn.Module, Roles, list[Event]]:
     """A run that has `begun` takes its weights from its checkpoint, and has passed its trial."""
     with reproducibly(config.threads):
         model = build_checked_model(
             config, data.input.shape, len(data.classes), pretrained=data.pretrained
         )
         warnings = [] if begun else load_init(model, config, data)
-    warnings += check_method(config, model, len(data.classes))
+    warnings += check_method(config, model, data)
     found = Findings()
     if begun:
         found = Findings(frozen=begun.frozen)
@@ -39,23 +41,25 @@ def first_model(
     if not all(trains for _, trains in counts):
         trained, total = sum(n for n, trains in counts if trains), sum(n for n, _ in counts)
         events.append(Event("note", f"Training {trained:,} of the model's {total:,} parameters"))
-    return model, found, events
+    if (roles := roles_of(model, config, found.frozen)).local:
+        kept = sum(weight.numel() for n, weight in model.named_parameters() if n in roles.local)
+        told = f"Each site keeps {kept:,} of the model's {sum(n for n, _ in counts):,} parameters"
+        events.append(Event("note", told))
+    return model, roles, events
 
 
 def _trial_at_a_site(model: nn.Module, data: DataFacts, roster: Roster) -> Findings:
     """The server holds no data, so the largest site tries the model."""
     state = model.state_dict(keep_vars=True)
     arrays = to_record({name: value.detach().numpy() for name, value in state.items()})
-    content = RecordDict({"arrays": arrays, "config": ConfigRecord(telling_task(data))})
-    (reply,) = roster.send_and_receive(
-        [Message(content, client := roster.get_node_ids()[0], TRIAL)]
-    )
-    if reply.has_error():
-        if reply.error.code == Code.BAD_INPUT:
-            raise InputError(reply.error.reason)
-        raise RunError(f"a trial step before round 1 failed: {reply.error.reason}")
+    content = RecordDict({"arrays": arrays, "run": RunBrief(task=data).record()})
+    ((client, reply),) = roster.exchange(TRIAL, [(roster.clients()[0], content)])
+    if isinstance(reply, Error):
+        if reply.code == Code.BAD_INPUT:
+            raise InputError(reply.reason)
+        raise RunError(f"a trial step before round 1 failed: {reply.reason}")
     try:
-        found = Findings.model_validate_json(str(site_record(reply.content).get("findings")))
+        found = Findings.model_validate_json(str(site_record(reply).get("findings")))
     except ValidationError:
         raise RunError(f"site {data.sites[client]} did not answer as fal-flower does") from None
     found.frozen = [

@@ -5,7 +5,6 @@ from typing import Any
 
 from flwr.app import RecordDict
 
-from fal_flower.assembly.trial import Findings
 from fal_flower.config.schema import Config
 from fal_flower.data.facts import DataFacts
 from fal_flower.federation.server.failures import status
@@ -13,7 +12,7 @@ from fal_flower.federation.transport.messages import read_logged
 from fal_flower.runs.checkpoint import Checkpoint
 from fal_flower.runs.tables import Row
 from fal_flower.support.wording import inert
-from strategies.fedavg import Aggregate
+from strategies.rounds import Aggregate
 
 
 def client_rows(number: int, sites: Sequence[str], result: Aggregate) -> list[Row]:
@@ -40,15 +39,12 @@ def logged_rows(
     ]
 
 
-def findings(config: Config, data: DataFacts, trial: Findings, state: Checkpoint) -> dict[str, Any]:
+def findings(config: Config, data: DataFacts, state: Checkpoint) -> dict[str, Any]:
     """Return the fields of `run.json` that depend on the method."""
-    norm = state.weight_norm
+    norm, perturbs_all = state.weight_norm, config.smoothing == "rsa" and not config.local_layers
     return {
-        "frozen": trial.frozen,
         "flops_per_example": state.flops_per_example,
-        "gamma_over_weight_norm": config.gamma / norm
-        if config.smoothing == "rsa" and norm
-        else None,
+        "gamma_over_weight_norm": config.gamma / norm if norm and perturbs_all else None,
         "resolved": config.resolved()
         | {
             "model": config.network_for(data.input.shape),

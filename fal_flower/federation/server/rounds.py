@@ -1,204 +1,151 @@
-"""The server's loop: drive the strategy through a round, and commit what comes of it."""
+"""A run's rounds, as functions from a checkpoint and an exchange to a new checkpoint."""
 
 import math
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
-from typing import Any, TypeVar, cast
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Error, RecordDict
 
 from fal_flower.config.schema import Config
-from fal_flower.federation.server import failures, records
-from fal_flower.federation.server.breakdown import Breakdown, break_down
-from fal_flower.federation.server.diagnostics import Diagnostics
+from fal_flower.data.facts import DataFacts
+from fal_flower.federation.server import records
+from fal_flower.federation.server.breakdown import break_down
 from fal_flower.federation.server.update_store import update_store
-from fal_flower.federation.transport.messages import FROZEN, site_record, telling_task
-from fal_flower.federation.transport.roster import Roster
+from fal_flower.federation.transport.messages import DELIVERY, HANDOVER, Delivery, site_record
+from fal_flower.models.roles import Roles
 from fal_flower.plugins.logged_metrics import collecting
 from fal_flower.runs.checkpoint import Checkpoint
-from fal_flower.runs.folder import RunFolder
-from fal_flower.runs.tables import (
-    CLASSES,
-    CLIENTS,
-    LOGGED,
-    METRICS,
-    SITES,
-    Row,
-    metric_columns,
-    read_metrics,
-)
+from fal_flower.runs.tables import CLASSES, CLIENTS, LOGGED, METRICS, SITES, Row, metric_columns
 from fal_flower.support.errors import RunError
-from fal_flower.support.events import Emit, Event
-from strategies.arrays import Arrays, weighted_mean
-from strategies.fedavg import ClientStates, WeightedFedAvg
+from strategies.arrays import weighted_mean
+from strategies.fedavg import WeightedFedAvg
 from strategies.replies import to_record
-from strategies.step import ServerState, StepError
-from strategies.tally import Failure, QuorumError
+from strategies.rounds import Exchange, instructions, mean_scores
+from strategies.step import ServerState
+from strategies.tally import Failure
 from strategies.weighting import Slack
 
-_Result = TypeVar("_Result")
 
-_PROGRESS = (
-    "clean test {test_clean_accuracy:.1%}, robust {test_robust_accuracy:.1%}, gap {robust_gap:.1%}"
-)
+@dataclass(frozen=True)
+class Federation:
+    """All that stays the same in a run. The strategy sees the shared tensors alone."""
+
+    config: Config
+    data: DataFacts
+    roles: Roles
+    strategy: WeightedFedAvg
+    parameters: list[str]
+    """The shared tensors that are trained, whose norm is recorded."""
+    clients: list[int]
+    """In the order in which they are sent their messages."""
 
 
-class Rounds:
-    """`parameters` names the model's trainable tensors, whose norm is recorded.
+class Outcome(NamedTuple):
+    """What happened in a round's training, or in its evaluation."""
 
-    The checkpoint holds the whole model. The strategy never sees the `frozen` tensors.
-    """
+    rows: dict[str, list[Row]]
+    """By file."""
+    notes: dict[int, RecordDict]
+    """The sound replies, without their arrays."""
+    failures: Mapping[int, Failure]
 
-    def __init__(
-        self,
-        config: Config,
-        roster: Roster,
-        strategy: WeightedFedAvg,
-        folder: RunFolder,
-        parameters: list[str],
-        frozen: list[str],
-        emit: Emit,
-    ) -> None:
-        self._config, self._roster, self._strategy = config, roster, strategy
-        self._folder, self._parameters, self._emit = folder, parameters, emit
-        self._diagnostics, saved = (
-            Diagnostics(config, emit, read_metrics(folder.path)),
-            folder.checkpoint,
-        )
-        self._sites = folder.manifest.sites
-        self._frozen = {name: saved.model[name] for name in frozen}
-        self._task = telling_task(folder.manifest) | {FROZEN: bool(frozen)}
-        roster.frozen = to_record(self._frozen)
-        self._origin = time.monotonic() - saved.elapsed_seconds
-        if config.correction != "none":
-            strategy.client_states = ClientStates(strategy.state.mean_state, folder.states)
-        strategy.state = ServerState(self._moving(saved.model), saved.optimizer, saved.mean_state)
 
-    def run(self) -> None:
-        config, folder = self._config, self._folder
-        while folder.checkpoint.round < config.rounds:
-            self._commit(*self._train(folder.checkpoint))
-        if folder.last_evaluated != config.rounds:  # `rounds` was cut back to where the run stood
-            self._commit(folder.checkpoint, {})
+def train(run: Federation, before: Checkpoint, exchange: Exchange) -> tuple[Checkpoint, Outcome]:
+    config, number, (exchange, notes) = run.config, before.round + 1, _noting(exchange)
+    state = ServerState(run.roles.only("shared", before.model), before.optimizer, before.mean_state)
+    with update_store() as hold, collecting() as logged:
+        state, result = run.strategy.train_round(state, number, run.clients, exchange, hold)
+    if broken := [name for name, array in state.model.items() if not np.isfinite(array).all()]:
+        raise RunError(f"the server's step left NaN or infinity in {broken[0]} in round {number}")
+    model = averaged = {**before.model, **state.model}
+    if before.averaged:
+        models = [run.roles.only("shared", before.averaged), state.model]
+        averaged = {**model, **weighted_mean(models, [config.ema_decay, 1 - config.ema_decay])}
+    sound = {report.client: notes[report.client] for report in result.reports}
+    devices = {str(site_record(content).get("device")) for content in notes.values()}
+    counts = (site_record(content).get("flops") for _, content in sorted(notes.items()))
+    flops = next((n for n in counts if isinstance(n, float) and 0 <= n < math.inf), None)
+    squares = (np.square(state.model[name], dtype=float).sum() for name in run.parameters)
+    rule = run.strategy.weighting
+    after = replace(
+        _with_versions(before, number, sound),
+        round=number,
+        model=model,
+        optimizer=state.optimizer,
+        mean_state=state.mean_state,
+        averaged=averaged if config.ema_decay else {},
+        alpha=rule.alpha_for(result.reports) if isinstance(rule, Slack) else None,
+        device=", ".join(sorted(devices)),
+        flops_per_example=before.flops_per_example or flops,
+        weight_norm=float(np.sqrt(sum(squares))),
+    )
+    rows = {
+        CLIENTS: records.client_rows(number, run.data.sites, result),
+        LOGGED: records.logged_rows(number, sound, logged.means()),
+    }
+    return after, Outcome(rows, sound, result.rejected)
 
-    def _commit(self, state: Checkpoint, rows: dict[str, list[Row]]) -> None:
-        config, text = self._config, ""
-        if config.evaluates(state.round):
-            state, (rows[SITES], rows[CLASSES], scores) = self._evaluate(state)
-            rows[METRICS] = [{**scores, "round": state.round, "elapsed_seconds": self._elapsed()}]
-            text = _PROGRESS.format_map(scores)
-        self._folder.commit(replace(state, elapsed_seconds=self._elapsed()), rows)
-        self._emit(Event("round", text, state.round, config.rounds))
 
-    def _train(self, before: Checkpoint) -> tuple[Checkpoint, dict[str, list[Row]]]:
-        config, strategy, number = self._config, self._strategy, before.round + 1
-        with update_store() as strategy.hold, collecting() as logged:
-            _, notes = self._exchange(
-                "training", number, before, strategy.configure_train, strategy.aggregate_train
-            )
-        state, result, rule = strategy.state, strategy.trained, strategy.weighting
-        self._warn_of(result.rejected, number, "training")
-        if broken := [name for name, array in state.model.items() if not np.isfinite(array).all()]:
-            raise RunError(
-                f"the server's step left NaN or infinity in {broken[0]} in round {number}"
-            )
-        averaged = state.model if config.ema_decay else {}
-        if before.averaged:
-            shares = config.ema_decay, 1 - config.ema_decay
-            averaged = weighted_mean([self._moving(before.averaged), state.model], shares)
-        devices = {str(site_record(content).get("device")) for content in notes.values()}
-        self._diagnostics.devices(number, before.device, device := ", ".join(sorted(devices)))
-        counts = (site_record(content).get("flops") for _, content in sorted(notes.items()))
-        flops = next((n for n in counts if isinstance(n, float) and 0 <= n < math.inf), None)
-        squares = (np.square(state.model[name], dtype=float).sum() for name in self._parameters)
-        after = replace(
-            before,
-            round=number,
-            model={**state.model, **self._frozen},
-            optimizer=state.optimizer,
-            mean_state=state.mean_state,
-            averaged=averaged and {**averaged, **self._frozen},
-            alpha=rule.alpha_for(result.reports) if isinstance(rule, Slack) else None,
-            device=device,
-            flops_per_example=before.flops_per_example or flops,
-            weight_norm=float(np.sqrt(sum(squares))),
-        )
-        sound = {report.client: notes[report.client] for report in result.reports}
-        return after, {
-            CLIENTS: records.client_rows(number, self._sites, result),
-            LOGGED: records.logged_rows(number, sound, logged.means()),
-        }
+def evaluate(run: Federation, state: Checkpoint, exchange: Exchange) -> tuple[Checkpoint, Outcome]:
+    config, number, (exchange, notes) = run.config, state.round, _noting(exchange)
+    shared = run.roles.only("shared", state.model)
+    result = run.strategy.evaluation_round(shared, number, run.clients, exchange)
+    sound = {client: notes[client] for client in result.sound}
+    sites, classes, pooled = break_down(number, sound, run.data)
+    means = mean_scores(list(result.sound.values()))
+    given = {name.replace("-", "_"): value for name, value in means.items()} | pooled
+    scores = {name: given.get(name, math.nan) for name in metric_columns(config)}
+    # An off-schedule last evaluation must not choose, or extending a run would change it.
+    if config.validation_share and number % config.eval_every == 0:
+        score = scores["validation_robust_accuracy"]
+        if score > (-1 if state.best_score is None else state.best_score):
+            state = replace(state, best=state.model, best_round=number, best_score=score)
+            state = replace(state, best_versions=state.versions if run.roles.local else {})
+    row: Row = {**scores, "round": number}
+    return state, Outcome({SITES: sites, CLASSES: classes, METRICS: [row]}, sound, result.failures)
 
-    def _evaluate(self, state: Checkpoint) -> tuple[Checkpoint, Breakdown]:
-        config, strategy, number = self._config, self._strategy, state.round
-        means, notes = self._exchange(
-            "evaluation", number, state, strategy.configure_evaluate, strategy.aggregate_evaluate
-        )
-        assert means is not None
-        self._warn_of(strategy.evaluated.failures, number, "evaluation")
-        sound = {client: notes[client] for client in strategy.evaluated.sound}
-        result = break_down(number, sound, self._folder.manifest)
-        given = {name.replace("-", "_"): cast("float", value) for name, value in means.items()}
-        scores = {
-            name: (given | result.scores).get(name, math.nan) for name in metric_columns(config)
-        }
-        # An off-schedule last evaluation must not choose, or extending a run would change it.
-        if config.validation_share and number % config.eval_every == 0:
-            score = scores["validation_robust_accuracy"]
-            if score > (-1 if state.best_score is None else state.best_score):
-                state = replace(state, best=state.model, best_round=number, best_score=score)
-        self._diagnostics.overfitting(number, scores)
-        self._diagnostics.strange_cells(list(sound.values()))
-        collapsed = self._diagnostics.collapse(number, list(sound.values()))
-        return replace(state, collapsed=collapsed), result._replace(scores=scores)
 
-    def _exchange(
-        self,
-        phase: str,
-        number: int,
-        state: Checkpoint,
-        configure: Callable[[int, ArrayRecord, ConfigRecord, Any], Iterable[Message]],
-        aggregate: Callable[[int, Iterable[Message]], _Result],
-    ) -> tuple[_Result, dict[int, RecordDict]]:
-        """Return what the strategy makes of the replies, and each of them without its arrays."""
-        notes: dict[int, RecordDict] = {}
+def hand_over(state: Checkpoint, exchange: Exchange) -> Checkpoint:
+    """Give each site the state that a run folder of format 2 holds for it."""
+    content = RecordDict({"config": ConfigRecord({"server-round": state.round})})
+    replies = exchange(HANDOVER, ((int(client), content) for client in state.client_states))
+    sound = {client: reply for client, reply in replies if not isinstance(reply, Error)}
+    return _with_versions(state, state.round, sound)
 
-        def noted(replies: Iterable[Message]) -> Iterator[Message]:
-            for reply in replies:
-                if reply.has_content():
-                    content = reply.content
-                    notes[reply.metadata.src_node_id] = RecordDict(
-                        {**content.config_records, **content.metric_records}
-                    )
-                yield reply
-            self._diagnostics.fallback([notes[client] for client in sorted(notes)])
-            times = (site_record(content).get("seconds") for content in notes.values())
-            worked = sum(seconds for seconds in times if isinstance(seconds, float))
-            self._folder.log(
-                f"Round {number}, {phase}: the clients worked for {worked:.3f} s in all"
-            )
 
-        arrays = to_record(self._moving(state.model))
-        messages = configure(number, arrays, ConfigRecord(self._task), self._roster)
-        try:
-            return aggregate(number, noted(self._roster.send_and_receive(messages))), notes
-        except QuorumError as error:
-            simulated = self._roster.simulated
-            raise failures.explained(
-                error, self._sites, number, phase, simulated=simulated
-            ) from None
-        except StepError as error:
-            raise RunError(f"round {number}: {error}") from None
+def deliver(run: Federation, state: Checkpoint, exchange: Exchange) -> dict[int, Failure]:
+    """Send every site the shared weights, from which it makes its own model. Return who did not."""
+    facts = Delivery(
+        classes=run.data.classes, heterogeneity=run.data.heterogeneity, best_round=state.best_round
+    )
+    latest, best = (to_record(run.roles.only("shared", each)) for each in (state.model, state.best))
+    content = instructions(latest, state.round, ConfigRecord({"delivery": facts.model_dump_json()}))
+    content["best"] = best
+    replies = exchange(DELIVERY, ((client, content) for client in run.clients))
+    return {client: reply for client, reply in replies if isinstance(reply, Error)}
 
-    def _warn_of(self, failed: Mapping[int, Failure], number: int, phase: str) -> None:
-        if not self._roster.simulated:
-            for line in failures.lines(failed, self._sites, simulated=False):
-                self._emit(Event("warning", f"Round {number}, {phase}: {line}"))
 
-    def _moving(self, model: Arrays) -> Arrays:
-        return {name: array for name, array in model.items() if name not in self._frozen}
+def _with_versions(state: Checkpoint, number: int, used: Mapping[int, RecordDict]) -> Checkpoint:
+    """Make a site's new version count, if the reply that came with it was used."""
+    stored = {str(c): number for c, reply in used.items() if site_record(reply).get("stored")}
+    held = {client: h for client, h in state.client_states.items() if client not in stored}
+    return replace(state, versions=state.versions | stored, client_states=held)
 
-    def _elapsed(self) -> float:
-        return round(time.monotonic() - self._origin, 3)
+
+def _noting(exchange: Exchange) -> tuple[Exchange, dict[int, RecordDict]]:
+    """Return an exchange that also keeps each reply without its arrays, and what it keeps."""
+    notes: dict[int, RecordDict] = {}
+
+    def noted(
+        kind: str, contents: Iterable[tuple[int, RecordDict]]
+    ) -> Iterator[tuple[int, RecordDict | Error]]:
+        for client, reply in exchange(kind, contents):
+            if not isinstance(reply, Error):
+                notes[client] = RecordDict(
+                    {k: r for k, r in reply.items() if not isinstance(r, ArrayRecord)}
+                )
+            yield client, reply
+
+    return noted, notes

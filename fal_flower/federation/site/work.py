@@ -1,72 +1,193 @@
-"""A client's answer to a message that brings a model."""
+"""A site's answers to the messages that bring a model, or its state."""
 
 import time
-from contextlib import suppress
-from functools import lru_cache
-from typing import cast
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
+import numpy as np
+import torch
+from flwr.app import ConfigRecord, MetricRecord, RecordDict
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
 from clients.fast.fallbacks import collecting_fallbacks, fallback_warning
 from fal_flower import plugins
 from fal_flower.assembly.client import build_client
+from fal_flower.assembly.model import model_for
 from fal_flower.assembly.trial import try_model
 from fal_flower.config.schema import Config
 from fal_flower.data.examples import Splits
-from fal_flower.data.inputs import Task
-from fal_flower.federation.transport.messages import FROZEN, Code, counting, site_record
+from fal_flower.federation.site.models import lent_model
+from fal_flower.federation.transport.messages import (
+    STARTING_LOCAL,
+    STARTING_STATE,
+    RunBrief,
+    SiteBrief,
+    config_record,
+    counting,
+    read_arrays,
+)
 from fal_flower.plugins.logged_metrics import collecting
-from fal_flower.support.compute import reproducibly
-from strategies.replies import to_arrays
+from fal_flower.plugins.site import Site, training_at
+from fal_flower.runs.stores import Contents, SiteStore
+from fal_flower.support.compute import pick_device, reproducibly
+from fal_flower.support.errors import RunError
+from strategies.arrays import Arrays
+from strategies.replies import to_record
 
 
-def trial(message: Message, config: Config, shard: Splits) -> Message:
-    weights = to_arrays(message.content.array_records["arrays"])
+@dataclass(frozen=True)
+class Request:
+    """A message's content, and all that the site brings to it."""
+
+    content: RecordDict
+    run: RunBrief
+    site: SiteBrief
+    config: Config
+    shard: Splits
+    client: int
+    frozen: Arrays
+    store: SiteStore
+
+    @property
+    def round(self) -> int:
+        return int(config_record(self.content, "config")["server-round"])  # type: ignore[arg-type]
+
+    def kept(self) -> Contents:
+        """Return the version of the store that counts or, before any, what the site begins with."""
+        if self.site.version:
+            return self.store.load(self.site.version)
+        return Contents(*(read_arrays(self.content, n) for n in (STARTING_LOCAL, STARTING_STATE)))
+
+    def weights(self, model: nn.Module, local: Arrays) -> dict[str, NDArray[Any]]:
+        """A site that has no local tensors yet begins with those of a fresh `model`."""
+        given = {**read_arrays(self.content, "arrays"), **self.frozen, **local}
+        return {
+            n: given[n] if n in given else t.numpy().copy() for n, t in model.state_dict().items()
+        }
+
+
+def trial(request: Request) -> RecordDict:
+    config, weights = request.config, read_arrays(request.content, "arrays")
     with reproducibly(config.threads):
-        found = try_model(config, shard, _task(message), weights)
-    record = ConfigRecord({"fingerprint": shard.fingerprint, "findings": found.model_dump_json()})
-    return Message(RecordDict({"site": record}), reply_to=message)
+        found = try_model(config, request.shard, request.run.task, weights)
+    return RecordDict({"site": ConfigRecord({"findings": found.model_dump_json()})})
 
 
-def work(
-    message: Message, config: Config, shard: Splits, client: int, frozen: ArrayRecord | None
-) -> Message:
-    instructions, task = message.content.config_records["config"], _task(message)
-    if instructions.get(FROZEN) and not frozen:
-        return Message(Error(Code.FORGOTTEN, "it lacks the frozen weights"), reply_to=message)
-    round_number = cast("int", instructions["server-round"])
-    start = time.perf_counter()
-    with reproducibly(config.threads), collecting() as logged, collecting_fallbacks() as reasons:
-        worker = build_client(config, shard, task, client, round_number)
-        worker.frozen = to_arrays(frozen) if frozen else {}
-        reply = worker.reply(message)
-    device = next(worker.model.parameters()).device.type
-    reply.content["site"] = ConfigRecord(
-        {"fingerprint": shard.fingerprint, "device": device, "seconds": time.perf_counter() - start}
-    )
-    if reasons:
-        site_record(reply.content)["fallback"] = fallback_warning(reasons)
-    if round_number == 1 and not worker.scores and plugins.imports_code(config):
+def take_over(request: Request) -> RecordDict:
+    """Store the state that the server kept for this site."""
+    request.store.save(request.round, request.kept(), keep=())
+    return RecordDict({"site": ConfigRecord({"stored": True})})
+
+
+def train(request: Request) -> RecordDict:
+    config, task, roles = request.config, request.run.task, request.run.roles
+    own, kept = config.for_site(request.site.keys), request.kept()
+    mean_state = read_arrays(request.content, "mean-state")
+    state = kept.state or {name: np.zeros_like(array) for name, array in mean_state.items()}
+    with (
+        _working(own) as notes,
+        collecting() as logged,
+        lent_model(config, task, fresh=bool(roles.local and not kept.local)) as model,
+    ):
+        weights, device = request.weights(model, kept.local), pick_device(own.device)
+
+        def start_model() -> nn.Module:
+            copy = model_for(config, task)
+            copy.load_state_dict(_tensors(weights, device))
+            return copy.to(device)
+
+        site = Site(request.site.name, request.client, request.round, model, start_model)
+        site.state.update(_tensors(kept.plugins, device))
+        with training_at(site):
+            worker = build_client(own, request.shard, task, request.client, request.round, model)
+            worker.take_states(state, mean_state, local=roles.local)
+            trained, examples, figures = worker.fit([*weights.values()], _when(request))
+        if config.site_sections and config.weighs and config.part("strategy").needs:
+            figures = worker.comparable_figures(request.round)
+        after = dict(zip(weights, trained, strict=True))
+        new = Contents(
+            roles.only("local", after),
+            _arrays(worker.outcome.state if mean_state else {}, "a correction's state"),
+            _arrays(site.state, "current_site().state"),
+        )
+    _check(new, state)
+    metrics: Any = {"num-examples": examples, "steps": worker.outcome.steps, **figures}
+    reply = RecordDict({"arrays": to_record(roles.only("shared", after))})
+    reply["metrics"] = MetricRecord(metrics)
+    reply["site"] = notes
+    if state:
+        reply["state-change"] = to_record({n: new.state[n] - state[n] for n in state})
+    if new.local or new.state or new.plugins or request.site.version:
+        request.store.save(request.round, new, keep=(request.site.version, request.site.best))
+        notes["stored"] = True
+    if request.round == 1 and plugins.imports_code(config):
         from fal_flower.assembly.cost import flops_per_example
 
         # A report counts our own parts itself, but imports nobody else's.
-        with suppress(Exception), reproducibly(config.threads):  # it is not worth a failed run
-            flops = flops_per_example(
+        with suppress(Exception), reproducibly(own.threads):  # it is not worth a failed run
+            notes["flops"] = flops_per_example(
                 config, task.input.shape, len(task.labels), pretrained=task.pretrained
             )
-            site_record(reply.content)["flops"] = flops
-    if worker.scores:
-        reply.content["counts"] = counting(worker.scores, task.input.encode(shard.test))
     if means := logged.means():
-        reply.content["logged"] = MetricRecord({**means})
+        reply["logged"] = MetricRecord({**means})
     return reply
 
 
-def _task(message: Message) -> Task:
-    return _parsed(str(message.content.config_records["config"]["task"]))
+def evaluate(request: Request) -> RecordDict:
+    """Of the site's own keys, only those that say where it computes apply."""
+    config, task = request.config, request.run.task
+    own, local = config.for_site(request.site.keys), request.kept().local
+    placed = config.model_copy(update={"device": own.device})
+    with (
+        _working(own) as notes,
+        lent_model(config, task, fresh=bool(request.run.roles.local and not local)) as model,
+    ):
+        weights = request.weights(model, local)
+        worker = build_client(placed, request.shard, task, request.client, None, model)
+        _, examples, figures = worker.evaluate([*weights.values()], _when(request))
+    metrics: Any = {"num-examples": examples, **figures}
+    return RecordDict(
+        {
+            "metrics": MetricRecord(metrics),
+            "counts": counting(worker.scores, task.input.encode(request.shard.test)),
+            "site": notes,
+        }
+    )
 
 
-@lru_cache(maxsize=1)
-def _parsed(task: str) -> Task:
-    """Every message brings the same one, which is long for a wide table."""
-    return Task.model_validate_json(task)
+def _when(request: Request) -> dict[str, Any]:
+    return {"server-round": request.round}
+
+
+@contextmanager
+def _working(config: Config) -> Iterator[ConfigRecord]:
+    """Yield a record that says, once the work is done, where and how it ran."""
+    notes, began = ConfigRecord({"device": pick_device(config.device).type}), time.perf_counter()
+    with reproducibly(config.threads), collecting_fallbacks() as reasons:
+        yield notes
+    notes["seconds"] = time.perf_counter() - began
+    if reasons:
+        notes["fallback"] = fallback_warning(reasons)
+
+
+def _tensors(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
+    return {name: torch.tensor(array, device=device) for name, array in arrays.items()}
+
+
+def _arrays(tensors: Mapping[str, Tensor], what: str) -> Arrays:
+    try:
+        return {name + "": tensor.detach().cpu().numpy() for name, tensor in tensors.items()}
+    except (AttributeError, TypeError) as error:
+        raise RunError(f"{what} must map names to tensors that NumPy can hold ({error})") from None
+
+
+def _check(new: Contents, state: Arrays) -> None:
+    """The server never sees these arrays, so it cannot refuse them."""
+    if {n: a.shape for n, a in new.state.items()} != {n: a.shape for n, a in state.items()}:
+        raise RunError("a correction's new_state must keep the state's names and shapes")
+    for name, array in new.local.items():
+        if not np.isfinite(array).all():
+            raise RunError(f"training diverged, and left NaN or infinity in {name}; lower lr")

@@ -2,21 +2,29 @@
 
 from collections.abc import Iterable, Mapping
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any
+from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from flwr.app import ConfigRecord, MessageType, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, MessageType, MetricRecord, RecordDict
 from numpy.typing import NDArray
+from pydantic import BaseModel, Field, TypeAdapter
 
 from fal_flower.data.facts import SiteFacts
 from fal_flower.data.inputs import Encoded, Task
+from fal_flower.models.roles import Roles
 from fal_flower.plugins.logged_metrics import MAX_NAMES, is_name
+from strategies.arrays import Arrays
+from strategies.replies import records_of, to_arrays
 
 if TYPE_CHECKING:
     from clients.scoring import Score
 
 
-TRIAL = f"{MessageType.QUERY}.trial"
+TRIAL, HANDOVER, DELIVERY = (f"{MessageType.QUERY}.{n}" for n in ("trial", "handover", "delivery"))
+KINDS = (MessageType.QUERY, TRIAL, HANDOVER, DELIVERY, MessageType.TRAIN, MessageType.EVALUATE)
+STARTING_LOCAL, STARTING_STATE = "starting-local", "starting-state"
+"""The records that a site begins with, while no version of its store counts."""
 FROZEN = "frozen"
 """The record of the arrays that never change. A node is sent it once, and keeps it in its state."""
 
@@ -32,12 +40,65 @@ class Code(IntEnum):
     REJECTED = 104
 
 
+class RunBrief(BaseModel):
+    """What every site is told. Without a `store_id`, the stores lie in the run folder."""
+
+    task: Task
+    roles: Roles = Roles()
+    run: str = ""
+    store_id: str = Field(default="", pattern="^[0-9a-f]{0,32}$")  # it names a folder at the site
+
+    def record(self) -> ConfigRecord:
+        return ConfigRecord({"brief": self.model_dump_json()})
+
+
+class SiteBrief(NamedTuple):
+    """What one site is told."""
+
+    name: str = ""
+    keys: str = ""
+    """Its entry in `site-keys`, if it has one."""
+    version: int = 0
+    """The version of its store that counts, or 0 for none."""
+    best: int = 0
+    """The version that belongs to the best model, which the site keeps too."""
+
+    def record(self) -> ConfigRecord:
+        return ConfigRecord(self._asdict())
+
+
+class Delivery(BaseModel):
+    """What a site's own `run.json` needs from the server."""
+
+    classes: list[int | str]
+    heterogeneity: float
+    best_round: int | None
+
+
+_parse_run_brief = lru_cache(maxsize=1)(RunBrief.model_validate_json)
+_SITE_BRIEF = TypeAdapter(SiteBrief)
+
+
+def read_run_brief(content: RecordDict) -> RunBrief:
+    return _parse_run_brief(str(config_record(content, "run").get("brief")))
+
+
+def read_site_brief(content: RecordDict) -> SiteBrief:
+    return _SITE_BRIEF.validate_python(dict(site_record(content)))
+
+
+def config_record(content: RecordDict, key: str) -> ConfigRecord:
+    """A record that is left out is empty."""
+    return record if isinstance(record := content.get(key), ConfigRecord) else ConfigRecord()
+
+
 def site_record(content: RecordDict) -> ConfigRecord:
-    return content.config_records.get("site", ConfigRecord())
+    return config_record(content, "site")
 
 
-def telling_task(data: Task) -> dict[str, Any]:
-    return {"task": data.model_dump_json(include=set(Task.model_fields))}
+def read_arrays(content: RecordDict, key: str) -> Arrays:
+    """A record that is left out is empty."""
+    return to_arrays(record) if isinstance(record := content.get(key), ArrayRecord) else {}
 
 
 def describing(facts: SiteFacts) -> RecordDict:
@@ -55,7 +116,7 @@ def counting(scores: "Mapping[str, Score]", test: Encoded) -> ConfigRecord:
 
 def read_counts(content: RecordDict, split: str, classes: int) -> NDArray[np.int64] | None:
     """Return each class's examples, and its clean and robust successes, if those are possible."""
-    counts = np.array(content.config_records.get("counts", ConfigRecord()).get(split, ()))
+    counts = np.array(config_record(content, "counts").get(split, ()))
     if counts.shape != (3 * classes,) or counts.dtype != np.int64 or not counts.any():
         return None
     table = counts.reshape(classes, 3)
@@ -63,12 +124,12 @@ def read_counts(content: RecordDict, split: str, classes: int) -> NDArray[np.int
 
 
 def read_total(replies: Iterable[RecordDict], name: str) -> int:
-    counts = (reply.config_records.get("counts", ConfigRecord()).get(name) for reply in replies)
+    counts = (config_record(reply, "counts").get(name) for reply in replies)
     return sum(count for count in counts if isinstance(count, int))
 
 
 def read_logged(content: RecordDict) -> dict[str, float]:
     """Return what a client's plug-ins logged, without anything that `log_metric` would refuse."""
-    record = content.metric_records.get("logged", MetricRecord())
+    record = records_of(content, MetricRecord).get("logged", MetricRecord())
     sound = [(n, value) for n, value in record.items() if is_name(n) and isinstance(value, float)]
     return dict(sorted(sound)[:MAX_NAMES])

@@ -1,20 +1,20 @@
-"""The nodes of a federation, as a grid in which each client's number is its address."""
+"""The nodes of a federation, behind an exchange in which a client's number is its address."""
 
 import time
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
-from flwr.app import ArrayRecord, Error, Message, MessageType, Metadata, RecordDict
+from flwr.app import Error, Message, MessageType, Metadata, RecordDict
 from pydantic import ValidationError
 
 from fal_flower.config.schema import Config
 from fal_flower.data.facts import DataFacts, SiteFacts
-from fal_flower.federation.transport.messages import FROZEN, Code, read_description, site_record
+from fal_flower.federation.transport.lateness import Lateness
+from fal_flower.federation.transport.messages import Code, read_description, site_record
 from fal_flower.support.errors import InputError, RunError
 from fal_flower.support.events import Emit, Event
 from fal_flower.support.internals import EXPIRED, NODE_GONE
 from fal_flower.support.wording import listed
-from strategies.replies import metrics_of
 from strategies.sampling import quorum_count
 
 _NO_LIMIT = 1e9  # seconds; without a time to live, Flower drops a message after 12 hours
@@ -59,8 +59,7 @@ class Roster:
         self._nodes: dict[int, int] = {}
         self._met: set[int] = set()
         self.sites: dict[int, SiteFacts] = {}
-        self.frozen = ArrayRecord()
-        self._have_frozen: set[int] = set()
+        self._lateness = Lateness(emit, config.round_timeout)
 
     def gather(self) -> None:
         """Wait for every client. A resumed deployment settles for a quorum when time is up."""
@@ -85,7 +84,7 @@ class Roster:
             raise RunError(late)
         self._emit(Event("warning", f"{late}; going on with the others"))
 
-    def get_node_ids(self) -> list[int]:
+    def clients(self) -> list[int]:
         """Return every client, connected or not, so that who is drawn depends on the seed alone.
 
         The largest go first, so that no worker is left with one at the end of a round.
@@ -93,57 +92,40 @@ class Roster:
         sizes = {client: site.train_examples for client, site in self.sites.items()}
         return sorted(range(self._config.clients), key=lambda client: -sizes.get(client, 0))
 
-    def send_and_receive(self, messages: Iterable[Message]) -> Iterator[Message]:
-        """Yield one reply for each message: the client's, or an error that says why it has none."""
+    def exchange(
+        self, kind: str, contents: Iterable[tuple[int, RecordDict]]
+    ) -> Iterator[tuple[int, RecordDict | Error]]:
+        """Yield each client with its reply, or with an error that says why it has none."""
         limit = None if self.simulated else self._config.round_timeout
         if limit is not None:
             for problem in self._admit(limit):
                 self._emit(Event("warning", f"A node was turned away: {problem}"))
-        online = set(self._grid.get_node_ids())
-        clients = {node: client for client, node in self._nodes.items()}
-        # A reply takes its sender from the message that it answers. These hold no arrays.
-        asked: dict[int, Message] = {}
-        bare: dict[int, Message] = {}
+        online, absent = set(self._grid.get_node_ids()), []
+        awaited: dict[int, int] = {}
 
-        def addressed(message: Message, node: int) -> Message:
-            content, kind = message.content, message.metadata.message_type
-            if self.frozen and node not in self._have_frozen:
-                content = RecordDict({**content, FROZEN: self.frozen})
-            elif self.frozen and not self.simulated:
-                bare[node] = message
-            return Message(content, node, kind, ttl=limit or _NO_LIMIT)
-
-        def readdressed() -> Iterator[Message]:
-            for message in messages:
-                client, kind = message.metadata.dst_node_id, message.metadata.message_type
-                asked[client] = Message(RecordDict(), client, kind, ttl=_NO_LIMIT)
+        def messages() -> Iterator[Message]:
+            for client, content in contents:
                 if (node := self._nodes.get(client)) in online:
-                    yield addressed(message, node)
-
-        def results() -> Iterator[tuple[int, RecordDict | Error]]:
-            """A site that has restarted is asked again, with the frozen weights."""
-            again = []
-            for node, result in self._exchange(readdressed(), limit):
-                if isinstance(result, Error) and result.code == Code.FORGOTTEN and node in bare:
-                    self._have_frozen.discard(node)
-                    again.append(addressed(bare[node], node))
+                    awaited[node] = client
+                    yield Message(content, node, kind, ttl=limit or _NO_LIMIT)
                 else:
-                    yield node, result
-            yield from self._exchange(again, limit)
+                    absent.append(client)
 
-        for node, result in results():
-            question = asked.pop(client := clients[node])
-            if isinstance(result, Error):
-                yield Message(result, reply_to=question)
-            elif site_record(result).get("fingerprint") != self._fingerprints[client]:
-                yield Message(Error(Code.REJECTED, "its data has changed"), reply_to=question)
-            else:
-                metrics_of(result).pop("client", None)  # no site may speak for another
-                if self.frozen:
-                    self._have_frozen.add(node)
-                yield Message(result, reply_to=question)
-        for question in asked.values():
-            yield Message(Error(Code.ABSENT, "it is not connected"), reply_to=question)
+        def late() -> str:
+            names = [self.sites[client].name for client in awaited.copy().values()]
+            return listed("client", names, most=5) if names and self.simulated else ""
+
+        with self._lateness.watching(late) as replied:
+            for node, result in self._exchange(messages(), limit):
+                client = awaited.pop(node)
+                replied()
+                if not isinstance(result, Error) and (
+                    site_record(result).get("fingerprint") != self._fingerprints[client]
+                ):
+                    result = Error(Code.REJECTED, "its data has changed")
+                yield client, result
+        for client in absent:
+            yield client, Error(Code.ABSENT, "it is not connected")
 
     def _admit(self, limit: float) -> list[str]:
         """Ask new nodes who they are, and return what is wrong with any of them."""

@@ -2,6 +2,9 @@
 
 import json
 import random
+import threading
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,7 +21,7 @@ from fal_flower.config.parse import load
 from fal_flower.data.shards import make_shards
 from fal_flower.launch.grid import VirtualGrid, in_this_process, simulate
 from fal_flower.support.errors import InputError, RunError
-from tests.helpers import STATEFUL, outcome, rows
+from tests.helpers import STATEFUL, outcome, rows, stores
 
 
 def facts(folder):
@@ -103,7 +106,7 @@ def test_shuffled_replies_change_nothing(train, monkeypatch):
 
 def test_the_app_runs_through_the_strategy_that_is_exported(train, monkeypatch):
     calls = []
-    steps = ["configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate"]
+    steps = ["train_round", "evaluation_round"]
     for name in steps:
 
         def spy(*arguments, name=name):
@@ -213,3 +216,42 @@ def test_two_to_a_thousand_classes(train, classes, allowed):
     else:
         with pytest.raises(InputError, match="2 to 1,000 classes"):
             train(dataset="data.npz")
+
+
+def test_a_share_of_the_clients_is_evaluated_and_it_is_the_same_each_time(train):
+    keys = {"clients": 6, "eval_every": 1, "rounds": 3, "model": "mlp"}
+    some, every = train(**keys, eval_fraction=0.5), train(**keys)
+    table = rows(some, "sites.csv")
+    assert len(scored := {row["client"] for row in table}) == 3
+    assert table == [row for row in rows(every, "sites.csv") if row["client"] in scored]
+    assert {row["clients_evaluated"] for row in rows(some, "metrics.csv")} == {"3"}
+    assert outcome(some)[0] == outcome(every)[0]
+
+
+def test_a_client_that_hangs_is_named(tiny):
+    told, events = threading.Event(), []
+
+    def hanging(jobs):
+        for job in jobs:
+            if job.client == 1:
+                assert told.wait(60)
+            yield from in_this_process([job])
+
+    def listen(event):
+        events.append(event.text)
+        if event.text.endswith("Waiting for client 1"):
+            told.set()
+
+    simulate(load(None, tiny | {"round-timeout": 0.05, "rounds": 1, "out": "out"}), hanging, listen)
+    assert "Waiting for client 1" in Path("out/run.log").read_text()
+
+
+def test_a_model_that_is_used_again_gives_the_bytes_of_a_new_one(train, monkeypatch):
+    keys = {"clients": 12, "train_size": 18, "partition": "iid", "local_layers": "head"}
+    keys |= {"fraction": 0.5, "rounds": 3, "eval_every": 1}
+    expected = train(**keys)
+    monkeypatch.setattr(
+        "fal_flower.federation.site.models.plugins", SimpleNamespace(references=bool)
+    )
+    found = train(**keys)
+    assert (outcome(found), stores(found)) == (outcome(expected), stores(expected))

@@ -1,13 +1,16 @@
 """The server's handling of real sites, on a grid whose faults the test decides."""
 
 import json
+import shutil
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 import pytest
-from flwr.app import Context, Error, Message, RecordDict
+import torch
+from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 
+import fal_flower
 from fal_flower.config.parse import load
 from fal_flower.federation import client_app
 from fal_flower.federation.server_app import make_server_app
@@ -60,7 +63,8 @@ class Sites:
 
 
 @pytest.fixture
-def sites(tiny, digit_arrays):
+def sites(tiny, digit_arrays, monkeypatch):
+    monkeypatch.setenv("FLWR_HOME", str(Path("flower").absolute()))
     return Sites(tiny | {"eval-every": 1, "alpha": 0.5}, *digit_arrays)
 
 
@@ -93,7 +97,7 @@ def test_only_the_documented_figures_leave_a_site(sites):
 
     def record(reply, message):
         for key, entries in reply.content.items():
-            names.update([key] if key in ("arrays", "state") else entries)
+            names.update([key] if key in ("arrays", "state-change") else entries)
         if "description" in reply.content["site"]:
             names.update(json.loads(reply.content["site"]["description"]))
         return reply
@@ -225,3 +229,93 @@ def test_a_site_that_has_just_died_does_not_stop_a_resumption(sites):
     sites.round = 0
     sites.faults = {(2, n): lambda _, m: Message(Error(NODE_GONE, ""), reply_to=m) for n in (0, 2)}
     assert [row["status"] for row in sites.run(rounds=2)[3:]] == ["ok", "ok", "absent"]
+
+
+PERSONAL = STATEFUL | {"local-layers": "norms", "rounds": 4}
+
+
+def store_of(site):
+    (folder,) = Path("flower/stores").glob(f"*/{site}")
+    return folder
+
+
+def own_weights(site):
+    return (store_of(site) / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("fault", [silence, crash, lie])
+def test_a_reply_that_is_not_used_leaves_the_site_as_if_it_had_been_away(sites, fault):
+    sites.offline = {1: {2}}
+    sites.run(**PERSONAL)
+    expected = outcome(sites.out)[0], own_weights(1)
+    shutil.rmtree("flower")
+    sites.out, sites.round, sites.offline, sites.faults = (
+        Path.cwd() / "again",
+        0,
+        {},
+        {(1, 2): fault},
+    )
+    sites.run(**PERSONAL)
+    assert (outcome(sites.out)[0], own_weights(1)) == expected
+
+
+def test_a_message_that_comes_again_and_late_costs_the_site_nothing(sites):
+    sites.run(**PERSONAL)
+    expected, early = outcome(sites.out), []
+
+    def repeat(reply, message):
+        context = Context(1, 71, sites.nodes[71], RecordDict(), sites.config)
+        client_app.app(early[0], context)
+        return reply
+
+    sites.out, sites.round = Path.cwd() / "again", 0
+    sites.faults = {(1, 1): lambda reply, message: early.append(message) or reply, (1, 3): repeat}
+    sites.run(**PERSONAL)
+    assert outcome(sites.out) == expected
+
+
+def test_the_server_holds_nothing_of_a_site_and_each_site_gets_its_own_model(sites, capsys):
+    keys = PERSONAL | {"validation-share": 0.2, "partition": "natural"}
+    sites.run(**keys)
+    assert not [path for path in sites.out.iterdir() if path.is_dir()]
+    with pytest.raises(InputError, match="never leave the site"):
+        fal_flower.load_model(sites.out, site=1)
+    with pytest.raises(InputError, match="models of 3 runs"):
+        fal_flower.load_model("flower")
+    Path("data").mkdir()
+    for site in range(3):
+        shutil.copy(f"{site}.npz", "data")
+    simulated = fal_flower.run(engine="inline", **sites.keys | keys | {"dataset": "data"})
+    shutil.copytree(store_of(1), Path("site-1") / store_of(1).relative_to("flower"))
+    for weights in ("latest", "best"):
+        found = fal_flower.load_model("site-1", weights=weights).state_dict()
+        expected = simulated.load_model(site=1, weights=weights).state_dict()
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    with pytest.raises(InputError, match="the model of site 1 alone"):
+        fal_flower.load_model("site-1", site=0)
+    options = {"quick": True, "restarts": 1}
+    own, theirs = fal_flower.open_run("site-1").audit(**options), simulated.audit(site=1, **options)
+    assert own.by_client == theirs.by_client != []
+
+
+def test_a_site_that_has_lost_its_store_is_told_and_returns_with_a_backup(sites):
+    sites.run(**PERSONAL | {"rounds": 1})
+    folder = store_of(2)
+    folder.rename("backup")
+    sites.round = 0
+    assert sites.run(**PERSONAL | {"rounds": 2})[-1]["status"] == "failed"
+    assert any("site 2" in text and "Restore that folder" in text for text in sites.events)
+    Path("backup").rename(folder)
+    sites.round = 0
+    assert sites.run(**PERSONAL | {"rounds": 3})[-1]["status"] == "ok"
+
+
+def test_a_server_cannot_choose_where_a_site_writes(sites):
+    def redirect(reply, message):
+        brief = json.loads(message.content["run"]["brief"]) | {"store_id": "../../elsewhere"}
+        message.content["run"] = ConfigRecord({"brief": json.dumps(brief)})
+        return client_app.app(message, Context(1, 71, sites.nodes[71], RecordDict(), sites.config))
+
+    sites.faults = {(1, 1): redirect}
+    assert sites.run(**PERSONAL | {"rounds": 1})[1]["status"] == "failed"
+    assert not Path("elsewhere").exists()

@@ -5,7 +5,16 @@ import subprocess
 
 import pytest
 
-from tests.helpers import BIN, ROOT, flower_environment, free_port, kill_flower, outcome
+from tests.helpers import (
+    BIN,
+    ROOT,
+    STATEFUL,
+    flower_environment,
+    free_port,
+    kill_flower,
+    outcome,
+    stores,
+)
 
 
 @pytest.fixture
@@ -32,8 +41,9 @@ def flwr_run(tmp_path):
 
 @pytest.mark.slow
 def test_it_resumes_to_the_same_bytes_and_refuses_a_wrong_node_count(flwr_run, train, tiny):
-    folder = train(rounds=1)
-    keys = tiny | {"out": str(folder), "rho": "1/20"}
+    personal = STATEFUL | {"local-layers": "norms"}
+    folder, expected = train(rounds=1, **personal), train(**personal)
+    keys = tiny | personal | {"out": str(folder), "rho": "1/20"}
     assert "Flower simulates 2 nodes, but clients=3" in flwr_run(keys, nodes=2)
     assert "Round 2/2" in flwr_run(keys, nodes=3)
-    assert outcome(folder) == outcome(train())
+    assert (outcome(folder), stores(folder)) == (outcome(expected), stores(expected))

@@ -22,11 +22,13 @@ from tests.helpers import (
     outcome,
     sandboxed,
     start,
+    stores,
     wait_for,
     words,
 )
 
 LONG = {"rounds": 24, "ema-decay": 0.5, "validation-share": 0.2, "fraction": 0.67} | STATEFUL
+LOCAL = {"local-layers": "norms", "ema-decay": 0}
 
 PLUGINS = """
 import os
@@ -50,15 +52,16 @@ def status(folder):
 
 
 def test_the_same_bytes_on_any_number_of_workers_beside_a_users_clients_py(train, tiny):
-    keys = STATEFUL | {"fraction": 0.67, "rounds": 3}
-    expected = outcome(train(**keys))
+    keys = STATEFUL | LOCAL | {"fraction": 0.67, "rounds": 3, "site-keys": '{"1":{"lr":0.1}}'}
+    expected = train(**keys)
     for name in ("clients.py", "strategies.py"):
         Path(name).write_text("raise SystemExit('the wrong module')")
     for workers in (1, 2):
         arguments = [*words(tiny | keys), f"out=ray-{workers}", "--workers", workers]
         result = cli("run", *arguments, env=os.environ | {"PYTHONPATH": "."})
         assert result.returncode == 0, result.stderr
-        assert outcome(Path(f"ray-{workers}")) == expected
+        for part in (outcome, stores):
+            assert part(Path(f"ray-{workers}")) == part(expected)
         assert "gap.png" in result.stdout
         assert "INFO" not in result.stdout + result.stderr
 
@@ -96,7 +99,8 @@ def test_a_run_survives_ctrl_c_kill_9_and_a_killed_worker(train, tiny):
     ("engine", "kills"), [("inline", 3), pytest.param("ray", 20, marks=pytest.mark.slow)]
 )
 def test_kill_9_at_random_moments(train, tiny, engine, kills):
-    keys, out, rng = LONG | {"rounds": 8 * kills, "eval-every": 1}, Path("out"), random.Random(0)
+    keys = LONG | LOCAL | {"rounds": 8 * kills, "eval-every": 1}
+    out, rng = Path("out"), random.Random(0)
     arguments = ["run", *words(tiny | keys), "out=out", "--engine", engine]
     for _ in range(kills):
         (out / "run.log").unlink(missing_ok=True)
@@ -110,7 +114,8 @@ def test_kill_9_at_random_moments(train, tiny, engine, kills):
         assert process.returncode == -signal.SIGKILL
         wait_for(lambda family=family: not living(family), seconds=10)
     assert cli(*arguments).returncode == 0
-    assert outcome(out) == outcome(train(**keys))
+    expected = train(**keys)
+    assert (outcome(out), stores(out)) == (outcome(expected), stores(expected))
 
 
 def test_a_long_tmpdir_holds_all_but_a_link_for_rays_sockets(tiny):

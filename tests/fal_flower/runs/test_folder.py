@@ -11,14 +11,14 @@ from filelock import FileLock
 
 import fal_flower
 from fal_flower.support.errors import InputError, RunError
-from tests.helpers import STATEFUL, outcome, rows
+from tests.helpers import STATEFUL, outcome, rows, stores
 
 RICH = {"ema_decay": 0.5, "validation_share": 0.2, "fraction": 0.67, "lr_schedule": "inverse"}
 
 
 def snapshot(folder):
     files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
-    return {path.name: path.read_bytes() for path in files}
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
 @pytest.fixture
@@ -55,19 +55,21 @@ def test_extending_equals_having_asked_at_the_start(train, keys):
 
 def test_a_clients_state_is_never_lost_in_silence(train, refuses):
     folder = train(**STATEFUL)
-    first, *others = sorted((folder / "state").iterdir())
-    assert len(others) == 2
-    first.write_bytes(others[0].read_bytes())
-    refuses(folder, "the state of client 0, is missing or damaged", **STATEFUL, rounds=3)
+    first, message = folder / "stores/0/2.safetensors", "client 0 kept from round 2.*init="
+    for other in ("stores/1/2", "stores/0/1", train(**STATEFUL, seed=1) / "stores/0/2"):
+        shutil.copy(folder / f"{other}.safetensors", first)
+        refuses(folder, message, **STATEFUL, rounds=3)
     first.unlink()
-    refuses(folder, "the state of client 0, is missing or damaged", **STATEFUL, rounds=3)
+    refuses(folder, message, **STATEFUL, rounds=3)
 
 
-def test_a_fault_at_any_write_costs_at_most_the_round_in_flight(train, monkeypatch, tmp_path):
+@pytest.mark.parametrize("more", [{}, {"local_layers": "head", "ema_decay": 0}], ids=str)
+def test_a_fault_at_any_write_costs_at_most_the_round_in_flight(train, monkeypatch, tmp_path, more):
     """Fail each sync in turn, as a full disk does, with half of the file written."""
-    monkeypatch.setattr("fal_flower.federation.server.figures.draw_gap", lambda *_: None)
-    keys = RICH | {"eval_every": 1, "model": "two-layer", "correction": "scaffold"}
-    expected, fsync = outcome(train(**keys)), os.fsync
+    for picture in ("gap", "breakdown"):
+        monkeypatch.setattr(f"fal_flower.federation.server.figures.draw_{picture}", lambda *_: None)
+    keys = RICH | {"eval_every": 1, "model": "mlp", "correction": "scaffold"} | more
+    expected, fsync = train(**keys), os.fsync
     for failing in itertools.count():
         calls, folder = itertools.count(), tmp_path / f"fault-{failing}"
 
@@ -85,7 +87,8 @@ def test_a_fault_at_any_write_costs_at_most_the_round_in_flight(train, monkeypat
             message = str(error)
         assert "No space left" in message
         monkeypatch.setattr(os, "fsync", fsync)
-        assert outcome(train(**keys, out=folder)) == expected
+        train(**keys, out=folder)
+        assert (outcome(folder), stores(folder)) == (outcome(expected), stores(expected))
     assert failing > 20
 
 

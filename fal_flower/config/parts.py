@@ -1,0 +1,200 @@
+"""The registries of built-in parts: one for each key that chooses a part.
+
+The schema's choices, the warnings for unused keys, the refusals and the parts themselves all come
+from here. A factory is named, not imported, so that reading a config needs no torch.
+"""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple
+
+
+class Key(NamedTuple):
+    """An argument that is the value of a key, with `auto` resolved."""
+
+    name: str
+
+
+class Given(NamedTuple):
+    """An argument that the caller supplies, such as the round's radius."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Part:
+    """`factory` is `module:name`. It is called with `arguments`; without any, it is the part."""
+
+    factory: str = ""
+    arguments: Mapping[str, Any] | None = None
+    _: KW_ONLY
+    note: str = ""
+    """For the list of keys."""
+    also_reads: tuple[str, ...] = ()
+    """The keys that it depends on, beyond its arguments."""
+    auto: Mapping[str, Any] = field(default_factory=dict)
+    """What `auto` means with this part, by key."""
+    check: str = ""
+    """A function of the config that refuses it, or returns warnings, once the sites are known."""
+
+    takes_rows: bool = False
+    """A network that can take a table."""
+    perturbs: bool = True
+    """An attack that changes its input."""
+    only_norm: str = ""
+    """An attack that is defined for this norm alone."""
+    needs: tuple[str, ...] = ()
+    """What a weighting rule reads of the clients' reports: `loss` or `drift`."""
+    uses_weights: bool = True
+    """An aggregator that heeds the weighting rule."""
+    needs_single_updates: bool = False
+    """An aggregator for which the weighted sum of the updates would not do."""
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        read = (value.name for value in (self.arguments or {}).values() if isinstance(value, Key))
+        return (*read, *self.also_reads)
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A plug-in's factory is called with `plugin_arguments`. With None, there are no plug-ins."""
+
+    parts: Mapping[str, Part]
+    plugin_arguments: tuple[str, ...] | None = ()
+
+    def part(self, name: str) -> Part:
+        return self.parts.get(name, _PLUGIN)
+
+    def choices(self) -> str:
+        """List the parts, for the key's description.
+
+        >>> Kind({"a": Part(note="small"), "b": Part()}).choices()
+        '`a` (small), `b` or a plug-in'
+        """
+        words = [f"`{name}`" + f" ({p.note})" * bool(p.note) for name, p in self.parts.items()]
+        *others, last = words + ["a plug-in"] * (self.plugin_arguments is not None)
+        return f"{', '.join(others)} or {last}"
+
+
+_PLUGIN = Part(takes_rows=True, needs=("loss", "drift"), needs_single_updates=True)
+
+
+def _network(factory: str, *keys: str, takes_rows: bool = False) -> Part:
+    arguments = {"blueprint": Given("blueprint")}
+    factory = f"fal_flower.models.{factory}"
+    return Part(factory, arguments, also_reads=("width", *keys), takes_rows=takes_rows)
+
+
+def _pgd(steps: int | Key, start: str | Given, step_size: float, note: str = "") -> Part:
+    arguments = {"rho": Given("rho"), "norm": Given("norm"), "steps": steps, "start": start}
+    arguments |= {"step_size": Key("attack-step-size"), "trusted": True}
+    return Part("clients.attacks:PGD", arguments, auto={"attack-step-size": step_size}, note=note)
+
+
+_NETWORKS = {
+    "small-cnn": _network("paper:small_cnn", "normalization"),
+    "shallow-cnn": _network("paper:shallow_cnn", "normalization"),
+    "two-layer": _network("paper:TwoLayer", takes_rows=True),
+    "nin": _network("baselines:nin"),
+    "resnet18": _network("baselines:resnet18", "normalization"),
+    "mlp": _network("baselines:mlp", takes_rows=True),
+    "mnist-cnn": _network("baselines:mnist_cnn"),
+    "laptop-cnn": _network("baselines:laptop_cnn", "normalization"),
+}
+_ATTACKS = {
+    "pgd": _pgd(Key("attack-steps"), Given("start"), 0.25),
+    "fast": _pgd(1, "uniform", 1.25, note="one step"),
+    "fast-unclipped": _pgd(1, "unclipped", 1.25),
+    "n-fgsm": Part(
+        "clients.attacks:NoisyFGSM",
+        {"rho": Given("rho"), "step_size": Key("attack-step-size")},
+        auto={"attack-step-size": 1.0},
+        only_norm="linf",
+    ),
+    "none": Part("clients.attacks:PGD", {"rho": 0}, perturbs=False),
+}
+_OBJECTIVES = {
+    "ce": Part("clients.objectives:CrossEntropy", {}),
+    "balanced": Part(
+        "clients.objectives:BalancedSoftmax", {"class_counts": Given("counts")}, note="softmax"
+    ),
+    "trades": Part("clients.objectives:Trades", {"beta": Key("beta")}, auto={"beta": 6.0}),
+    "mart": Part("clients.objectives:Mart", {"beta": Key("beta")}, auto={"beta": 5.0}),
+    "calfat": Part("clients.objectives:CalFat", {"class_counts": Given("counts")}),
+}
+_SMOOTHING_STEPS = {
+    "ssa": Part("clients.smoothing:SurrogateSmoothing", {}),
+    "rsa": Part(
+        "clients.smoothing:RandomizedSmoothing",
+        {
+            "gamma": Key("gamma"),
+            "noise_samples": Key("noise-samples"),
+            "shared_attack": Key("shared-attack"),
+        },
+    ),
+    "opsa": Part("clients.smoothing:SurrogateSmoothing", {}, auto={"model": "shallow-cnn"}),
+    "awp": Part("clients.smoothing:AdversarialWeightPerturbation", {"scale": Key("awp-scale")}),
+}
+_OPTIMIZERS = {
+    "sgd": Part(also_reads=("momentum", "weight-decay")),  # `LocalSGD` has it built in
+    "adam": Part(
+        "torch.optim:Adam",
+        {
+            "params": Given("parameters"),
+            "lr": Given("lr"),
+            "weight_decay": Key("weight-decay"),
+            "foreach": True,
+        },
+    ),
+}
+_CORRECTIONS = {
+    "none": Part("clients.corrections:Correction", {}),
+    "scaffold": Part("clients.corrections:Scaffold", {}),
+}
+_WEIGHTINGS = {
+    "vfal": Part("strategies.weighting:equal"),
+    "sfal": Part(
+        "strategies.weighting:Slack",
+        {"alpha": Key("alpha"), "favoured_share": Key("favoured-share")},
+        needs=("loss",),
+    ),
+    "fedavg": Part("strategies.weighting:by_examples", note="by size"),
+    "drift": Part("strategies.weighting:by_drift", needs=("drift",)),
+    "inverse-drift": Part("strategies.weighting:by_inverse_drift", needs=("drift",)),
+}
+_AGGREGATORS = {
+    "mean": Part("strategies.aggregators:mean"),
+    "median": Part("strategies.aggregators:median", uses_weights=False, needs_single_updates=True),
+    "trimmed-mean": Part(
+        "strategies.aggregators:TrimmedMean",
+        {"share": Key("trim-share")},
+        needs_single_updates=True,
+        check="fal_flower.assembly.strategy:check_trimmed_mean",
+    ),
+    "krum": Part(
+        "strategies.aggregators:Krum",
+        {"share": Key("trim-share")},
+        uses_weights=False,
+        needs_single_updates=True,
+        check="fal_flower.assembly.strategy:check_krum",
+    ),
+}
+_RATES = {"lr": Key("server-lr"), "decay": Key("server-momentum")}
+_SERVER_OPTIMIZERS = {
+    "none": Part(),
+    "momentum": Part("strategies.optimizers:Momentum", _RATES, auto={"server-lr": 1.0}),
+    "adam": Part("strategies.optimizers:Adam", _RATES, auto={"server-lr": 0.01}),
+}
+
+KINDS = {
+    "model": Kind(_NETWORKS, ("shape", "classes")),
+    "attack": Kind(_ATTACKS, ("rho", "norm")),
+    "objective": Kind(_OBJECTIVES, ("counts",)),
+    "smoothing": Kind(_SMOOTHING_STEPS),
+    "optimizer": Kind(_OPTIMIZERS, ("parameters", "lr")),
+    "correction": Kind(_CORRECTIONS),
+    "strategy": Kind(_WEIGHTINGS),
+    "aggregator": Kind(_AGGREGATORS),
+    "server-optimizer": Kind(_SERVER_OPTIMIZERS, None),
+}

@@ -1,0 +1,90 @@
+"""The server's loop: play each round, tell the user of it, and commit it."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import TypeAlias
+
+from fal_flower.federation.server import failures, rounds
+from fal_flower.federation.server.briefing import Briefing
+from fal_flower.federation.server.diagnostics import Diagnostics
+from fal_flower.federation.server.rounds import Federation, Outcome
+from fal_flower.federation.transport.messages import site_record
+from fal_flower.federation.transport.roster import Roster
+from fal_flower.runs.checkpoint import Checkpoint
+from fal_flower.runs.folder import RunFolder
+from fal_flower.runs.tables import METRICS, Row, read_metrics
+from fal_flower.support.errors import RunError
+from fal_flower.support.events import Emit, Event
+from strategies.rounds import Exchange
+from strategies.step import StepError
+from strategies.tally import Failure, QuorumError
+
+_Phase: TypeAlias = Callable[[Federation, Checkpoint, Exchange], tuple[Checkpoint, Outcome]]
+
+_PROGRESS = (
+    "clean test {test_clean_accuracy:.1%}, robust {test_robust_accuracy:.1%}, gap {robust_gap:.1%}"
+)
+
+
+class Loop:
+    def __init__(self, run: Federation, roster: Roster, folder: RunFolder, emit: Emit) -> None:
+        self._run, self._folder, self._emit, self._simulated = run, folder, emit, roster.simulated
+        self._exchange_at = Briefing(run, roster, folder.path, folder.checkpoint).exchange_at
+        self._diagnostics = Diagnostics(run.config, emit, read_metrics(folder.path))
+        self._origin = time.monotonic() - folder.checkpoint.elapsed_seconds
+
+    def run(self) -> None:
+        config, folder = self._run.config, self._folder
+        if (state := folder.checkpoint).client_states:
+            folder.commit(rounds.hand_over(state, self._exchange_at(state)), {})
+        while (before := folder.checkpoint).round < config.rounds:
+            state, outcome = self._play(rounds.train, "training", before.round + 1, before)
+            self._diagnostics.devices(state.round, before.device, state.device or "")
+            self._commit(state, outcome.rows)
+        if folder.last_evaluated != config.rounds:  # `rounds` was cut back to where the run stood
+            self._commit(folder.checkpoint, {})
+        if self._run.roles.local and not self._simulated:
+            state = folder.checkpoint
+            failed = rounds.deliver(self._run, state, self._exchange_at(state))
+            self._warn_of(failed, "Start the run again, to give this site its own model")
+
+    def _commit(self, state: Checkpoint, rows: dict[str, list[Row]]) -> None:
+        config, number, text = self._run.config, state.round, ""
+        if config.evaluates(number):
+            state, outcome = self._play(rounds.evaluate, "evaluation", number, state)
+            (row,), notes = outcome.rows[METRICS], list(outcome.notes.values())
+            scores = {name: float(value) for name, value in row.items()}
+            self._diagnostics.overfitting(number, scores)
+            self._diagnostics.strange_cells(notes)
+            state = replace(state, collapsed=self._diagnostics.collapse(number, notes))
+            rows = rows | outcome.rows | {METRICS: [row | {"elapsed_seconds": self._elapsed()}]}
+            text = _PROGRESS.format_map(scores)
+        self._folder.commit(replace(state, elapsed_seconds=self._elapsed()), rows)
+        self._emit(Event("round", text, number, config.rounds))
+
+    def _play(
+        self, phase: _Phase, name: str, number: int, state: Checkpoint
+    ) -> tuple[Checkpoint, Outcome]:
+        try:
+            state, outcome = phase(self._run, state, self._exchange_at(state))
+        except QuorumError as error:
+            sites = self._run.data.sites
+            raise failures.explained(
+                error, sites, number, name, simulated=self._simulated
+            ) from None
+        except StepError as error:
+            raise RunError(f"round {number}: {error}") from None
+        self._diagnostics.fallback(list(outcome.notes.values()))
+        times = (site_record(content).get("seconds") for content in outcome.notes.values())
+        worked = sum(seconds for seconds in times if isinstance(seconds, float))
+        self._folder.log(f"Round {number}, {name}: the clients worked for {worked:.3f} s in all")
+        self._warn_of(outcome.failures, f"Round {number}, {name}")
+        return state, outcome
+
+    def _warn_of(self, failed: Mapping[int, Failure], heading: str) -> None:
+        for line in failures.lines(failed, self._run.data.sites, simulated=self._simulated):
+            self._emit(Event("warning", f"{heading}: {line}"))
+
+    def _elapsed(self) -> float:
+        return round(time.monotonic() - self._origin, 3)

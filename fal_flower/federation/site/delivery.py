@@ -1,0 +1,44 @@
+"""A real site's own model, written to its store in the form of a run folder."""
+
+import logging
+from pathlib import Path
+
+from flwr.app import RecordDict
+
+from fal_flower.assembly.model import model_for
+from fal_flower.federation.site.work import Request
+from fal_flower.federation.transport.messages import Delivery, config_record, read_arrays
+from fal_flower.runs.checkpoint import WEIGHT_FILES, encode
+from fal_flower.runs.manifest import Manifest, library_versions
+from fal_flower.support import files
+
+
+def keep_model(request: Request, data_path: str) -> RecordDict:
+    """Join the shared weights with the site's local layers, which never left it."""
+    task, folder = request.run.task, request.store.store.path
+    told = Delivery.model_validate_json(str(config_record(request.content, "config")["delivery"]))
+    model = model_for(request.config, task)
+    models = {"latest": request.weights(model, request.kept().local)}
+    if request.site.best:
+        best = read_arrays(request.content, "best")
+        models["best"] = {**models["latest"], **best, **request.store.load(request.site.best).local}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / WEIGHT_FILES["best"]).unlink(missing_ok=True)
+    for name, arrays in models.items():
+        files.replace(folder / WEIGHT_FILES[name], encode(arrays))
+    clients = range(request.config.clients)
+    Manifest(
+        **dict(task),
+        **dict(told),
+        **dict(request.run.roles),
+        image_shape=None if task.input.columns else task.input.shape,
+        sites=[request.site.name if c == request.client else str(c) for c in clients],
+        fingerprints=[request.shard.fingerprint * (c == request.client) for c in clients],
+        own_site=request.client,
+        status="finished",
+        rounds_completed=request.round,
+        versions=library_versions(),
+        keys=request.config.flat() | {"out": "", "dataset": data_path or request.config.dataset},
+    ).write(folder)
+    logging.getLogger("flwr").info("This site's own model is in %s", Path(folder).absolute())
+    return RecordDict()
