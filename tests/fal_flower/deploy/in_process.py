@@ -27,9 +27,10 @@ from fal_flower.federation.transport.packing import packed, unpacked
 from fal_flower.support.internals import cli
 from fal_flower.support.internals.fleet import Fleet
 from fal_flower.support.internals.superlink import superlink_app
-from tests.helpers import wait_for
+from tests.helpers import free_port, wait_for
 
-ADDRESS = "127.0.0.1:8000"
+PORT = free_port()  # nothing listens there, should a thread outlive its test
+ADDRESS = f"127.0.0.1:{PORT}"
 
 
 class Stopped(BaseException):
@@ -58,7 +59,7 @@ class Network:
 
     def __init__(self, patch, sites, keys):
         self.folder = Path("federation").absolute()
-        write_federation(load(None, {"clients": sites} | keys), self.folder, "127.0.0.1", 8000, {})
+        write_federation(load(None, {"clients": sites} | keys), self.folder, "127.0.0.1", PORT, {})
         self.reset()
         self._lock = threading.Lock()
         transport = httpx.MockTransport(self._carry)
