@@ -20,7 +20,11 @@ from fal_flower.support.errors import InputError, RunError
 
 _Main: TypeAlias = Callable[[Grid, Context], None]
 
-_LOOK_EVERY, _TO_UNWIND = 0.2, 3  # seconds
+_LOOK_EVERY, _TO_UNWIND = 0.2, 8  # seconds
+
+
+class _Orphaned(KeyboardInterrupt):
+    pass
 
 
 def hosted(main: _Main) -> _Main:
@@ -31,10 +35,12 @@ def hosted(main: _Main) -> _Main:
     @wraps(main)
     def wrapped(grid: Grid, context: Context) -> None:
         logger = logging.getLogger("flwr")
-        signal.signal(signal.SIGUSR1, signal.default_int_handler)
+        signal.signal(signal.SIGUSR1, _unwind)
         threading.Thread(target=_end_with_the_server, daemon=True).start()
         try:
             main(grid, context)
+        except _Orphaned:
+            os._exit(1)
         except (InputError, RunError) as error:
             logger.error("%s", error)
             # Flower goes on to log our traceback, and an exit code with a link to its manual.
@@ -45,12 +51,21 @@ def hosted(main: _Main) -> _Main:
     return wrapped
 
 
+def _unwind(*_: object) -> None:
+    # Flower notices too, and its handler would hold up the unwinding half-way.
+    for number in (signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
+    raise _Orphaned
+
+
 def _end_with_the_server() -> None:
     """Flower tries to report to the dead SuperLink before it exits, and keeps the folder locked."""
     while _is_served(os.getpid()):
         time.sleep(_LOOK_EVERY)
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
-    time.sleep(_TO_UNWIND)
+    # If Flower's SIGINT comes at the same moment, Python puts ours off until that handler returns.
+    for _ in range(round(_TO_UNWIND / _LOOK_EVERY)):
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
+        time.sleep(_LOOK_EVERY)
     os._exit(1)
 
 

@@ -41,7 +41,8 @@ def test_three_real_supernodes_give_the_bytes_of_the_simulation(train, tiny):
             federation.start_site(site)
         assert federation.run().wait(400) == 0
         assert "Round 2/2" in federation.said("run")
-        lines = federation.said("site-0").splitlines()[2:]
+        wait_for(lambda: "has finished" in federation.said("site-0"))
+        lines = federation.said("site-0").splitlines()[2:-1]
     assert outcome(federation.out) == outcome(train(**keys))
     assert [line.split(", ")[1].partition(":")[0] for line in lines] == [
         *("query", "query.trial", "train", "train", "evaluate")

@@ -74,7 +74,19 @@ def test_a_loss_on_any_route_costs_seconds_and_no_second_training(network, grid,
     assert network.waited <= (24 if route == "fleet/activate-node" else 4)
     assert list(grid.get_node_ids()) == []
     assert "broke off" not in capsys.readouterr().out
-    assert network.requests["fleet/pull-object"] < 20
+
+
+def test_a_download_goes_on_where_it_broke_off(network, grid):
+    chunks = []
+
+    def count(request, response):
+        chunks.append(b"ArrayChunk" in response.content)
+
+    network.lose("fleet/pull-object", "response", count)
+    network.lose("fleet/pull-object", "response", lambda _, answer: b"Message " in answer.content)
+    with network.site() as worker:
+        exchange(grid, worker)
+    assert (len(network.losses), sum(chunks)) == (1, 1)
 
 
 def test_a_loss_after_the_server_has_taken_the_reply(network, grid, monkeypatch, capsys):
