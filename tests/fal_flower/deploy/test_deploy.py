@@ -48,7 +48,7 @@ def test_three_real_supernodes_give_the_bytes_of_the_simulation(train, tiny):
         *("query", "query.trial", "train", "train", "evaluate")
     ]
     assert '"train_counts":{' in lines[0]
-    assert "sent arrays and state (" in lines[2]
+    assert "sent arrays and state-change (" in lines[2]
 
 
 def end_the_server_in_a_round(federation, ending, after=""):
