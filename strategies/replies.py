@@ -1,11 +1,14 @@
 """Read replies, and refuse any that could poison the global model or its scores."""
 
+import io
 import math
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
+from numpy.typing import DTypeLike, NDArray
 
 from strategies.arrays import Arrays
 from strategies.weighting import Report
@@ -13,6 +16,7 @@ from strategies.weighting import Report
 _Record = TypeVar("_Record")
 
 _BOOKKEEPING = ("client", "num-examples", "top-class", "top-class-share")
+_NUMPY = Array(np.zeros(0)).stype
 _MAX_FIGURE = 1e30  # so that sums over clients stay finite
 
 
@@ -25,11 +29,39 @@ class NonFiniteError(BadReplyError):
 
 
 def to_arrays(record: ArrayRecord) -> Arrays:
-    return {name: array.numpy() for name, array in record.items()}
+    return {name: _decoded(array) for name, array in record.items()}
 
 
 def to_record(arrays: Arrays) -> ArrayRecord:
-    return ArrayRecord({name: Array(array) for name, array in arrays.items()})
+    record = ArrayRecord()  # its constructor would make each array again
+    record.update((name, _encoded(array)) for name, array in arrays.items())
+    return record
+
+
+def _encoded(array: NDArray[Any]) -> Array:
+    header, dtype = _header(array.dtype, array.shape)
+    return Array(dtype, array.shape, _NUMPY, header + array.tobytes())
+
+
+def _decoded(array: Array) -> NDArray[Any]:
+    header, _ = _header(array.dtype, shape := tuple(array.shape))
+    if array.stype != _NUMPY or not array.data.startswith(header):  # as in Fortran's order
+        return array.numpy()
+    return np.frombuffer(array.data, array.dtype, offset=len(header)).reshape(shape).copy()
+
+
+@lru_cache(maxsize=4096)
+def _header(dtype: DTypeLike, shape: tuple[int, ...]) -> tuple[bytes, str]:
+    """Return an array's `.npy` header, and the name of its type.
+
+    Flower writes and parses one for every array, which takes longer than training a tiny client.
+    """
+    kind, written = np.dtype(dtype), io.BytesIO()
+    if kind.hasobject:
+        raise ValueError("an array of Python objects cannot be sent")
+    fields = {"descr": np.lib.format.dtype_to_descr(kind), "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(written, fields)
+    return written.getvalue(), str(kind)
 
 
 def records_of(content: RecordDict, kind: type[_Record]) -> dict[str, _Record]:

@@ -13,7 +13,7 @@ import numpy as np
 import typer
 
 _HERE = Path(__file__).parents[2]
-_CLIENTS, _EXAMPLES, _WARM, _TIMED = 1000, 10, 10, 40
+_CLIENTS, _EXAMPLES, _WARM, _TIMED = 1000, 10, 5, 20
 _KEYS = "partition=iid fraction=0.1 rho=0.1 attack=fast smoothing=ssa local-epochs=1 device=cpu"
 _MODELS = {
     "mlp": "model=mlp width=0.125",

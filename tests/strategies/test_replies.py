@@ -11,7 +11,10 @@ MATRIX = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 @pytest.mark.parametrize("array", [MATRIX, MATRIX.T, np.array(7), np.zeros((0, 2)), MATRIX > 2])
 def test_an_array_comes_back_as_it_was(array):
-    np.testing.assert_array_equal(to_arrays(to_record({"w": array}))["w"], array, strict=True)
+    ours, flowers = to_record({"w": array}), ArrayRecord({"w": Array(array)})
+    for found in to_arrays(ours)["w"], to_arrays(flowers)["w"], ours["w"].numpy():
+        np.testing.assert_array_equal(found, array, strict=True)
+        assert found.flags.writeable
 
 
 def pickled():
