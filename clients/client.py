@@ -13,6 +13,11 @@ from torch import nn
 
 from clients.attacks import PGD, Attack
 from clients.examples import Examples
+from clients.objectives import CrossEntropy
+from clients.private.checks import require_per_example, require_private
+from clients.private.mechanism import DPSGD
+from clients.private.streams import SecretStreams
+from clients.private.training import Sampler, noisy_figure, train_privately
 from clients.scoring import Score, count, score, sum_drift, sum_robust_loss
 from clients.smoothing import RandomizedSmoothing, SurrogateSmoothing
 from clients.streams import Streams
@@ -32,6 +37,9 @@ class AdversarialClient(NumPyClient):
     and `outcome` that of the latest training.
     An `eval_train_size` scores only that many of `train`, the same ones in every round. `frozen`
     holds the arrays that never change, and so are in no message.
+
+    With `privacy`, training is DP-SGD, and its randomness comes from the secret. The client then
+    neither reports a training loss nor scores `train`; `private_figure` gives a noised loss.
     """
 
     def __init__(
@@ -46,6 +54,7 @@ class AdversarialClient(NumPyClient):
         seed: int = 0,
         eval_attack: Attack | None = None,
         eval_train_size: int = 0,
+        privacy: DPSGD | None = None,
     ) -> None:
         device = next(model.parameters()).device
         attack = recipe.attack
@@ -61,6 +70,9 @@ class AdversarialClient(NumPyClient):
         self._streams = Streams(seed, client=client, device=device)
         splits = {"train": train, "test": test, "validation": validation}
         self._splits = {name: data.to(device) for name, data in splits.items() if data is not None}
+        self._privacy = privacy
+        if privacy:
+            self._secret = SecretStreams(secret=privacy.secret, client=client, device=device)
 
     def get_parameters(self, config: dict[str, Scalar]) -> NDArrays:
         """Return copies of the parameters and buffers, in `state_dict` order."""
@@ -84,9 +96,16 @@ class AdversarialClient(NumPyClient):
     ) -> tuple[NDArrays, int, dict[str, Scalar]]:
         examples = self._splits["train"]
         streams = self._begin(parameters, config)
-        self.outcome = outcome = train(self.model, examples, self.recipe, streams, self._states)
+        if self._privacy:
+            sampler = self._sampler(streams.round)
+            outcome = train_privately(self.model, sampler, self.recipe, self._privacy, self._states)
+        else:
+            outcome = train(self.model, examples, self.recipe, streams, self._states)
+        self.outcome = outcome
         self._states = self._states._replace(own=outcome.state)
-        metrics: dict[str, Scalar] = {"adversarial-loss": outcome.adversarial_loss}
+        metrics: dict[str, Scalar] = {}
+        if not self._privacy:
+            metrics["adversarial-loss"] = outcome.adversarial_loss
         if outcome.drift is not None:
             metrics["drift"] = outcome.drift
         return self.get_parameters(config), len(examples), metrics
@@ -98,6 +117,8 @@ class AdversarialClient(NumPyClient):
         streams = self._begin(parameters, config)
         batch_size = max(self.recipe.sgd.batch_size, self._scoring_batch_size())
         scored = self._splits | {"train": self._sample(self._eval_train_size, self._streams)}
+        if self._privacy:
+            del scored["train"]
         metrics: dict[str, Scalar] = {}
         for name, examples in scored.items():
             with streams.as_global(f"score {name} dropout"):
@@ -119,6 +140,8 @@ class AdversarialClient(NumPyClient):
         A client that trains against a weaker attack has a lower training loss. These figures mean
         the same at every client, whatever its recipe.
         """
+        if self._privacy:
+            raise ValueError("exact figures would void the privacy guarantee; use private_figure")
         streams = replace(self._streams, round=round_number)
         examples, rng = self._sample(_COMPARED, streams), streams.generator("compared")
         evaluators = {"adversarial-loss": sum_robust_loss, "drift": sum_drift}
@@ -128,6 +151,19 @@ class AdversarialClient(NumPyClient):
             size = self._scoring_batch_size()
             sums = count(self.model, examples, self._eval_attack, rng, size, evaluators)
         return {name: float(total) / len(examples) for name, total in sums.items()}
+
+    def private_figure(self, name: str, round_number: int, *, comparable: bool) -> float:
+        """Estimate the model's "adversarial-loss" or "drift". Each call costs as much as a step.
+
+        A `comparable` figure is taken under the evaluation attack, and another under the recipe's.
+        """
+        if not self._privacy:
+            raise ValueError("a private figure needs a client that was given `privacy`")
+        attack = self._eval_attack if comparable else self.recipe.attack
+        objective = CrossEntropy() if comparable else self.recipe.objective
+        require_per_example(attack)
+        sampler = self._sampler(round_number)
+        return noisy_figure(name, self.model, sampler, attack, objective, self._privacy.noise)
 
     def reply(self, message: Message) -> Message:
         """Answer a train or evaluate message of Flower's Message API."""
@@ -155,6 +191,12 @@ class AdversarialClient(NumPyClient):
         figures: Any = {"client": self._streams.client, "num-examples": examples, **metrics}
         content["metrics"] = MetricRecord(figures)
         return Message(content, reply_to=message)
+
+    def _sampler(self, round_number: int) -> Sampler:
+        """Hand out the private examples, but only for a model and recipe that keep them so."""
+        train = self._splits["train"]
+        require_private(self.model, train.images.shape[1:], self.recipe)
+        return Sampler(train, self.recipe.sgd.batch_size, replace(self._secret, round=round_number))
 
     def _scoring_batch_size(self) -> int:
         return max(1, _SCORING_VALUES // self._splits["train"].images[0].numel())

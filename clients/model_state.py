@@ -63,6 +63,12 @@ def frozen_layers(model: nn.Module) -> list[nn.Module]:
     return [layer for child in model.children() for layer in frozen_layers(child)]
 
 
+def set_training_modes(model: nn.Module) -> None:
+    model.train()
+    for layer in frozen_layers(model):
+        layer.eval()
+
+
 def clone(model: nn.Module) -> nn.Module:
     """`deepcopy` alone refuses the computed weights that pruning and `weight_norm` leave about."""
     held = (value for module in model.modules() for value in vars(module).values())

@@ -123,7 +123,12 @@ def as_objective(part: MinMax) -> Objective:
     return _LossOnly(part)
 
 
-def is_built_in(objective: Objective) -> bool:
+def own_part(objective: MinMax) -> MinMax:
+    """Return what `as_objective` was given."""
+    return own_part(objective._part) if isinstance(objective, _LossOnly) else objective
+
+
+def is_built_in(objective: MinMax) -> bool:
     return type(objective) in (CrossEntropy, Trades, Mart, BalancedSoftmax, CalFat)
 
 

@@ -1,6 +1,7 @@
 """Local adversarial training: the one place where the parts meet."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import NamedTuple
 
@@ -13,8 +14,8 @@ from clients.attacks import Attack
 from clients.corrections import Correction, LocalRound, Tensors
 from clients.examples import Batch, Examples
 from clients.fast.freezer import Freezer
-from clients.model_state import frozen_layers, named_trainable
-from clients.objectives import CrossEntropy, MinMax, as_objective, is_built_in
+from clients.model_state import named_trainable, set_training_modes
+from clients.objectives import Classifier, CrossEntropy, MinMax, as_objective, is_built_in
 from clients.precision import unrounded
 from clients.regularisers import Penalty
 from clients.scoring import total_variation
@@ -94,17 +95,7 @@ class Trainer:
             x = recipe.augment(x, self.rngs["augment"])
         with self._precision(x):
             x = self.freezer.lay_out(x)
-
-        def attack_batch() -> BatchLoss:
-            with self.freezer.frozen() as view, self._precision(x):
-                frozen = (lambda inputs: view(unrounded(inputs))) if recipe.bf16 else view
-                x_adv = recipe.attack(self.objective.inner(frozen, x, y), x, self.rngs["attack"])
-                if recipe.measure_drift:
-                    with torch.no_grad():
-                        self.drift.add(total_variation(frozen(x), frozen(x_adv)))
-            return lambda *, counted=True: self._outer_loss(x, x_adv, y, counted=counted)
-
-        recipe.smoothing(model, attack_batch, self.rngs["smoothing"])
+        self._differentiate(x, y)
         for regulariser in self.regularisers:
             torch.autograd.backward(regulariser(model, Batch(x, y)))
         self.local.lr = self.optimiser.lr
@@ -113,6 +104,29 @@ class Trainer:
             recipe.correction.before_step(self.local)
             self.optimiser.step()
             recipe.correction.after_step(self.local)
+
+    def new_state(self) -> Tensors:
+        """Return the correction's state, once the round's steps are taken."""
+        with torch.no_grad():
+            return self.recipe.correction.new_state(self.local)
+
+    def _differentiate(self, x: Tensor, y: Tensor) -> None:
+        """Fill `.grad` from the batch."""
+        recipe = self.recipe
+
+        def attack_batch() -> BatchLoss:
+            with self._frozen() as view, self._precision(x):
+                frozen = (lambda inputs: view(unrounded(inputs))) if recipe.bf16 else view
+                x_adv = recipe.attack(self.objective.inner(frozen, x, y), x, self.rngs["attack"])
+                if recipe.measure_drift:
+                    with torch.no_grad():
+                        self.drift.add(total_variation(frozen(x), frozen(x_adv)))
+            return lambda *, counted=True: self._outer_loss(x, x_adv, y, counted=counted)
+
+        recipe.smoothing(self.model, attack_batch, self.rngs["smoothing"])
+
+    def _frozen(self) -> AbstractContextManager[Classifier]:
+        return self.freezer.frozen()
 
     def _precision(self, x: Tensor) -> torch.autocast:
         return torch.autocast("cuda" if x.is_cuda else "cpu", torch.bfloat16, self.recipe.bf16)
@@ -123,10 +137,14 @@ class Trainer:
             x, x_adv = unrounded(x), unrounded(x_adv)
         with self._precision(x):
             loss, logits = self.objective.outer_and_logits(self.classify, x, x_adv, y)
-            if share := self.recipe.clean_weight:
-                loss = (1 - share) * loss + share * self.objective.outer(self.classify, x, x, y)
+            loss = self._with_clean(loss, self.classify, x, y)
         if counted:
             self.loss.add(cross_entropy(logits.detach().float(), y, reduction="none"))
+        return loss
+
+    def _with_clean(self, loss: Tensor, classify: Classifier, x: Tensor, y: Tensor) -> Tensor:
+        if share := self.recipe.clean_weight:
+            return (1 - share) * loss + share * self.objective.outer(classify, x, x, y)
         return loss
 
 
@@ -139,10 +157,8 @@ def train(
 ) -> Outcome:
     """Train `model` in place for one round."""
     sgd = recipe.sgd
-    model.train()
+    set_training_modes(model)
     model.zero_grad()
-    for layer in frozen_layers(model):
-        layer.eval()
     if min(len(examples), sgd.batch_size) == 1:
         for layer in model.modules():
             if isinstance(layer, _BatchNorm):
@@ -157,8 +173,7 @@ def train(
             if step == steps - epoch:
                 trainer.loss, trainer.drift = _Mean(), _Mean()
             trainer.step(examples[next(batches)])
-        with torch.no_grad():
-            state = recipe.correction.new_state(trainer.local)
+        state = trainer.new_state()
     drift = trainer.drift.value() if recipe.measure_drift else None
     return Outcome(trainer.loss.value(), drift, state, steps)
 

@@ -1,8 +1,8 @@
-"""The networks that the search for `cifar10-laptop` tried, as a plug-in."""
+"""Networks that only the studies use, as plug-ins."""
 
-from torch import nn
+from torch import Tensor, nn
 
-from fal_flower.models.baselines import laptop_cnn
+from fal_flower.models.baselines import dp_cnn, laptop_cnn
 from fal_flower.models.layers import Blueprint
 
 _ACTIVATIONS = {"relu": nn.ReLU, "silu": nn.SiLU}
@@ -11,4 +11,16 @@ _ACTIVATIONS = {"relu": nn.ReLU, "silu": nn.SiLU}
 def candidate(
     shape: tuple[int, ...], classes: int, stages: list[list[int]], activation: str = "relu"
 ) -> nn.Module:
+    """One that the search for `cifar10-laptop` tried."""
     return laptop_cnn(Blueprint(shape, classes), stages, _ACTIVATIONS[activation])
+
+
+def opacus_cnn(shape: tuple[int, ...], classes: int, normalise: bool = True) -> nn.Module:
+    """The network of Opacus's MNIST example: `dp-cnn` with ReLU, on normalised inputs."""
+    layers = dp_cnn(Blueprint(shape, classes), nn.ReLU)
+    return nn.Sequential(_NormaliseMnist(), layers) if normalise else layers
+
+
+class _NormaliseMnist(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - 0.1307) / 0.3081

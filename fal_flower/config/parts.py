@@ -100,6 +100,7 @@ _NETWORKS = {
     "resnet18": _network("baselines:resnet18", "normalization"),
     "mlp": _network("baselines:mlp", takes_rows=True),
     "mnist-cnn": _network("baselines:mnist_cnn"),
+    "dp-cnn": _network("baselines:dp_cnn"),
     "laptop-cnn": _network("baselines:laptop_cnn", "normalization"),
 }
 _ATTACKS = {

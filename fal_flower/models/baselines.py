@@ -37,6 +37,27 @@ def mnist_cnn(blueprint: Blueprint) -> nn.Module:
     )
 
 
+def dp_cnn(blueprint: Blueprint, activation: Callable[[], nn.Module] = nn.Tanh) -> nn.Module:
+    """The usual network for DP-SGD on MNIST, with the tanh of Papernot et al. 2021."""
+    channels, *sides = blueprint.shape
+    first, second, hidden = map(blueprint.scaled, (16, 32, 32))
+    extra = max(0, 7 - min(sides) // 2)  # padding that brings a smaller image up to 14 x 14
+    height, width = ((side // 2 + extra - 5) // 2 for side in sides)
+    # A rising activation gives the same after a max-pool as before it, from fewer values.
+    return nn.Sequential(
+        nn.Conv2d(channels, first, 8, stride=2, padding=3 + extra),
+        nn.MaxPool2d(2, stride=1),
+        activation(),
+        nn.Conv2d(first, second, 4, stride=2),
+        nn.MaxPool2d(2, stride=1),
+        activation(),
+        nn.Flatten(),
+        nn.Linear(second * height * width, hidden),
+        activation(),
+        nn.Linear(hidden, blueprint.classes),
+    )
+
+
 def nin(blueprint: Blueprint) -> nn.Module:
     """Network in Network (Lin et al. 2014), with no ReLU on the logits to hide gradients behind."""
     blueprint.require_side(8)

@@ -1,0 +1,1 @@
+"""DP-SGD on adversarial examples (Bu, Li and Zhao 2021)."""

@@ -1,0 +1,32 @@
+"""The settings of the Gaussian mechanism, and its use on class counts."""
+
+import math
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from clients.private.streams import SecretStreams
+
+
+@dataclass(frozen=True)
+class DPSGD:
+    """Clip each example's gradient to `clip`, and add N(0, (noise clip)^2) to their sum.
+
+    `secret` is 32 bytes that no other client object is given: two replies with the same noise
+    cancel it. A `noise` of 0 gives no privacy.
+    """
+
+    noise: float
+    clip: float
+    secret: bytes = field(repr=False)
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.noise < math.inf and 0 < self.clip < math.inf):
+            raise ValueError(
+                f"DP-SGD needs a finite noise >= 0 and clip > 0, not {self.noise} and {self.clip}"
+            )
+
+
+def noisy_counts(counts: Tensor, deviation: float, secret: bytes) -> Tensor:
+    """Add N(0, deviation^2) to each class's count. A result may be negative."""
+    return SecretStreams(secret=secret).noised("class counts", counts, deviation)

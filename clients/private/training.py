@@ -1,0 +1,145 @@
+"""A private round: Poisson batches, and a clipped and noised gradient in the usual step."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from clients.attacks import Attack
+from clients.examples import Batch, Examples
+from clients.fast.freezer import Freezer
+from clients.model_state import set_training_modes, trainable
+from clients.objectives import Classifier, MinMax
+from clients.private.mechanism import DPSGD
+from clients.private.per_example import PerExample, isolated
+from clients.private.plan import sample_rate, steps_per_round
+from clients.private.rowwise import is_rowwise
+from clients.private.streams import SecretStreams
+from clients.scoring import total_variation
+from clients.training import NO_STATES, Outcome, Recipe, States, Trainer
+
+_BLOCK = 16
+
+
+class Sampler(NamedTuple):
+    """Poisson batches of `batch_size` examples on average."""
+
+    examples: Examples
+    batch_size: int
+    streams: SecretStreams
+
+    @property
+    def rate(self) -> float:
+        return sample_rate(len(self.examples), self.batch_size)
+
+    @property
+    def expected(self) -> float:
+        """q n, which divides every sum, since a batch's own size is secret."""
+        return self.rate * len(self.examples)
+
+    def draw(self, purpose: str) -> Batch:
+        return self.examples[self.streams.poisson(purpose, len(self.examples), self.rate)]
+
+    def made_up(self) -> Tensor:
+        """Return a batch for the fast path's checks, whose verdicts are not secret."""
+        x = self.examples[:0].x
+        return x.new_full((2, *x.shape[1:]), 0.5)
+
+
+class PrivateTrainer(Trainer):
+    """`Trainer`, with DP-SGD's gradient in place of the batch's mean gradient."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        recipe: Recipe,
+        privacy: DPSGD,
+        sampler: Sampler,
+        states: States = NO_STATES,
+    ) -> None:
+        recipe = replace(recipe, measure_drift=False)
+        super().__init__(model, recipe, sampler.streams, sampler.made_up(), states)
+        self._privacy, self._sampler, self._rowwise = privacy, sampler, is_rowwise(model)
+
+    def step(self, batch: Batch) -> None:
+        # New generators, or this batch's size would shift the draws of every later one.
+        streams = self._sampler.streams
+        self.rngs = {name: streams.generator(name) for name in self.rngs}
+        self._count = len(batch.y)
+        with streams.as_global("dropout"):
+            super().step(_padded(batch))
+
+    def _differentiate(self, x: Tensor, y: Tensor) -> None:
+        privacy, weights = self._privacy, trainable(self.model)
+        self._gradients = PerExample(self.model, channels_last=self._rowwise)
+        super()._differentiate(x, y)
+        total = torch.cat([each.flatten() for each in self._gradients.clipped_sum(privacy.clip)])
+        noised = self._sampler.streams.noised("noise", total, privacy.noise * privacy.clip)
+        parts = (noised / self._sampler.expected).split([weight.numel() for weight in weights])
+        for weight, part in zip(weights, parts, strict=True):
+            weight.grad = torch.empty_like(weight).copy_(part.view(weight.shape))
+
+    def _frozen(self) -> AbstractContextManager[Classifier]:
+        return _frozen_apart(self.model, self.freezer, self._rowwise)
+
+    def _outer_loss(self, x: Tensor, x_adv: Tensor, y: Tensor, *, counted: bool) -> Tensor:
+        def loss(classify: Classifier, x: Tensor, x_adv: Tensor, y: Tensor) -> Tensor:
+            return self._with_clean(self.objective.outer(classify, x, x_adv, y), classify, x, y)
+
+        return self._gradients.losses(loss, x, x_adv, y)[: self._count].sum()
+
+
+def train_privately(
+    model: nn.Module, sampler: Sampler, recipe: Recipe, privacy: DPSGD, states: States = NO_STATES
+) -> Outcome:
+    """Train `model` in place for one round. The outcome holds no loss and no drift."""
+    sgd = recipe.sgd
+    set_training_modes(model)
+    model.zero_grad()
+    steps = steps_per_round(len(sampler.examples), sampler.batch_size, sgd.epochs, sgd.steps)
+    recipe = replace(recipe, sgd=replace(sgd, steps=steps))
+    trainer = PrivateTrainer(model, recipe, privacy, sampler, states)
+    for _ in range(steps):
+        trainer.step(sampler.draw("batches"))
+    return Outcome(math.nan, None, trainer.new_state(), steps)
+
+
+def noisy_figure(
+    name: str, model: nn.Module, sampler: Sampler, attack: Attack, objective: MinMax, noise: float
+) -> float:
+    """Estimate the mean "adversarial-loss" or "drift", at the privacy cost of one step.
+
+    An example's loss counts for at most twice that of a uniform guess.
+    """
+    if name not in ("adversarial-loss", "drift"):
+        raise ValueError(f"a private figure is 'adversarial-loss' or 'drift', not {name!r}")
+    streams, batch = sampler.streams, sampler.draw(f"{name} batch")
+    freezer, (x, y) = Freezer(model, sampler.made_up()), _padded(batch)
+    apart = _frozen_apart(model, freezer, is_rowwise(model))
+    with streams.as_global(f"{name} dropout"), apart as frozen, torch.no_grad():
+        z = frozen(attack(objective.inner(frozen, x, y), x, streams.generator(f"{name} attack")))
+        if name == "drift":
+            values, most = total_variation(frozen(x), z), 1.0
+        else:
+            values, most = cross_entropy(z, y, reduction="none"), 2 * math.log(z.shape[1])
+    total = values[: len(batch.y)].double().nan_to_num(most).clamp(0, most).sum()
+    mean = float(streams.noised(f"{name} noise", total, noise * most)) / sampler.expected
+    return min(max(mean, 0.0), most)
+
+
+@contextmanager
+def _frozen_apart(model: nn.Module, freezer: Freezer, rowwise: bool) -> Iterator[Classifier]:
+    """Yield the model in eval mode, in a form in which no example can affect another."""
+    with freezer.frozen() as view:
+        yield view if rowwise else isolated(model)
+
+
+def _padded(batch: Batch) -> Batch:
+    """Fill up with blank examples, so that an empty or small batch takes no path of its own."""
+    blanks = -len(batch.y) % _BLOCK if len(batch.y) else _BLOCK
+    return Batch(*(torch.cat([each, each.new_zeros(blanks, *each.shape[1:])]) for each in batch))
