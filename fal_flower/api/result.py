@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from fal_flower.api.object_keys import with_references
 from fal_flower.config.identity import data_name
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from torch import nn
 
+    from fal_flower.audit.membership.folder import Membership
     from fal_flower.audit.record import Audit
 
 
@@ -61,9 +62,23 @@ class RunResult:
         config = read_manifest(self.path).config
         return gap_figure(rows, config, data_name(config))
 
-    def audit(self, *, data: Any = None, out: str | Path | None = None, **options: Any) -> "Audit":
+    @overload
+    def audit(self, *, membership: Literal[False] = False, **options: Any) -> "Audit": ...
+
+    @overload
+    def audit(self, *, membership: Literal[True], **options: Any) -> "Membership": ...
+
+    def audit(
+        self,
+        *,
+        membership: bool = False,
+        data: Any = None,
+        out: str | Path | None = None,
+        **options: Any,
+    ) -> "Audit | Membership":
         """Audit as `fal-flower audit` does, with its options. `data` takes what `dataset` does."""
         from fal_flower.audit.folder import Options, audit_run
+        from fal_flower.audit.membership.folder import audit_membership
 
         held: dict[str, Any] = {}
         if self.dataset is not None:
@@ -73,7 +88,9 @@ class RunResult:
         settings = Options.checked({"trust": self.trust, "model": self.model} | options)
         target = None if out is None else Path(absolute(out))
         with holding(held), unwinding_first(), showing_tasks() as show:
-            record, _ = audit_run(self.path, target, settings, show)
+            record, _ = (audit_membership if membership else audit_run)(
+                self.path, target, settings, show
+            )
         warn(record.warnings)
         return record
 

@@ -1,6 +1,7 @@
 """Audit a model on examples, wherever the two came from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -62,10 +63,10 @@ class Effort:
         return np.sort(stream(seed, "audit").permutation(count)[: self.examples or count])
 
 
-def threat(rho: float | str, norm: str) -> tuple[float, str]:
+def threat(rho: float | str, norm: str, *, needed: bool = True) -> tuple[float, str]:
     """Read a radius and a norm, as the keys of those names are read."""
     config = validate({"rho": rho, "norm": norm, "dataset": "audited"})
-    if not config.radius:
+    if needed and not config.radius:
         raise InputError("there is nothing to attack at rho=0; give a radius, as in --rho 8/255")
     return config.radius, config.norm
 
@@ -82,19 +83,47 @@ def examine(
     effort: Effort,
     show: Show,
 ) -> tuple[Audit, Verdict]:
-    """`model` is the audit's own copy, in eval mode."""
+    with targeting(
+        model,
+        examples,
+        len(classes),
+        norm=norm,
+        movable=movable,
+        seed=seed,
+        effort=effort,
+        show=show,
+    ) as (target, streams, told):
+        verdict = judge(target, rho, len(classes), streams, effort.restarts, effort.level)
+    settings = {"rho": rho, "restarts": effort.restarts, "level": effort.level}
+    return record_of(verdict, classes, told, **settings), verdict
+
+
+@contextmanager
+def targeting(
+    model: nn.Module,
+    examples: Examples,
+    classes: int,
+    *,
+    norm: str,
+    movable: list[int] | None,
+    seed: int,
+    effort: Effort,
+    show: Show,
+) -> Iterator[tuple[Target, Streams, list[str]]]:
+    """Yield the target, its streams, and warnings that are complete once the block ends.
+
+    `model` is the audit's own copy, in eval mode.
+    """
     streams = Streams(seed, device=pick_device(effort.device))
     model, examples = model.to(streams.device), examples.to(streams.device)
     model.requires_grad_(False)
     threads = None if effort.threads else FreeCores(torch.get_num_threads())
     with reproducibly(threads() if threads else effort.threads), streams.as_global("audit"):
         sample = examples[:8].x
-        told = list(doubts(model, sample, len(classes), "The model"))
+        told = list(doubts(model, sample, classes, "The model"))
         progress = Progress(show, threads)
         target = Target(model, examples, norm, movable, is_random(model, sample), progress)
         with collecting_fallbacks() as reasons:
-            verdict = judge(target, rho, len(classes), streams, effort.restarts, effort.level)
+            yield target, streams, told
     if reasons:
         told.append(fallback_warning(reasons))
-    settings = {"rho": rho, "restarts": effort.restarts, "level": effort.level}
-    return record_of(verdict, classes, told, **settings), verdict

@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from torch import nn
+
 from fal_flower.assembly.client import to_examples
 from fal_flower.audit import held_out
 from fal_flower.audit.examine import RESTARTS, Effort, examine, threat
@@ -40,23 +42,15 @@ def audit_run(
     """Return the audit, and the folder that it was written to."""
     manifest = read_manifest(folder := run_folder(folder))
     config, client = manifest.config, client_of(manifest, options.site)
-    rho, norm = threat(
-        config.radius if options.rho is None else options.rho, options.norm or config.norm
-    )
-    if norm != config.norm and options.rho is None:
-        raise InputError(f"the run's radius is for norm={config.norm}; give --rho for {norm} too")
-    if manifest.input.movable == []:
-        raise InputError("an attacker can change no column of this run's table")
-    model = load_model(
-        folder, weights=options.weights, trust=options.trust, model=options.model, site=options.site
-    )
-    digest = hashlib.sha256((folder / WEIGHT_FILES[options.weights]).read_bytes()).hexdigest()
+    rho, norm = run_threat(manifest, options)
+    model, digest = audited_model(folder, options)
     found = held_out.gather(manifest, options.data, options.split, client)
     rows = options.rows(len(found.examples), config.seed)
-    variant = _variant(manifest, options, rho, norm, found, len(rows))
+    sample = len(rows) if len(rows) < len(found.examples) else 0
+    variant = variant_name(manifest, options, rho, norm, found, sample)
     same_threat = (rho, norm) == (config.radius, config.norm)
     if client is not None and manifest.own_site is None:  # it is never the run's own audit
-        variant, same_threat = f"{manifest.site_label(client)}_{variant}".rstrip("_"), False
+        same_threat = False
     places = [out] if out else _places(folder, variant, options, digest, same_threat=same_threat)
     for place in places:
         check_writable(place)
@@ -84,19 +78,47 @@ def audit_run(
     return record, places[0]
 
 
-def _variant(
-    manifest: Manifest, options: Options, rho: float, norm: str, found: held_out.HeldOut, size: int
+def run_threat(manifest: Manifest, options: Options, *, needed: bool = True) -> tuple[float, str]:
+    """Return the radius and the norm. The radius may be 0 only if no attack is `needed`."""
+    config = manifest.config
+    asked = config.radius if options.rho is None else options.rho
+    rho, norm = threat(asked, options.norm or config.norm, needed=needed)
+    if norm != config.norm and options.rho is None:
+        raise InputError(f"the run's radius is for norm={config.norm}; give --rho for {norm} too")
+    if rho and manifest.input.movable == []:
+        raise InputError("an attacker can change no column of this run's table")
+    return rho, norm
+
+
+def audited_model(folder: Path, options: Options) -> tuple[nn.Module, str]:
+    """Return the model, and the SHA-256 of its file."""
+    model = load_model(
+        folder, weights=options.weights, trust=options.trust, model=options.model, site=options.site
+    )
+    return model, hashlib.sha256((folder / WEIGHT_FILES[options.weights]).read_bytes()).hexdigest()
+
+
+def variant_name(
+    manifest: Manifest,
+    options: Options,
+    rho: float,
+    norm: str,
+    found: held_out.HeldOut,
+    sample: int,
 ) -> str:
-    """Name what sets an audit apart from the run's own."""
+    """Name what sets an audit apart from the run's own. A `sample` of 0 is all examples."""
     config, data = manifest.config, options.data or ""
     stem = re.sub(r"\W+", "-", Path(data.removeprefix(OBJECT)).stem)[:40]
     fingerprint = "" if found.whole else found.fingerprint[:6]
+    client = client_of(manifest, options.site)
+    site = "" if client is None or manifest.own_site is not None else manifest.site_label(client)
     differences = {
+        site: bool(site),
         f"{norm}-{rho:.6g}": (rho, norm) != (config.radius, config.norm),
         f"{stem}-{fingerprint}": not found.whole,
         options.weights: options.weights != "latest",
         options.split: options.split != "test",
-        f"{size}-examples": size < len(found.examples),
+        f"{sample}-examples": bool(sample),
         f"{options.restarts}-restarts": options.restarts != RESTARTS,
         "quick": options.quick,
     }

@@ -41,10 +41,7 @@ def gather(manifest: Manifest, data: str | None, split: str, client: int | None 
         raise InputError(f"--split is test or validation, not {split}")
     if split == "validation" and not config.validation_share:
         raise InputError("this run has no validation split; it needs validation-share above 0")
-    shards = _recognise(manifest, data)
-    whole = len(shards) == len(manifest.sites) or manifest.own_site in shards
-    if client is not None and client in shards:
-        shards = {client: shards[client]}
+    shards, whole = own_shards(manifest, data, client)
     if shards:
         parts = {
             client: shard.test if split == "test" else take_validation(shard, config, client)[1]
@@ -62,6 +59,17 @@ def gather(manifest: Manifest, data: str | None, split: str, client: int | None 
     else:
         examples, clients = _foreign(manifest, data), None
     return HeldOut(examples, clients, whole)
+
+
+def own_shards(
+    manifest: Manifest, data: str | None, client: int | None
+) -> tuple[dict[int, Splits], bool]:
+    """Return the run's shards in `data`, or only the `client`'s, and whether it has them all."""
+    shards = _recognise(manifest, data)
+    whole = len(shards) == len(manifest.sites) or manifest.own_site in shards
+    if client is not None and client in shards:
+        shards = {client: shards[client]}
+    return shards, whole
 
 
 def _recognise(manifest: Manifest, data: str | None) -> dict[int, Splits]:
@@ -86,14 +94,19 @@ def _recognise(manifest: Manifest, data: str | None) -> dict[int, Splits]:
     return {}
 
 
-def _foreign(manifest: Manifest, name: str) -> Labelled:
-    wanted = manifest.input
+def read_other(manifest: Manifest, name: str) -> Source:
+    """Read data that is not the run's own, as one site's or else as several sites'."""
+    config, columns = manifest.config, manifest.input.columns
     try:
-        source = sources.read(name, manifest.config, one_site=True, expected=wanted.columns)
+        return sources.read(name, config, one_site=True, expected=columns)
     except InputError:
-        if manifest.config.partition != "natural":
+        if config.partition != "natural":
             raise
-        source = sources.read(name, manifest.config, expected=wanted.columns)
+        return sources.read(name, config, expected=columns)
+
+
+def _foreign(manifest: Manifest, name: str) -> Labelled:
+    wanted, source = manifest.input, read_other(manifest, name)
     found = source.test or source.train
     if not (wanted.columns or found.columns):
         found = replace(found, inputs=resized(found.inputs, wanted.image_size))

@@ -20,6 +20,8 @@ from fal_flower.config.parse import absolute
 from fal_flower.support.progress import showing_tasks
 
 if TYPE_CHECKING:
+    from fal_flower.audit.membership.folder import Membership
+    from fal_flower.audit.membership.statistics import Estimate
     from fal_flower.audit.record import Audit
 
 Split = StrEnum("Split", ["test", "validation"])
@@ -46,10 +48,16 @@ def audit(
     out: Annotated[Path | None, typer.Option(help="Write here, not into the run folder.")] = None,
     trust: Trust = False,
     site: Site = None,
+    membership: Annotated[
+        bool,
+        typer.Option("--membership", help="Try to tell training examples from others instead."),
+    ] = False,
 ) -> None:
     """Attack a trained model harder than training did, and write audit.json."""
     with resumable("Nothing was written."), showing_tasks() as show:
         from fal_flower.audit.folder import Options, audit_run
+        from fal_flower.audit.membership.folder import MEMBERSHIP, ROC, audit_membership
+        from fal_flower.audit.record import Audit
         from fal_flower.audit.writing import CURVE, EXAMPLES
         from fal_flower.runs.manifest import AUDIT
 
@@ -69,10 +77,47 @@ def audit(
             site=site,
         )
         target = Path(absolute(out)) if out else None
-        record, target = audit_run(Path(absolute(run_dir)), target, options, show)
-    _list_attacks(record)
-    _conclude(record)
-    console.print(f"\nWrote {AUDIT}, {CURVE} and {EXAMPLES} in {short(target)}")
+        run = audit_membership if membership else audit_run
+        record, target = run(Path(absolute(run_dir)), target, options, show)
+    if isinstance(record, Audit):
+        _list_attacks(record)
+        _conclude(record)
+        console.print(f"\nWrote {AUDIT}, {CURVE} and {EXAMPLES} in {short(target)}")
+    else:
+        _summarise_membership(record)
+        console.print(f"\nWrote {MEMBERSHIP} and {ROC} in {short(target)}")
+
+
+def _summarise_membership(record: "Membership") -> None:
+    from fal_flower.support.plots import radius_text
+
+    def line(name: str, found: "Estimate", chance: str, form: str = ".1%") -> None:
+        low, high = found.confidence_interval
+        interval = f"95% interval {low:{form}} to {high:{form}}; guessing gives {chance}"
+        console.print(f"  {name:19}{found.value:6{form}} ({interval})")
+
+    whose = f" of site {record.site}" if record.site else ""
+    console.print(
+        f"The {record.weights} model{whose} on {record.members:,} training examples and as many "
+        f"test examples of the same sites and classes. How well its confidence tells them apart:"
+    )
+    attacked = f"Attacked at {radius_text(record.rho, record.norm)}"
+    for name, leakage in (("Clean", record.clean), (attacked, record.attacked)):
+        if leakage:
+            console.print(f"\n{name}", style="bold")
+            line("Balanced accuracy", leakage.balanced_accuracy, "50%")
+            line("AUC", leakage.auc, "0.5", ".3f")
+            if leakage.true_positive_rate:
+                line("True positives", leakage.true_positive_rate, "1%")
+                console.print(
+                    f"    at a threshold set for 1% false positives, which gave "
+                    f"{leakage.false_positive_rate:.1%} on the other half"
+                )
+    if not record.attacked:
+        console.print("\nNothing was attacked at rho=0; give --rho to score attacked inputs too.")
+    console.print(f"\n{record.caveat}")
+    for warning in record.warnings:
+        console.print(warning, style="yellow")
 
 
 def _list_attacks(record: "Audit") -> None:

@@ -1,0 +1,1 @@
+"""How well an attacker can tell training examples from others (Song et al. 2019)."""

@@ -1,0 +1,47 @@
+"""Members and non-members, matched so that their site and class say nothing."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from clients.seeds import stream
+from fal_flower.config.schema import Config
+from fal_flower.data.examples import Labelled, Splits, joined
+from fal_flower.data.shards import take_validation
+from fal_flower.support.errors import InputError
+
+
+def matched(shards: Mapping[int, Splits], config: Config) -> Labelled:
+    """Return training and test examples in turn, each pair being of one site and class.
+
+    Validation examples are neither: they were not trained on, but may have chosen the model.
+    Pairs come in order of site and class, so that every second pair makes a like half.
+    """
+    parts = {}
+    for client, shard in shards.items():
+        members, rng = (
+            take_validation(shard, config, client)[0],
+            stream(config.seed, "pairs", client),
+        )
+        rows: list[tuple[int, int]] = []
+        for label in shard.test.counts():
+            inside = rng.permutation(np.flatnonzero(members.labels == label))
+            outside = rng.permutation(np.flatnonzero(shard.test.labels == label))
+            rows += zip(inside, outside, strict=False)
+        if rows:
+            inside, outside = np.transpose(rows)
+            both = joined({"training": members[inside], "test": shard.test[outside]})
+            parts[f"site {client}"] = both[np.arange(len(both)).reshape(2, -1).T.ravel()]
+    if sum(map(len, parts.values())) < 4:
+        raise InputError(
+            "a membership audit needs two training examples that each have a test example of the "
+            "same site and class, and this data has fewer"
+        )
+    return joined(parts)
+
+
+def sampled(pairs: Labelled, examples: int, seed: int) -> Labelled:
+    """Keep a seeded sample of whole pairs, with at most this many examples. 0 keeps all."""
+    rows = np.arange(len(pairs)).reshape(-1, 2)
+    kept = stream(seed, "audit").permutation(len(rows))[: examples // 2 or None]
+    return pairs[rows[np.sort(kept)].ravel()]
