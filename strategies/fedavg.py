@@ -15,6 +15,7 @@ from strategies import rounds
 from strategies.arrays import Arrays
 from strategies.replies import read_arrays, to_arrays, to_record
 from strategies.rounds import Aggregate, Exchange, Hold, Replies, Rules
+from strategies.secure.server import secure_round
 from strategies.step import ServerState, ServerStep, Update
 from strategies.tally import Failure, Tally, by_client, described, tally
 from strategies.weighting import Slack, Weighting, equal
@@ -88,6 +89,11 @@ class WeightedFedAvg(Strategy):
         self, state: ServerState, number: int, clients: Sequence[int], send: Exchange, hold: Hold
     ) -> tuple[ServerState, Aggregate]:
         return rounds.train_round(self._rules, state, number, clients, send, hold)
+
+    def secure_round(
+        self, state: ServerState, number: int, clients: Sequence[int], send: Exchange
+    ) -> tuple[ServerState, Aggregate]:
+        return secure_round(self._rules, state, number, clients, send)
 
     def evaluation_round(
         self, model: Arrays, number: int, clients: Sequence[int], send: Exchange

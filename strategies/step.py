@@ -89,16 +89,14 @@ class ServerStep:
         self, state: ServerState, updates: Sequence[Update], number: int = 0
     ) -> tuple[ServerState, Weights]:
         """Return the new state, and the weight that each update had. `number` is the round's."""
-        reports, steps = [u.report for u in updates], [u.steps for u in updates]
-        known = ServerRound(number, reports, steps, self.parameters)
+        known = self._known(updates, number)
         start, memory = Untied(state.model, self.aliases), state.optimizer
         models = [update.model for update in updates]
         if self.clip_norm:
             models = [clipped(model, start, self.parameters, self.clip_norm) for model in models]
         if self.aliases:
             models = [Untied(model, self.aliases) for model in models]
-        with _during(known):
-            weights = _checked_weights(self.weighting(reports), len(updates), "a weighting rule")
+        weights = self.weigh(updates, number)
         with _during(replace(known, weights=weights)):
             model, says = _checked_pair(self.aggregator(start, models, weights))
         model = _checked_model(model, start, "an aggregator")
@@ -116,6 +114,15 @@ class ServerStep:
             model = {**model, **moved}
         model = {name: model[self.aliases.get(name, name)] for name in state.model}
         return ServerState(model, memory, mean_state), weights
+
+    def weigh(self, updates: Sequence[Update], number: int = 0) -> Weights:
+        """Return the weighting rule's weights, for which it reads no array."""
+        with _during(known := self._known(updates, number)):
+            return _checked_weights(self.weighting(known.reports), len(updates), "a weighting rule")
+
+    def _known(self, updates: Sequence[Update], number: int) -> ServerRound:
+        reports, steps = [u.report for u in updates], [u.steps for u in updates]
+        return ServerRound(number, reports, steps, self.parameters)
 
 
 @contextmanager

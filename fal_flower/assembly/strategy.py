@@ -11,6 +11,7 @@ from clients.sgd import Optimiser
 from fal_flower.assembly.layers import roles_of
 from fal_flower.assembly.parts import check_parts, make_part
 from fal_flower.assembly.recipe import build_correction, build_recipe
+from fal_flower.config import secure
 from fal_flower.config.schema import Config
 from fal_flower.config.sites import entries_by_client
 from fal_flower.data.facts import DataFacts
@@ -75,6 +76,7 @@ def check_method(config: Config, model: nn.Module, data: DataFacts) -> list[str]
     """Make every part once, so that a broken one fails before round 1. Return any warnings."""
     if not named_trainable(model):
         raise InputError(f"model={config.network} has no trainable parameters")
+    secure.check_count(config, participant_count(config.clients, config.fraction))
     for client, entry in entries_by_client(config, data.sites).items():
         if data.input.columns and (augment := config.for_site(entry).augment) != "none":
             raise InputError(

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from fal_flower.config import values
+from fal_flower.config import secure, values
 from fal_flower.config.parts import KINDS, Part
 from fal_flower.config.values import choice, part
 
@@ -165,6 +165,9 @@ class Config(BaseModel):
         ge=0,
         lt=1,
     )
+    secure_aggregation: bool = _key(
+        False, "Mask the sites' updates, so that the server learns only their weighted sum"
+    )
 
     rounds: Integer = _key(30, "Rounds of training", ge=1, le=1_000_000)
     local_epochs: Integer = _key(3, "Local epochs a round, K", ge=1, le=100_000)
@@ -271,6 +274,12 @@ class Config(BaseModel):
         if self.attack_step_size == 0 or self.server_lr == 0:
             key = "attack-step-size" if self.attack_step_size == 0 else "server-lr"
             raise ValueError(f"{key}=0 must be above 0, or auto")
+        return self
+
+    @model_validator(mode="after")
+    def _stays_secure(self) -> Self:
+        if self.secure_aggregation and (conflict := secure.conflict(self)):
+            raise ValueError(f"with secure-aggregation=true, {conflict}")
         return self
 
     @property

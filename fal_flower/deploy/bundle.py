@@ -12,13 +12,16 @@ import tomli_w
 
 from fal_flower import __version__, plugins
 from fal_flower.config.schema import Config
+from fal_flower.config.secure import check_count
 from fal_flower.deploy import credentials, scripts
 from fal_flower.deploy.gate import digest
 from fal_flower.deploy.operating import SECRET
 from fal_flower.deploy.server import OPERATOR
+from fal_flower.deploy.site.secure_terms import secure_terms_text
 from fal_flower.deploy.site.terms import CLIENT_APP, PLUGINS, TERMS, terms_text
 from fal_flower.support.errors import InputError
 from fal_flower.support.files import creating_folder
+from strategies.sampling import participant_count
 
 _PUBLIC, _PRIVATE, _SCRIPT = 0o644, 0o600, 0o755
 _HOST_NAME = re.compile(
@@ -30,6 +33,7 @@ def write_federation(
     config: Config, target: Path, host: str, port: int, public_keys: Mapping[int, Path]
 ) -> None:
     """A site in `public_keys` keeps its private key to itself. The others get a new pair."""
+    check_count(config, participant_count(config.clients, config.fraction))
     address, tls = _address(host, port), credentials.make_tls(host)
     keys, secret = _node_keys(config.clients, public_keys), secrets.token_hex()
     connection = {"address": address, "root-certificates": str(target / "operator" / "ca.crt")}
@@ -48,11 +52,12 @@ def write_federation(
         "operator/run.sh": (scripts.run(), _SCRIPT),
         "operator/app/pyproject.toml": (_app_project(config), _PUBLIC),
     }
+    secure = secure_terms_text((key.public for key in keys), required=config.secure_aggregation)
     for site, key in enumerate(keys):
         contents[f"operator/site-{site}.pub"] = key.public, _PUBLIC
         contents[f"site-{site}/ca.crt"] = tls.authority, _PUBLIC
         contents[f"site-{site}/start.sh"] = scripts.supernode(site), _SCRIPT
-        contents[f"site-{site}/{TERMS}"] = terms_text(config, site, address), _PUBLIC
+        contents[f"site-{site}/{TERMS}"] = terms_text(config, site, address) + secure, _PUBLIC
         if key.private:
             contents[f"site-{site}/key"] = key.private, _PRIVATE
     with creating_folder(target) as folder:

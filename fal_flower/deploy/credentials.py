@@ -90,19 +90,24 @@ def make_tls(host: str) -> Tls:
 def make_node_key() -> NodeKey:
     key = ec.generate_private_key(ec.SECP384R1())
     private = key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption())
-    return NodeKey(_openssh(key.public_key()), private)
+    return NodeKey(openssh(key.public_key()), private)
 
 
 def read_public_key(path: Path) -> NodeKey:
     try:
-        key = load_ssh_public_key(path.read_text("utf-8-sig").strip().encode())
+        return parse_public_key(path.read_text("utf-8-sig", "replace"), str(path))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def parse_public_key(text: str, origin: str) -> NodeKey:
+    try:
+        key = load_ssh_public_key(text.strip().encode())
     except (ValueError, UnsupportedAlgorithm):
-        raise InputError(f"{path} is not an OpenSSH public key; {_MAKE_KEY}") from None
+        raise InputError(f"{origin} is not an OpenSSH public key; {_MAKE_KEY}") from None
     if not isinstance(key, ec.EllipticCurvePublicKey):
-        raise InputError(f"{path} is not an ECDSA key, which Flower needs; {_MAKE_KEY}")
-    return NodeKey(_openssh(key), None)
+        raise InputError(f"{origin} is not an ECDSA key, which Flower needs; {_MAKE_KEY}")
+    return NodeKey(openssh(key), None)
 
 
 def read_private_key(path: Path) -> ec.EllipticCurvePrivateKey:
@@ -115,7 +120,7 @@ def read_private_key(path: Path) -> ec.EllipticCurvePrivateKey:
     return key
 
 
-def _openssh(key: ec.EllipticCurvePublicKey) -> bytes:
+def openssh(key: ec.EllipticCurvePublicKey) -> bytes:
     return key.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH) + b"\n"
 
 

@@ -4,7 +4,7 @@ import logging
 import traceback
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from flwr.app import ConfigRecord, Context, Error, Message, MessageType, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
@@ -20,6 +20,7 @@ from fal_flower.federation.transport.messages import (
     DELIVERY,
     FROZEN,
     HANDOVER,
+    QUERIES,
     TRIAL,
     Code,
     RunBrief,
@@ -34,6 +35,10 @@ from fal_flower.runs.stores import STORES, FolderStore, SiteStore, Store, simula
 from fal_flower.support import internals
 from fal_flower.support.errors import InputError, RunError
 from fal_flower.support.wording import counted
+from strategies.secure.protocol import SECURE
+
+if TYPE_CHECKING:
+    from fal_flower.federation.site.secure import SecureSite
 
 LoadShard: TypeAlias = Callable[[Config, UserConfig], Splits]
 
@@ -50,6 +55,10 @@ def make_client_app(shard_of: LoadShard, store: Store | None = None) -> ClientAp
             return describing(_facts(shard, client, node))
         from fal_flower.federation.site import delivery, work
 
+        if kind == SECURE:
+            reply = _secure_site(config, context).answer(content)
+            reply["site"] = ConfigRecord({"fingerprint": shard.fingerprint})
+            return reply
         if FROZEN in content:
             context.state[FROZEN] = content[FROZEN]
         run, site = read_run_brief(content), read_site_brief(content)
@@ -63,6 +72,11 @@ def make_client_app(shard_of: LoadShard, store: Store | None = None) -> ClientAp
             HANDOVER: work.take_over,
             DELIVERY: partial(delivery.keep_model, data_path=str(node.get("data-path", ""))),
         }
+        if config.secure_aggregation:
+            if kind == HANDOVER:
+                raise InputError("under secure aggregation, it takes no state from the server")
+            train = answers[MessageType.TRAIN]
+            answers[MessageType.TRAIN] = partial(_secure_site(config, context).train, train)
         reply = answers[kind](work.Request(content, run, site, config, shard, client, frozen, own))
         reply["site"] = ConfigRecord({**site_record(reply), "fingerprint": shard.fingerprint})
         return reply
@@ -82,7 +96,7 @@ def make_client_app(shard_of: LoadShard, store: Store | None = None) -> ClientAp
     app = ClientApp()
     for register in (app.query, app.train, app.evaluate):
         register()(handle)
-    for kind in (TRIAL, HANDOVER, DELIVERY):
+    for kind in QUERIES:
         app.query(kind.partition(".")[2])(handle)
     return app
 
@@ -113,6 +127,17 @@ def _open_store(config: Config, node: UserConfig, run: RunBrief) -> FolderStore:
     if _holds_a_partition(node) and not run.store_id:
         return simulated_store(run_path(config, home), client)
     return FolderStore(home / STORES / run.store_id / str(client))
+
+
+def _secure_site(config: Config, context: Context) -> "SecureSite":
+    from fal_flower.federation.site.identity import real_identity, simulated_identity
+    from fal_flower.federation.site.secure import SecureSite
+
+    client = _client_number(node := context.node_config)
+    if _holds_a_partition(node):
+        return SecureSite(simulated_identity(client, config.clients), context.state, None)
+    identity, sums = real_identity(client, node)
+    return SecureSite(identity, context.state, sums)
 
 
 def _facts(shard: Splits, client: int, node: UserConfig) -> SiteFacts:

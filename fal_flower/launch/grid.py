@@ -13,6 +13,7 @@ from fal_flower.data.examples import Splits
 from fal_flower.data.shards import make_shards, with_clients
 from fal_flower.federation.site.models import forget_model
 from fal_flower.federation.transport.messages import FROZEN
+from fal_flower.launch.node_states import NodeStates
 from fal_flower.launch.worker import Job, answer
 from fal_flower.runs.stores import check_stores, simulated_store
 from fal_flower.support import internals
@@ -38,6 +39,8 @@ class VirtualGrid(Grid):
         self._ids = map(str, count(1))
         self._replies: dict[str, Message] = {}
         self._frozen: ArrayRecord | None = None
+        self.states = NodeStates()
+        self._working: dict[str, Job] = {}
 
     @property
     def run(self) -> internals.Run:
@@ -73,7 +76,10 @@ class VirtualGrid(Grid):
         """Take each message when a worker is free, and yield each reply as it comes."""
         for kind, group in groupby(messages, lambda message: message.metadata.message_type):
             pool = in_this_process if kind.startswith(MessageType.QUERY) else self._pool
-            yield from pool(map(self._job, group))
+            for reply in pool(map(self._job, group)):
+                job = self._working.pop(reply.metadata.reply_to_message_id)
+                self.states.keep(job.client, job.context.state)
+                yield reply
 
     def context(self, node_id: int = 0, **node_config: int) -> Context:
         return Context(internals.RUN_ID, node_id, {**node_config}, RecordDict(), self._keys)
@@ -87,7 +93,10 @@ class VirtualGrid(Grid):
         if FROZEN in message.content:
             self._frozen = cast("ArrayRecord", message.content.pop(FROZEN))
         context, store = self.context(node, **identity), simulated_store(self._folder, client)
-        return Job(client, message, context, self._shards[client], self._frozen, store)
+        context.state = self.states.take(client)
+        job = Job(client, message, context, self._shards[client], self._frozen, store)
+        self._working[message.metadata.message_id] = job
+        return job
 
 
 def simulate(config: Config, pool: Pool, emit: Emit, shards: list[Splits] | None = None) -> None:
@@ -102,4 +111,5 @@ def simulate(config: Config, pool: Pool, emit: Emit, shards: list[Splits] | None
         with internals.as_server():
             make_server_app(emit, simulated=True)(grid, grid.context())
     finally:
+        grid.states.close()
         forget_model()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flwr.app import ArrayRecord, Context, Message
+from flwr.app import ArrayRecord, Context, Message, RecordDict
 
 from fal_flower import plugins
 from fal_flower.data.examples import Splits
@@ -70,12 +70,17 @@ class Worker:
 
     def answer(
         self, jobs: list[Any], frozen: ArrayRecord | None
-    ) -> list[tuple[Message, list[Any]]]:
-        """Return each reply with its writes to the store. A large shard comes by reference."""
+    ) -> list[tuple[Message, list[Any], RecordDict]]:
+        """Return each reply with its writes to the store, and its node's state.
+
+        A large shard comes by reference.
+        """
         import ray
 
         answers = []
         for job in jobs:
             shard = job.shard if isinstance(job.shard, Splits) else ray.get(job.shard)
-            answers.append((answer(job._replace(shard=shard, frozen=frozen)), job.store.writes))
+            reply = answer(job._replace(shard=shard, frozen=frozen))
+            job.context.state.pop(FROZEN, None)
+            answers.append((reply, job.store.writes, job.context.state))
         return answers

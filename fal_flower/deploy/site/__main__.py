@@ -19,10 +19,12 @@ from fal_flower.support.signals import as_interrupts
 def serve(data: str) -> None:
     bypass_for_loopback()
     terms = read_terms(Path(TERMS))
-    fleet = Fleet(terms.superlink, Path("ca.crt"), read_private_key(Path("key")))
+    key = read_private_key(Path("key"))
+    fleet = Fleet(terms.superlink, Path("ca.crt"), key)
+    secure = terms.secure.node_config(terms.site, key, Path("key"))
     with (
         locked(Path.cwd(), "this site is running already"),
-        closing(Worker({"partition-id": terms.site, "data-path": data})) as worker,
+        closing(Worker({"partition-id": terms.site, "data-path": data, **secure})) as worker,
     ):
         try:
             with joined(fleet):

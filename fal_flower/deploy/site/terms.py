@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
 from fal_flower import plugins
 from fal_flower.config.parse import canonical, read_toml, validate
 from fal_flower.config.schema import Config
 from fal_flower.config.values import PLUGIN_KEYS
+from fal_flower.deploy.site.secure_terms import SecureTerms
 from fal_flower.support.errors import InputError
 
 TERMS, PLUGINS = "site.toml", "plug-ins"
@@ -35,10 +36,13 @@ class Terms(BaseModel):
     site: NonNegativeInt
     superlink: str
     allowed: dict[str, Any] = {}
+    secure: SecureTerms = Field(default=SecureTerms(), alias="secure-aggregation")
 
     def admit(self, keys: Mapping[str, Any]) -> Config:
         """Return a run's config, or say what in it is not allowed. Nothing is imported."""
         config = validate(keys)
+        if self.secure.required and not config.secure_aggregation:
+            raise InputError(f"its {TERMS} requires secure-aggregation=true")
         for key, reference in plugins.references(config).items():
             if reference not in self._listed(key):
                 raise InputError(f"{key}={reference} is not a plug-in that its {TERMS} lists")
@@ -66,7 +70,7 @@ def read_terms(path: Path) -> Terms:
         terms = Terms.model_validate(read_toml(path))
     except ValidationError as error:
         detail = error.errors()[0]
-        raise InputError(f"{path}: {detail['loc'][0]}: {detail['msg']}") from None
+        raise InputError(f"{path}: {'.'.join(map(str, detail['loc']))}: {detail['msg']}") from None
     terms.allowed = canonical(terms.allowed)
     if odd := [key for key in terms.allowed if key not in (*PLUGIN_KEYS, *_PINNED)]:
         raise InputError(f"{path}: [allowed] takes plug-ins and {', '.join(_PINNED)}, not {odd[0]}")

@@ -22,6 +22,7 @@ from fal_flower.runs.checkpoint import Checkpoint
 from fal_flower.runs.states import read_state
 from strategies.replies import to_record
 from strategies.rounds import Exchange
+from strategies.secure.protocol import SECURE
 
 
 class Briefing:
@@ -71,6 +72,8 @@ class Briefing:
     def _briefed(
         self, content: RecordDict, client: int, kind: str, state: Checkpoint, brief: ConfigRecord
     ) -> RecordDict:
+        if kind == SECURE:  # the site has all the rest from the message that it trained on
+            return content
         trains = kind in (MessageType.TRAIN, HANDOVER)
         version = state.versions.get(str(client), 0) if trains or self._run.roles.local else 0
         name, keys = self._run.data.sites[client], self._entries.get(client, "")
@@ -78,7 +81,8 @@ class Briefing:
         content = RecordDict({**content, "run": brief, "site": site.record()})
         if self._frozen and client not in self._have_frozen:
             content[FROZEN] = self._frozen
-        if self._local and not version:
+        # Under secure aggregation, sites check that they were all sent the same.
+        if self._local and (not version or self._run.config.secure_aggregation):
             content[STARTING_LOCAL] = self._local
         if trains and str(client) in state.client_states:
             held = read_state(self._folder, state.client_states, client)

@@ -56,7 +56,10 @@ def train(run: Federation, before: Checkpoint, exchange: Exchange) -> tuple[Chec
     config, number, (exchange, notes) = run.config, before.round + 1, _noting(exchange)
     state = ServerState(run.roles.only("shared", before.model), before.optimizer, before.mean_state)
     with update_store() as hold, collecting() as logged:
-        state, result = run.strategy.train_round(state, number, run.clients, exchange, hold)
+        if config.secure_aggregation:
+            state, result = run.strategy.secure_round(state, number, run.clients, exchange)
+        else:
+            state, result = run.strategy.train_round(state, number, run.clients, exchange, hold)
     if broken := [name for name, array in state.model.items() if not np.isfinite(array).all()]:
         raise RunError(f"the server's step left NaN or infinity in {broken[0]} in round {number}")
     model = averaged = {**before.model, **state.model}
@@ -135,14 +138,14 @@ def _with_versions(state: Checkpoint, number: int, used: Mapping[int, RecordDict
 
 
 def _noting(exchange: Exchange) -> tuple[Exchange, dict[int, RecordDict]]:
-    """Return an exchange that also keeps each reply without its arrays, and what it keeps."""
+    """Return an exchange that also keeps each first reply without its arrays, and what it keeps."""
     notes: dict[int, RecordDict] = {}
 
     def noted(
         kind: str, contents: Iterable[tuple[int, RecordDict]]
     ) -> Iterator[tuple[int, RecordDict | Error]]:
         for client, reply in exchange(kind, contents):
-            if not isinstance(reply, Error):
+            if not isinstance(reply, Error) and client not in notes:
                 notes[client] = RecordDict(
                     {k: r for k, r in reply.items() if not isinstance(r, ArrayRecord)}
                 )

@@ -16,13 +16,15 @@ from fal_flower.models.roles import Roles
 from fal_flower.plugins.logged_metrics import MAX_NAMES, is_name
 from strategies.arrays import Arrays
 from strategies.replies import records_of, to_arrays
+from strategies.secure.protocol import SECURE
 
 if TYPE_CHECKING:
     from clients.scoring import Score
 
 
 TRIAL, HANDOVER, DELIVERY = (f"{MessageType.QUERY}.{n}" for n in ("trial", "handover", "delivery"))
-KINDS = (MessageType.QUERY, TRIAL, HANDOVER, DELIVERY, MessageType.TRAIN, MessageType.EVALUATE)
+QUERIES = (TRIAL, HANDOVER, DELIVERY, SECURE)
+KINDS = (MessageType.QUERY, *QUERIES, MessageType.TRAIN, MessageType.EVALUATE)
 STARTING_LOCAL, STARTING_STATE = "starting-local", "starting-state"
 """The records that a site begins with, while no version of its store counts."""
 FROZEN = "frozen"

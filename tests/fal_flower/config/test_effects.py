@@ -28,6 +28,7 @@ CHANGES = {
         local-steps=3 batch-size=16 optimizer=adam lr=0.1 lr-schedule=inverse lr-schedule=step
         lr-schedule=linear lr-warmup=0.5 momentum=0 weight-decay=0 precision=bf16
         local-layers=norms local-layers=head eval-fraction=0.67 site-keys={"1":{"lr":0.1}}
+        secure-aggregation=true
     """,
     "partition=dirichlet concentration=5": "concentration=9",
     "smoothing=awp": "awp-scale=0.1",

@@ -51,6 +51,22 @@ def test_three_real_supernodes_give_the_bytes_of_the_simulation(train, tiny):
     assert "sent arrays and state-change (" in lines[2]
 
 
+@pytest.mark.slow
+def test_real_sites_aggregate_securely_and_will_not_do_otherwise(train, tiny):
+    keys = {"secure-aggregation": True}
+    with deployed(tiny | keys, "127.0.0.1", free_port()) as federation:
+        federation.start_server()
+        federation.register()
+        for site in range(3):
+            federation.start_site(site)
+        assert federation.run().wait(400) == 0
+        assert federation.run("secure-aggregation=false", "plain").wait(400) == 1
+        assert "site.toml requires secure-aggregation=true" in federation.said("plain")
+        assert "sent secure-masked (" in federation.said("site-0")
+        assert "sent arrays" not in federation.said("site-0")
+    assert outcome(federation.out) == outcome(train(**keys))
+
+
 def end_the_server_in_a_round(federation, ending, after=""):
     """Signal the server's process alone, and do not even reap it until its children are gone."""
     run = federation.run()

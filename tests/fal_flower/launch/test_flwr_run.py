@@ -47,3 +47,6 @@ def test_it_resumes_to_the_same_bytes_and_refuses_a_wrong_node_count(flwr_run, t
     assert "Flower simulates 2 nodes, but clients=3" in flwr_run(keys, nodes=2)
     assert "Round 2/2" in flwr_run(keys, nodes=3)
     assert (outcome(folder), stores(folder)) == (outcome(expected), stores(expected))
+    secure = {"secure-aggregation": True, "out": str(folder.with_name("secure"))}
+    assert "Round 2/2" in flwr_run(tiny | secure, nodes=3)
+    assert outcome(folder.with_name("secure")) == outcome(train(secure_aggregation=True))

@@ -66,6 +66,13 @@ def test_the_same_bytes_on_any_number_of_workers_beside_a_users_clients_py(train
         assert "INFO" not in result.stdout + result.stderr
 
 
+def test_secure_aggregation_gives_the_same_bytes_on_ray(train, tiny):
+    keys = LOCAL | {"secure-aggregation": True, "freeze": "0"}
+    result = cli("run", *words(tiny | keys), "out=ray", "--workers", 2)
+    assert result.returncode == 0, result.stderr
+    assert outcome(Path("ray")) == outcome(train(**keys))
+
+
 @pytest.mark.slow
 def test_a_run_survives_ctrl_c_kill_9_and_a_killed_worker(train, tiny):
     out = Path("out")

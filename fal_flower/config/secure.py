@@ -1,0 +1,53 @@
+"""The keys that would undo secure aggregation. A real site checks a run's config by these too."""
+
+from typing import TYPE_CHECKING
+
+from fal_flower.support.errors import InputError
+from strategies.secure.limits import LEAST_SITES, MOST_RATIO, MOST_SITES
+
+if TYPE_CHECKING:
+    from fal_flower.config.schema import Config
+
+_MOST_ALPHA = (MOST_RATIO - 1) / (MOST_RATIO + 1)
+
+
+def conflict(config: "Config") -> str:
+    """Say what does not go with secure aggregation, and what to do, or return nothing."""
+    if config.part("aggregator").needs_single_updates:
+        return (
+            f"aggregator={config.aggregator} needs each site's update, and the server sees only "
+            f"their sum; use aggregator=mean"
+        )
+    if config.site_sections:
+        return (
+            "site-keys could single a site out, by a rate near zero at all the others; give every "
+            "site the same keys"
+        )
+    if config.correction not in ("none", "scaffold"):
+        return (
+            f"the state of correction={config.correction} is a second sum, which could give a "
+            f"site's update away; use correction=scaffold or none"
+        )
+    if config.correction == "scaffold" and (
+        config.strategy != "vfal" or not config.local_steps or config.clip_norm
+    ):
+        return (
+            "Scaffold's state is a second sum of the same updates, and gives a site's update away "
+            "unless both sums weigh the sites alike; set strategy=vfal and local-steps, and no "
+            "clip-norm"
+        )
+    if config.strategy == "sfal" and (config.alpha == "auto" or config.alpha > _MOST_ALPHA):
+        return (
+            f"alpha={config.alpha} can make the sum little more than the favoured site's update; "
+            f"set alpha to at most {_MOST_ALPHA:g}"
+        )
+    return ""
+
+
+def check_count(config: "Config", participants: int) -> None:
+    """This waits until the sites are known, since the data may say how many there are."""
+    if config.secure_aggregation and not LEAST_SITES <= participants <= MOST_SITES:
+        raise InputError(
+            f"secure-aggregation=true needs from {LEAST_SITES} to {MOST_SITES} clients a round, "
+            f"and has {participants}; change clients or fraction"
+        )

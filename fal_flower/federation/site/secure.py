@@ -1,0 +1,165 @@
+"""A site's answers under secure aggregation.
+
+Between a round's exchanges, its secrets and its update lie in the node's state, never in a store.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from flwr.app import ArrayRecord, ConfigRecord, RecordDict
+from pydantic import BaseModel
+
+from fal_flower.federation.site.work import Request
+from fal_flower.federation.transport.messages import (
+    STARTING_LOCAL,
+    STARTING_STATE,
+    config_record,
+    read_arrays,
+)
+from fal_flower.runs.checkpoint import checksum
+from fal_flower.support import files
+from fal_flower.support.errors import RunError
+from strategies import replies
+from strategies.arrays import Arrays, Untied
+from strategies.replies import BadReplyError, NonFiniteError, to_record
+from strategies.secure.encoding import EncodingError, Layout
+from strategies.secure.protocol import MASKED, Offer, Plan, Roster, heard, saying
+from strategies.secure.site import Attempt, Identity, RefusalError
+from strategies.step import clipped
+
+_SESSION, _UPDATE = "secure-session", "secure-update"
+_STAGES = ("share", "mask", "confirm", "unmask")
+
+
+class _Sum(BaseModel):
+    """A sum that an update has been in."""
+
+    run: str
+    clip_norm: float
+    weights: dict[int, float] = {}
+
+
+class _Session(BaseModel):
+    attempt: Attempt
+    sum: _Sum
+    update_hash: str
+    stages_done: int = 0
+
+
+@dataclass(frozen=True)
+class SecureSite:
+    """A real site notes in the folder `sums` each sum that it has helped to unmask."""
+
+    identity: Identity
+    state: RecordDict
+    sums: Path | None
+
+    def train(self, train: Callable[[Request], RecordDict], request: Request) -> RecordDict:
+        """Return the reply of `train`, with signed keys in place of its arrays."""
+        self._forget()
+        with _refusing():
+            plan = heard(request.content, "plan", Plan)
+            if any(a.any() for a in read_arrays(request.content, STARTING_STATE).values()):
+                raise RefusalError("the server has sent this site a state of its own")
+        reply, config = train(request), request.config
+        start, mean_state = (read_arrays(request.content, n) for n in ("arrays", "mean-state"))
+        layout = Layout(Untied(start, plan.aliases), mean_state, plan.parameters)
+        try:
+            model = trained = replies.read_arrays(reply, "arrays", start)
+            if config.clip_norm:
+                model = clipped(trained, start, plan.parameters, config.clip_norm)
+            update = layout.flatten(model, read_arrays(reply, "state-change"))
+        except NonFiniteError as error:
+            raise RunError(f"training diverged, and {error}; lower lr") from None
+        except (BadReplyError, EncodingError) as error:
+            raise RunError(str(error)) from None
+        # Scaffold's state is the update over the sum of the rates, which the steps decide.
+        steps = replies.read_steps(reply) if mean_state else None
+        told = _instruction(request, plan, steps, arrays=start, mean_state=mean_state)
+        session = _Session(
+            attempt=Attempt(instruction=told, equal_weights=bool(mean_state)),
+            sum=_Sum(run=f"{request.run.run} {request.run.store_id}", clip_norm=config.clip_norm),
+            update_hash=checksum(request.round, trained) if self.sums else "",
+        )
+        offer = Offer(advert=session.attempt.advertise(self.identity))
+        if (earlier := self._earlier(session)) and earlier.run == session.sum.run:
+            offer.earlier = earlier.weights
+        self._keep(session)
+        self.state[_UPDATE] = to_record(update)
+        figures = {key: r for key, r in reply.items() if not isinstance(r, ArrayRecord)}
+        return RecordDict({**figures, **saying("offer", offer)})
+
+    def answer(self, content: RecordDict) -> RecordDict:
+        """Take the attempt's next step. Any other request, or a refusal, ends the attempt."""
+        try:
+            with _refusing():
+                if not (kept := config_record(self.state, _SESSION)):
+                    raise RefusalError("it has no attempt at a round under way")
+                return self._step(_Session.model_validate_json(str(kept["json"])), content)
+        except BaseException:
+            self._forget()
+            raise
+
+    def _step(self, session: _Session, content: RecordDict) -> RecordDict:
+        attempt, me, stage = session.attempt, self.identity, _STAGES[session.stages_done]
+        if stage == "share":
+            reply = saying(stage, attempt.share(me, heard(content, stage, Roster)))
+        elif stage == "mask":
+            inbox, update = heard(content, stage, dict[int, str]), read_arrays(self.state, _UPDATE)
+            reply = RecordDict({MASKED: to_record(attempt.mask(me, inbox, update))})
+            del self.state[_UPDATE]
+        elif stage == "confirm":
+            reply = saying(stage, attempt.confirm(me, heard(content, stage, list[int])))
+            session.sum.weights = attempt.weights()
+            self._refuse_a_second_sum(session)
+        else:
+            reply = saying(stage, attempt.unmask(me, heard(content, stage, dict[int, str])))
+            if self.sums:
+                self.sums.mkdir(exist_ok=True)
+                files.replace_json(self.sums / session.update_hash, session.sum.model_dump())
+            self._forget()
+            return reply
+        session.stages_done += 1
+        self._keep(session)
+        return reply
+
+    def _refuse_a_second_sum(self, session: _Session) -> None:
+        earlier, now = self._earlier(session), session.sum
+        if earlier and (earlier.weights, earlier.clip_norm) != (now.weights, now.clip_norm):
+            raise RefusalError(
+                "this very update has been in a sum with other sites or weights, and the "
+                "difference of the two could be one site's update; give a new run another seed"
+            )
+
+    def _earlier(self, session: _Session) -> _Sum | None:
+        if self.sums and (path := self.sums / session.update_hash).exists():
+            return _Sum.model_validate_json(path.read_bytes())
+        return None
+
+    def _keep(self, session: _Session) -> None:
+        self.state[_SESSION] = ConfigRecord({"json": session.model_dump_json()})
+
+    def _forget(self) -> None:
+        for key in (_SESSION, _UPDATE):
+            self.state.pop(key, None)
+
+
+def _instruction(request: Request, plan: Plan, steps: int | None, **groups: Arrays) -> str:
+    """Hash all that the server chose, but for the site's name and the version of its store."""
+    groups |= {"frozen": request.frozen, "local": read_arrays(request.content, STARTING_LOCAL)}
+    facts = [request.config.flat(), request.run.model_dump_json(), request.round, steps]
+    hashes = [checksum(group, arrays) for group, arrays in groups.items()]
+    text = json.dumps([*facts, plan.model_dump(), *hashes], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except (RefusalError, BadReplyError) as error:
+        raise RunError(f"it refuses to go on with secure aggregation: {error}") from None
