@@ -7,7 +7,6 @@ of g_t a_t'. Its squared norm is the sum of (a_s . a_t)(g_s . g_t), the ghost no
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -16,6 +15,7 @@ from torch.nn.functional import pad
 
 # Terms that cancel leave rounding errors in the sum, so a norm is at least this share of theirs.
 _CANCELLATION = 1e-4
+_CACHED = 2**18  # values of patches that are made at once
 
 
 class Window(NamedTuple):
@@ -27,12 +27,12 @@ class Window(NamedTuple):
     dilation: Sequence[int]
 
     def patches(self, x: Tensor) -> Tensor:
-        """From (N, channels, *axes) to (N, *positions, channels, *kernel)."""
+        """From (N, channels, *axes) to (N, *positions, *kernel, channels)."""
         if any(self.padding):
             x = pad(x, [side for side in reversed(self.padding) for _ in range(2)])
         for axis, (size, stride, _, dilation) in enumerate(zip(*self, strict=True), 2):
             x = x.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
-        return x.movedim(1, 1 + len(self.kernel))
+        return x.movedim(1, -1)
 
 
 class Use(NamedTuple):
@@ -51,44 +51,66 @@ class Use(NamedTuple):
             g = g.movedim(-axes, -1)
         return a.reshape(examples, -1, weight[0].numel()), g.reshape(examples, -1, len(weight))
 
+    def gradients(self, weight: Tensor) -> Tensor:
+        """Return each example's, as (examples, outputs, features)."""
+        size = max(1, _CACHED * len(weight) // (self.slopes[0].numel() * weight[0].numel()))
+        size = size if weight.is_cpu else len(self.inputs)
+        parts = zip(self.inputs.split(size), self.slopes.split(size), strict=True)
+        factors = (Use(*part, self.window).factors(weight) for part in parts)
+        return torch.cat([g.mT @ a for a, g in factors])
 
-@dataclass
+
 class Gradients:
-    """Every example's gradient for one `weight`: what its `uses` give, plus what is `formed`."""
+    """Every example's gradient for one `weight`: what its `uses` give, plus what is added.
 
-    weight: Tensor
-    uses: list[Use] = field(default_factory=list)
-    formed: Tensor | None = None
+    They are held flat and with the input channels last, as patches are quickest to copy.
+    """
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight = weight
+        self.uses: list[Use] = []
+        self._formed: Tensor | None = None
+        self._channels = 1 if weight.dim() > 1 else -1
 
     def add(self, gradients: Tensor) -> None:
-        self.formed = gradients if self.formed is None else self.formed + gradients
+        """`gradients` has the shape (examples, *weight.shape)."""
+        self._add(gradients.movedim(2, -1) if self.weight.dim() > 1 else gradients)
 
     def squared_norms(self) -> Tensor | float:
-        places = sum(use.slopes[0].numel() // len(self.weight) for use in self.uses)
-        if self.formed is not None or 4 * places**2 > self.weight.numel():
+        if self.uses and (self._formed is not None or self._forming_is_cheaper()):
             while self.uses:
-                a, g = self.uses.pop().factors(self.weight)
-                self.add((g.mT @ a).view(-1, *self.weight.shape))
-        if self.formed is not None:
-            return torch.linalg.vector_norm(self.formed.reshape(len(self.formed), -1), dim=1) ** 2
+                self._add(self.uses.pop().gradients(self.weight))
+        if self._formed is not None:
+            norms: Tensor = torch.linalg.vector_norm(self._formed, dim=1)
+            return norms.square()
         if not self.uses:
             return 0.0
         factors = zip(*(use.factors(self.weight) for use in self.uses), strict=True)
         a, g = (torch.cat(each, 1).double() for each in factors)
         products = (a @ a.mT) * (g @ g.mT)
         uncancelled = products.diagonal(dim1=1, dim2=2).sqrt().sum(1)
-        return products.sum((1, 2)).maximum((_CANCELLATION * uncancelled) ** 2)
+        return products.sum((1, 2)).maximum((_CANCELLATION * uncancelled).square())
 
     def weighted_sum(self, scales: Tensor) -> Tensor:
         """An example with a value that is not finite has a scale of 0, and 0 x NaN is NaN."""
-        total, scales = torch.zeros_like(self.weight), scales.to(self.weight.dtype)
-        if self.formed is not None:
-            total += torch.tensordot(scales, self.formed.nan_to_num(), 1)
+        total, scales = self.weight.new_zeros(self.weight.numel()), scales.to(self.weight.dtype)
+        if self._formed is not None:
+            total += scales @ self._formed.nan_to_num()
         for use in self.uses:
             a, g = (factor.nan_to_num() for factor in use.factors(self.weight))
-            scaled = g * scales.view(-1, 1, 1)
-            total += (scaled.flatten(0, 1).T @ a.flatten(0, 1)).view(total.shape)
-        return total
+            total += ((g * scales.view(-1, 1, 1)).flatten(0, 1).T @ a.flatten(0, 1)).flatten()
+        shape = self.weight.movedim(self._channels, -1).shape
+        return total.view(shape).movedim(-1, self._channels)
+
+    def _add(self, gradients: Tensor) -> None:
+        flat = gradients.reshape(len(gradients), -1)
+        self._formed = flat if self._formed is None else self._formed + flat
+
+    def _forming_is_cheaper(self) -> bool:
+        """Whether a gradient is at most twice the size of its factors."""
+        outputs, features = len(self.weight), self.weight[0].numel()
+        places = sum(use.slopes[0].numel() for use in self.uses) // outputs
+        return outputs * features <= 2 * places * (outputs + features)
 
 
 @torch.no_grad()

@@ -5,12 +5,16 @@ import time
 from collections.abc import Callable, Mapping
 
 
-def alternately(work: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
+def alternately(
+    work: Mapping[str, Callable[[], object]],
+    repeats: int,
+    clock: Callable[[], float] = time.perf_counter,
+) -> dict[str, float]:
     """Run the jobs in turn, `repeats` times, and return each one's median in seconds."""
     times: dict[str, list[float]] = {name: [] for name in work}
     for _ in range(repeats):
         for name, job in work.items():
-            start = time.perf_counter()
+            start = clock()
             job()
-            times[name].append(time.perf_counter() - start)
+            times[name].append(clock() - start)
     return {name: statistics.median(values) for name, values in times.items()}
