@@ -51,13 +51,16 @@ class Use(NamedTuple):
             g = g.movedim(-axes, -1)
         return a.reshape(examples, -1, weight[0].numel()), g.reshape(examples, -1, len(weight))
 
-    def gradients(self, weight: Tensor) -> Tensor:
-        """Return each example's, as (examples, outputs, features)."""
-        size = max(1, _CACHED * len(weight) // (self.slopes[0].numel() * weight[0].numel()))
-        size = size if weight.is_cpu else len(self.inputs)
-        parts = zip(self.inputs.split(size), self.slopes.split(size), strict=True)
-        factors = (Use(*part, self.window).factors(weight) for part in parts)
-        return torch.cat([g.mT @ a for a, g in factors])
+    def form(self, weight: Tensor) -> Tensor:
+        """Return each example's gradient, as (examples, outputs, features)."""
+        formed = weight.new_empty(len(self.inputs), len(weight), weight[0].numel())
+        patches = self.slopes[0].numel() // len(weight) * weight[0].numel()
+        size = max(1, _CACHED // patches) if weight.is_cpu else len(formed)
+        parts = (each.split(size) for each in (self.inputs, self.slopes, formed))
+        for inputs, slopes, out in zip(*parts, strict=True):
+            a, g = Use(inputs, slopes, self.window).factors(weight)
+            torch.bmm(g.mT, a, out=out)
+        return formed
 
 
 class Gradients:
@@ -74,12 +77,13 @@ class Gradients:
 
     def add(self, gradients: Tensor) -> None:
         """`gradients` has the shape (examples, *weight.shape)."""
-        self._add(gradients.movedim(2, -1) if self.weight.dim() > 1 else gradients)
+        moved = gradients.movedim(2, -1) if self.weight.dim() > 1 else gradients
+        self._add(moved.clone(memory_format=torch.contiguous_format))
 
     def squared_norms(self) -> Tensor | float:
         if self.uses and (self._formed is not None or self._forming_is_cheaper()):
             while self.uses:
-                self._add(self.uses.pop().gradients(self.weight))
+                self._add(self.uses.pop().form(self.weight))
         if self._formed is not None:
             norms: Tensor = torch.linalg.vector_norm(self._formed, dim=1)
             return norms.square()
@@ -95,7 +99,7 @@ class Gradients:
         """An example with a value that is not finite has a scale of 0, and 0 x NaN is NaN."""
         total, scales = self.weight.new_zeros(self.weight.numel()), scales.to(self.weight.dtype)
         if self._formed is not None:
-            total += scales @ self._formed.nan_to_num()
+            total += scales @ self._formed.nan_to_num_()
         for use in self.uses:
             a, g = (factor.nan_to_num() for factor in use.factors(self.weight))
             total += ((g * scales.view(-1, 1, 1)).flatten(0, 1).T @ a.flatten(0, 1)).flatten()
@@ -103,8 +107,8 @@ class Gradients:
         return total.view(shape).movedim(-1, self._channels)
 
     def _add(self, gradients: Tensor) -> None:
-        flat = gradients.reshape(len(gradients), -1)
-        self._formed = flat if self._formed is None else self._formed + flat
+        flat = gradients.view(len(gradients), -1)
+        self._formed = flat if self._formed is None else self._formed.add_(flat)
 
     def _forming_is_cheaper(self) -> bool:
         """Whether a gradient is at most twice the size of its factors."""

@@ -468,6 +468,8 @@ def test_bad_settings_are_refused(given):
 def test_a_step_keeps_to_its_device_and_only_sends_it_rows_and_noise(monkeypatch, network):
     monkeypatch.setattr("clients.fast.batch.FEWEST", 10**9)  # so that the CPU rounds alike
     gpu, model, examples, waits = PretendGPU(monkeypatch), network(), data(20), []
+    if network is Own:  # a move to the stand-in device would untie its weights
+        model.second.weight = nn.Parameter(model.first.weight.detach().clone())
     for steps in (1, 2):
         attack = PGD(0.1, steps=steps, trusted=True)
         recipe = Recipe(attack, Trades(), sgd=replace(SGD, steps=steps, lr=0.1))
