@@ -1,4 +1,4 @@
-"""The seconds that a message takes, with two sites and their server on this machine."""
+"""What a message and secure aggregation cost, with the sites and their server on this machine."""
 
 import os
 import socket
@@ -7,17 +7,18 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
 
 import psutil
 import typer
 
-from fal_flower.runs.tables import read_metrics
+from fal_flower.runs.tables import CLIENTS, read_metrics
 
-_LITTLE_WORK = "clients=2 train-size=8 test-size=4 partition=iid local-epochs=1 attack=none"
-_KEYS = f"{_LITTLE_WORK} smoothing=ssa eval-attack-steps=1 eval-every=1 device=cpu"
+_LITTLE_WORK = "partition=iid local-epochs=1 attack=none"
+_KEYS = f"{_LITTLE_WORK} smoothing=ssa eval-attack-steps=1 device=cpu"
 _MODELS = {"small-cnn": "model=small-cnn", "ResNet-18": "model=resnet18 width=1"}
 _STOCK = (
     "cd federation/site-{site} && FLWR_HOME=$PWD exec flower-supernode --root-certificates ca.crt "
@@ -33,6 +34,34 @@ _ENVIRONMENT = {
 
 def a_message(keys: str, *, stock: bool) -> float:
     """Return the median over the rounds after the first, each of which is two messages."""
+    with _running(f"{keys} eval-every=1", sites=2, stock=stock) as (run, out):
+        run.wait()
+        elapsed = [row["elapsed_seconds"] for row in read_metrics(out)]
+    return _median_step(elapsed) / 2
+
+
+def a_round(keys: str, rounds: int) -> float:
+    """Return the median at five sites, over the rounds that neither start up nor evaluate."""
+    ends: list[float] = []
+    with _running(f"{keys} rounds={rounds + 1} eval-every={rounds + 1}", sites=5) as (run, out):
+        while run.poll() is None:
+            lines = (out / CLIENTS).read_text().count("\n") if (out / CLIENTS).exists() else 0
+            if lines > 5 * (len(ends) + 1):
+                ends.append(time.monotonic())
+            time.sleep(0.05)
+    return _median_step(ends[:rounds])
+
+
+def _median_step(times: list[float]) -> float:
+    return statistics.median(after - before for before, after in pairwise(times))
+
+
+@contextmanager
+def _running(
+    keys: str, sites: int, *, stock: bool = False
+) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
+    """Yield the operator's process, and the run folder."""
+    keys = f"{keys} clients={sites} train-size={4 * sites} test-size={2 * sites}"
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
 
         def start(command: str) -> subprocess.Popen[bytes]:
@@ -50,14 +79,16 @@ def a_message(keys: str, *, stock: bool) -> float:
         while start("federation/operator/flwr.sh ls").wait():
             time.sleep(1)
         start("federation/operator/register.sh").wait()
-        for site in range(2):
+        for site in range(sites):
             data = f"{folder}/sites/site-{site}.npz"
             theirs = _STOCK.format(site=site, port=port, own=_free_port(), data=data)
             start(theirs if stock else f"federation/site-{site}/start.sh '{data}'")
-        if start("federation/operator/run.sh").wait():
-            raise RuntimeError("the run failed")
-        elapsed = [row["elapsed_seconds"] for row in read_metrics(Path(folder, "out"))]
-    return statistics.median(after - before for before, after in pairwise(elapsed)) / 2
+        run = start("federation/operator/run.sh")
+        try:
+            yield run, Path(folder, "out")
+        finally:
+            if run.poll():
+                raise RuntimeError("the run failed")
 
 
 def _free_port() -> int:
@@ -74,9 +105,15 @@ def _end(process: subprocess.Popen[bytes]) -> None:
         process.wait()
 
 
-def main(rounds: int = 4) -> None:
+def main(rounds: int = 4, secure: bool = False, more_keys: str = "") -> None:
+    """With --secure, compare a ResNet-18 round with and without secure aggregation."""
+    if secure:
+        keys = f"{_KEYS} {_MODELS['ResNet-18']} {more_keys}"
+        plain, masked = (a_round(f"{keys} secure-aggregation={on}", rounds) for on in (False, True))
+        print(f"A round: {plain:.1f} s plain, {masked:.1f} s secure ({masked / plain - 1:+.0%})")
+        return
     for name, model in _MODELS.items():
-        keys = f"{_KEYS} {model} rounds={rounds}"
+        keys = f"{_KEYS} {model} {more_keys} rounds={rounds}"
         ours, stock = a_message(keys, stock=False), a_message(keys, stock=True)
         print(f"{name}: {ours:.1f} s a message, and {stock:.1f} s on stock SuperNodes", flush=True)
 

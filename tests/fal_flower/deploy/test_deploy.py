@@ -53,14 +53,15 @@ def test_three_real_supernodes_give_the_bytes_of_the_simulation(train, tiny):
 
 @pytest.mark.slow
 def test_real_sites_aggregate_securely_and_will_not_do_otherwise(train, tiny):
-    keys = {"secure-aggregation": True}
+    keys = {"secure-aggregation": True, "rounds": 1}
     with deployed(tiny | keys, "127.0.0.1", free_port()) as federation:
         federation.start_server()
         federation.register()
         for site in range(3):
             federation.start_site(site)
         assert federation.run().wait(400) == 0
-        assert federation.run("secure-aggregation=false", "plain").wait(400) == 1
+        plain = f'secure-aggregation=false out="{Path("plain").absolute()}"'
+        assert federation.run(plain, "plain").wait(400) == 1
         assert "site.toml requires secure-aggregation=true" in federation.said("plain")
         assert "sent secure-masked (" in federation.said("site-0")
         assert "sent arrays" not in federation.said("site-0")
