@@ -266,7 +266,7 @@ def test_batches_are_poisson_samples(monkeypatch):
     update(a_client(cnn(), examples, replace(PLAIN, sgd=replace(SGD, steps=0, epochs=400))))
     held = torch.stack([rows.bincount(minlength=40) for rows in batches]).numpy()
     assert held.shape == (2000, 40)
-    sizes = np.bincount(held.sum(1).clip(3, 14))[3:]
+    sizes = np.bincount(held.sum(1).clip(3, 14), minlength=15)[3:]
     shares = np.diff([0, *stats.binom(40, 0.2).cdf(range(3, 14)), 1])
     assert stats.chisquare(sizes, 2000 * shares).pvalue > 0.001
     assert np.abs(held.mean(0) - 0.2).max() < 0.04
