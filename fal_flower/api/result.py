@@ -17,6 +17,7 @@ from fal_flower.runs.tables import METRICS, read_metrics
 from fal_flower.support.errors import InputError
 from fal_flower.support.progress import showing_tasks, warn
 from fal_flower.support.signals import unwinding_first
+from fal_flower.support.wording import percent
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -143,7 +144,9 @@ class RunResult:
             return head
         lines = (
             f"<tr><th>{kind.capitalize()} accuracy</th>"
-            + "".join(f"<td>{rows[-1][f'{s}_{kind}_accuracy']:.1%}</td>" for s in ("train", "test"))
+            + "".join(
+                f"<td>{percent(rows[-1][f'{s}_{kind}_accuracy'])}</td>" for s in ("train", "test")
+            )
             + "</tr>"
             for kind in ("robust", "clean")
         )

@@ -1,6 +1,9 @@
 """The client that a config makes of a shard."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -8,6 +11,7 @@ from torch import nn
 from clients.attacks import PGD, confined
 from clients.client import AdversarialClient
 from clients.examples import Examples
+from clients.private.mechanism import DPSGD
 from clients.sgd import LocalSGD
 from clients.training import Recipe
 from fal_flower.assembly.model import model_for
@@ -17,7 +21,17 @@ from fal_flower.data.examples import Labelled, Splits
 from fal_flower.data.inputs import Task
 from fal_flower.data.shards import take_validation
 from fal_flower.support.compute import pick_device
-from fal_flower.support.errors import InputError
+from fal_flower.support.errors import InputError, RunError
+
+
+class Noise(NamedTuple):
+    """What a private client trains with."""
+
+    mechanism: DPSGD
+    class_counts: Sequence[float] = ()
+    """With noise, if the objective reads them."""
+    figures: tuple[str, ...] = ()
+    """Those that it has been charged for, and so may report."""
 
 
 def build_client(
@@ -27,6 +41,7 @@ def build_client(
     client: int,
     round_number: int | None,
     model: nn.Module | None = None,
+    noise: Noise | None = None,
 ) -> AdversarialClient:
     """Without a round the client only scores, and none of the training parts is made."""
     shard = task.relabelled(shard)
@@ -40,8 +55,14 @@ def build_client(
         model.to(device)
     recipe = Recipe(PGD(0), sgd=LocalSGD(batch_size=config.batch_size))
     if round_number is not None:
-        counts = train.labels.bincount(minlength=len(task.labels)).to(device)
-        recipe = build_recipe(config, round_number, counts)
+        counts = train.labels.bincount(minlength=len(task.labels))
+        if config.private:
+            if noise is None:
+                raise RunError("a private run never trains without noise")
+            counts = torch.tensor(noise.class_counts or [1.0] * len(task.labels)).clamp(min=0)
+        recipe = build_recipe(config, round_number, counts.to(device))
+    elif config.private:
+        noise = Noise(DPSGD(1, 1, os.urandom(32)))  # so that it scores no training example
     return AdversarialClient(
         model,
         replace(recipe, attack=confined(recipe.attack, movable, device)),
@@ -52,6 +73,7 @@ def build_client(
         seed=config.seed,
         eval_attack=confined(build_eval_attack(config), movable, device),
         eval_train_size=config.eval_train_size,
+        privacy=noise.mechanism if noise else None,
     )
 
 

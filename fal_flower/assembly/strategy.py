@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from clients.model_state import aliases, named_trainable
+from clients.model_state import aliases, frozen_layers, named_trainable
+from clients.private.checks import require_private
 from clients.sgd import Optimiser
+from clients.training import Recipe
 from fal_flower.assembly.layers import roles_of
 from fal_flower.assembly.parts import check_parts, make_part
 from fal_flower.assembly.recipe import build_correction, build_recipe
@@ -47,7 +49,7 @@ def build_strategy(config: Config, model: nn.Module, roles: Roles, quorum: float
     )
     options: dict[str, Any] = {"fraction": config.fraction, "quorum": quorum, "seed": config.seed}
     options |= {"eval_fraction": config.eval_fraction, "step": step}
-    options |= {"required_scores": _REQUIRED_SCORES}
+    options |= {"required_scores": () if config.private else _REQUIRED_SCORES}
     if isinstance(rule, Slack):
         return SlackFedAvg(rule.alpha, rule.favoured_share, **options)
     return VanillaFedAvg(**options) if rule is equal else WeightedFedAvg(rule, **options)
@@ -85,7 +87,9 @@ def check_method(config: Config, model: nn.Module, data: DataFacts) -> list[str]
             )
     with rehearsing(model):
         for own in (config, *config.site_configs()):
-            Optimiser(model, build_recipe(own, 1, torch.ones(len(data.labels))).sgd)
+            recipe = build_recipe(own, 1, torch.ones(len(data.labels)))
+            Optimiser(model, recipe.sgd)
+            _check_privacy(config, model, data, recipe)
     roles = roles_of(model, config, frozen=[])
     build_strategy(config, model, roles, quorum=1)
     initial_state(config, model, roles)
@@ -97,6 +101,23 @@ def check_method(config: Config, model: nn.Module, data: DataFacts) -> list[str]
             f"neither the aggregator nor clip-norm guards against a site that lies in its own"
         )
     return warnings
+
+
+def _check_privacy(config: Config, model: nn.Module, data: DataFacts, recipe: Recipe) -> None:
+    """Under `privacy=example`, each site makes the same check again before it trains."""
+    if config.private:
+        try:
+            require_private(model, data.input.shape, recipe)
+        except ValueError as error:
+            raise InputError(f"with privacy=example, {error}") from None
+    elif config.privacy == "site":
+        frozen = frozen_layers(model)
+        for name, layer in model.named_modules():
+            if getattr(layer, "running_mean", None) is not None and layer not in frozen:
+                raise InputError(
+                    f"with privacy=site, the running statistics of layer {name} would get no "
+                    f"noise; use GroupNorm (normalization=group), or freeze the layer"
+                )
 
 
 def check_krum(config: Config) -> list[str]:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from fal_flower.data import sources
 from fal_flower.data.examples import Labelled, Source, Splits, joined
+from fal_flower.data.facts import fingerprints_of
 from fal_flower.data.image_arrays import resized
 from fal_flower.data.labels import alike, first_spellings, folded, renamed
 from fal_flower.data.shards import make_shards, site_shard, take_validation
@@ -85,12 +86,15 @@ def _recognise(manifest: Manifest, data: str | None) -> dict[int, Splits]:
         source = None
     with suppress(InputError):
         shards = make_shards(config, source) if source else []
-        if [shard.fingerprint for shard in shards] == manifest.fingerprints:
+        known = manifest.fingerprints
+        if len(shards) == len(known) and all(
+            own in fingerprints_of(shard, config) for shard, own in zip(shards, known, strict=True)
+        ):
             return dict(enumerate(shards))
     with suppress(InputError):
         site = site_shard(name, config, None if config.partition == "natural" else source)
-        if site.fingerprint in manifest.fingerprints:
-            return {manifest.fingerprints.index(site.fingerprint): manifest.relabelled(site)}
+        for own in fingerprints_of(site, config).intersection(manifest.fingerprints):
+            return {manifest.fingerprints.index(own): manifest.relabelled(site)}
     return {}
 
 

@@ -23,7 +23,7 @@ from fal_flower.config.schema import Config
 from fal_flower.launch.placement import Placement
 from fal_flower.support.errors import RunError
 from fal_flower.support.progress import showing_progress, warn
-from fal_flower.support.wording import counted, duration
+from fal_flower.support.wording import counted, duration, percent
 
 _FILES = {
     "gap.png": "the gap over rounds",
@@ -80,6 +80,7 @@ def keys() -> None:
 
 def _describe(config: Config, placement: Placement, path: Path) -> None:
     from fal_flower.cli.partition import show_data
+    from fal_flower.cli.privacy import show_privacy
     from fal_flower.data.shards import make_shards, with_clients
     from fal_flower.launch.estimate import START_SECONDS, estimate_seconds, fast_path, rehearse
     from fal_flower.runs.resuming import check_resumable
@@ -93,6 +94,7 @@ def _describe(config: Config, placement: Placement, path: Path) -> None:
     console.print(to_toml(validate(keys | {"model": config.network_for(shape)})))
     show_data(shards, config)
     warn(warnings)
+    show_privacy(with_clients(config, shards), shards, known.privacy if known else None)
     done = f" ({known.rounds_completed} rounds are done)" if known else ""
     console.print(f"Fast path: {fast_path(config, shards)}")
     console.print(f"Run folder: {short(path)}{done}")
@@ -113,7 +115,12 @@ def _summarise(path: Path) -> None:
     console.print(f"  {'':16}{'train':>8}{'test':>8}{'gap':>8}", style="bold")
     for kind in ("robust", "clean"):
         train, test = last[f"train_{kind}_accuracy"], last[f"test_{kind}_accuracy"]
-        console.print(f"  {kind + ' accuracy':16}{train:8.1%}{test:8.1%}{train - test:8.1%}")
+        cells = (f"{percent(share):>8}" for share in (train, test, train - test))
+        console.print(f"  {kind + ' accuracy':16}{''.join(cells)}")
+    if manifest.privacy:
+        from fal_flower.cli.privacy import conclude_privacy
+
+        conclude_privacy(manifest.privacy)
     sites = [
         row for row in sites_table(path).rows_of([int(last["round"])]) if row["split"] == "test"
     ]
@@ -129,7 +136,10 @@ def _summarise(path: Path) -> None:
             f"{counted(int(worst['examples']), 'example')}"
         )
     console.print(f"\nIn {short(path)}:")
-    for name, meaning in (_FILES | (_WITH_LOCAL_LAYERS if manifest.local else {})).items():
+    files = _FILES | (_WITH_LOCAL_LAYERS if manifest.local else {})
+    if manifest.config.private:
+        files["gap.png"] = "ε and the test accuracy over rounds"
+    for name, meaning in files.items():
         if (path / name).exists():
             console.print(f"  {name:22}{meaning}")
     options = " --trust" * ("model" in references(manifest.config))

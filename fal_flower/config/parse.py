@@ -20,6 +20,7 @@ from fal_flower.support.errors import InputError
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.toml"))}
 
+_TABLES = ("plugin-options", "site-keys", "column-ranges")
 _MAX_FILE_BYTES = 2**20
 _KEYS_OF_A_RUN = 50  # a run's own config.toml lists every key, which is never fewer than this
 _OTHER_NAMES = {
@@ -28,13 +29,16 @@ _OTHER_NAMES = {
     "noise-samples": "q",
     "local-epochs": "k epochs",
     "rounds": "t numrounds numserverrounds",
-    "rho": "ρ eps epsilon radius",
+    "rho": "ρ radius",
     "gamma": "γ",
     "alpha": "α slack",
     "lr": "η eta learningrate",
     "width": "s",
     "favoured-share": "mhat",
     "concentration": "dirichletalpha",
+    "dp-delta": "δ delta",
+    "dp-noise": "noisemultiplier",
+    "dp-clip": "maxgradnorm",
 }
 _OPTIONS = ("workers", "gpu-share", "ray-address", "engine", "dry-run")
 _BARE_VALUE = re.compile(r"(?m)^([ \t]*[\w-]+[ \t]*=[ \t]*)([^\s\"'{#][^#\n]*?)([ \t]*(?:#.*)?)$")
@@ -164,7 +168,7 @@ def canonical(keys: Mapping[str, Any]) -> dict[str, Any]:
     """Return the keys under their exact names."""
     found: dict[str, Any] = {}
     for name, value in keys.items():
-        if isinstance(value, dict) and match(name, KEYS) not in ("plugin-options", "site-keys"):
+        if isinstance(value, dict) and match(name, KEYS) not in _TABLES:
             raise InputError(f"[{name}] is a table, but keys are flat; remove that heading")
         if (key := known_key(name)) in found:
             raise InputError(f"{key} is given twice, once as {name}")
@@ -175,6 +179,11 @@ def canonical(keys: Mapping[str, Any]) -> dict[str, Any]:
 def known_key(name: str) -> str:
     if key := match(name, KEYS):
         return key
+    if squeezed(name) in ("eps", "epsilon", "ε"):
+        raise InputError(
+            f"unknown key {name!r}. Do you mean rho, the radius of the attack, or dp-epsilon, the "
+            f"privacy budget?"
+        )
     for key, others in _OTHER_NAMES.items():
         if squeezed(name) in others.split():
             raise InputError(f"unknown key {name!r}; here that is called {key}")

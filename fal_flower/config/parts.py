@@ -43,12 +43,19 @@ class Part:
     """An attack that changes its input."""
     only_norm: str = ""
     """An attack that is defined for this norm alone."""
+    couples_batch: bool = False
+    """A smoothing step in which one example changes the gradients of the others."""
     needs: tuple[str, ...] = ()
     """What a weighting rule reads of the clients' reports: `loss` or `drift`."""
     uses_weights: bool = True
     """An aggregator that heeds the weighting rule."""
     needs_single_updates: bool = False
     """An aggregator for which the weighted sum of the updates would not do."""
+
+    @property
+    def reads_counts(self) -> bool:
+        """An objective that is given the client's class counts, as any plug-in is."""
+        return not self.factory or Given("counts") in (self.arguments or {}).values()
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -135,7 +142,11 @@ _SMOOTHING_STEPS = {
         },
     ),
     "opsa": Part("clients.smoothing:SurrogateSmoothing", {}, auto={"model": "shallow-cnn"}),
-    "awp": Part("clients.smoothing:AdversarialWeightPerturbation", {"scale": Key("awp-scale")}),
+    "awp": Part(
+        "clients.smoothing:AdversarialWeightPerturbation",
+        {"scale": Key("awp-scale")},
+        couples_batch=True,
+    ),
 }
 _OPTIMIZERS = {
     "sgd": Part(also_reads=("momentum", "weight-decay")),  # `LocalSGD` has it built in

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from fal_flower.config import secure, values
+from fal_flower.config import privacy, secure, values
 from fal_flower.config.parts import KINDS, Part
 from fal_flower.config.values import choice, part
 
@@ -68,6 +68,11 @@ class Config(BaseModel):
     drop_columns: Headings = _key("", "Columns that are not features, separated by commas")
     category_columns: Headings = _key("", "Columns of numbers that are codes, not quantities")
     fixed_columns: Headings = _key("", "Columns of numbers that an attacker cannot change")
+    column_ranges: Annotated[str, BeforeValidator(values.column_ranges)] = _key(
+        "{}",
+        "Each column's lowest and highest value, or its categories, as JSON, in place of those in "
+        "the data. `privacy=example` needs it for a table",
+    )
     validation_share: Number = _key(
         0.0,
         "The share of each client's training data held out to choose the best model",
@@ -167,6 +172,23 @@ class Config(BaseModel):
     )
     secure_aggregation: bool = _key(
         False, "Mask the sites' updates, so that the server learns only their weighted sum"
+    )
+
+    privacy: Annotated[str, choice("none", "example", "site")] = _key(
+        "none",
+        "Differential privacy: `none`, for each `example` (DP-SGD inside each site), or for each "
+        "`site` (DP-FedAvg at the server)",
+    )
+    dp_epsilon: Number = _key(
+        0.0, "The privacy budget ε of the whole run, which sets the noise", ge=0
+    )
+    dp_noise: Number = _key(0.0, "Or the noise, as a multiple of `dp-clip`, which sets ε", ge=0)
+    dp_delta: Number = _key(1e-5, "The guarantee's δ", ge=1e-12, lt=1)
+    dp_clip: Number = _key(
+        1.0, "The L2 norm to which each example's gradient, or each site's update, is clipped", gt=0
+    )
+    dp_seed: Annotated[str, BeforeValidator(values.optional_integer)] = _key(
+        "", "A whole number that makes the noise repeatable, and so voids the guarantee"
     )
 
     rounds: Integer = _key(30, "Rounds of training", ge=1, le=1_000_000)
@@ -282,6 +304,17 @@ class Config(BaseModel):
             raise ValueError(f"with secure-aggregation=true, {conflict}")
         return self
 
+    @model_validator(mode="after")
+    def _stays_private(self) -> Self:
+        if conflicts := list(privacy.conflicts(self)):
+            raise ValueError("\n".join(conflicts))
+        return self
+
+    @property
+    def private(self) -> bool:
+        """Whether each site guards its examples, and so sends nothing exact about them."""
+        return self.privacy == "example"
+
     @property
     def radius(self) -> float:
         return _DIGITS_RHO if self.rho == "auto" else self.rho
@@ -316,9 +349,11 @@ class Config(BaseModel):
 
     @property
     def depends_on_rounds(self) -> str:
-        """The setting, if any, that makes each round's rate depend on how many there are."""
+        """The setting, if any, that makes each round depend on how many there are."""
         if self.lr_schedule in ("cosine", "step", "linear"):
             return f"lr-schedule={self.lr_schedule}"
+        if self.dp_epsilon:
+            return f"the noise for dp-epsilon={self.dp_epsilon:g}"
         if self.lr_warmup:
             return f"lr-warmup={self.lr_warmup:g}"
         return next(filter(None, (own.depends_on_rounds for own in self.site_configs())), "")

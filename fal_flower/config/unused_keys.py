@@ -3,11 +3,14 @@
 from collections.abc import Callable, Iterable
 
 from fal_flower.config.parts import KINDS
+from fal_flower.config.privacy import DP_KEYS
 from fal_flower.config.schema import Config
 
 # Each names the keys, the key that silences them, and when it does.
 _SILENCED: list[tuple[tuple[str, ...], str, Callable[[Config], object]]] = [
     (("clients",), "partition", lambda c: c.partition == "natural"),
+    (DP_KEYS, "privacy", lambda c: c.privacy == "none"),
+    (("eval-train-size",), "privacy", lambda c: c.private),
     (("local-epochs",), "local-steps", lambda c: c.local_steps),
     (("rho-warmup", "shared-attack"), "attack", lambda c: not c.part("attack").perturbs),
     (("alpha", "favoured-share"), "aggregator", lambda c: not c.weighs),

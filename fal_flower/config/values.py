@@ -167,6 +167,27 @@ def site_keys(value: Any) -> str:
     return canonical
 
 
+def column_ranges(value: Any) -> str:
+    ranges, canonical = _json(value)
+
+    def sound(given: Any) -> bool:
+        kinds = {isinstance(each, str) for each in given} if isinstance(given, list | tuple) else ()
+        return len(kinds) == 1 and all(
+            isinstance(e, str) or math.isfinite(number(e)) for e in given
+        )
+
+    if not isinstance(ranges, dict) or not all(map(sound, ranges.values())):
+        raise ValueError(
+            'must give each column two numbers or its categories, as in {"age": [0, 120], "ward": '
+            '["north", "south"]}'
+        )
+    return canonical
+
+
+def optional_integer(value: Any) -> str:
+    return "" if value == "" else str(integer(value))
+
+
 def _json(value: Any) -> tuple[Any, str]:
     """Read a table or its JSON text. Return it, and its JSON in one canonical spelling."""
     try:

@@ -39,6 +39,10 @@ class Column(BaseModel):
     def key(self) -> str:
         return column_key(self.name)
 
+    def unobserved(self) -> "Column":
+        """Return it with nothing that a single row could have put there."""
+        return Column(name=self.name, kind=self.kind, decimal_mark=self.decimal_mark)
+
 
 @lru_cache(maxsize=2 * MAX_COLUMNS)
 def column_key(name: str) -> str:

@@ -70,14 +70,16 @@ class Labelled:
         """Take the first `count` examples for training, and any others for testing."""
         return Source(self[:count], self[count:] if count < len(self) else None)
 
-    def hold_out(self, share: float, rng: np.random.Generator) -> tuple["Labelled", "Labelled"]:
-        """Return the rest and a random `share` of every class. Of two or more, each has some."""
-        count = min(max(1, round(len(self) * share)), len(self) - 1)
+    def hold_out(
+        self, share: float, rng: np.random.Generator, *, by_class: bool = True
+    ) -> tuple["Labelled", "Labelled"]:
+        """Return the rest and a random `share`, of every class unless `by_class` is off."""
+        count = held_out_count(len(self), share)
         _, first, kinds = np.unique(self.labels, return_index=True, return_inverse=True)
         # Classes go in order of appearance, so that renaming them changes nothing.
-        by_class = np.lexsort((rng.random(len(self)), first[kinds]))
+        order = np.lexsort((rng.random(len(self)), first[kinds] * by_class))
         places = (np.arange(count) * len(self) + rng.integers(len(self))) // max(1, count)
-        return self[np.sort(np.delete(by_class, places))], self[np.sort(by_class[places])]
+        return self[np.sort(np.delete(order, places))], self[np.sort(order[places])]
 
 
 @dataclass(frozen=True)
@@ -128,9 +130,24 @@ class Splits:
         train = self.train
         return tables.observed(train.inputs, train.columns) if train.columns else ()
 
+    @cached_property
+    def test_fingerprint(self) -> str:
+        """A table's lists of categories, and so its codes, also depend on the training rows."""
+        test = (
+            self.test.as_columns(tables.with_used_categories([self.test.inputs], self.test.columns))
+            if self.test.columns
+            else self.test
+        )
+        return Splits(test, test[:0]).fingerprint
+
     @property
     def classes(self) -> list[str]:
         return sorted_classes([*self.train.counts(), *self.test.counts()])
+
+
+def held_out_count(examples: int, share: float) -> int:
+    """Of two or more examples, each part gets some."""
+    return min(max(1, round(examples * share)), examples - 1)
 
 
 def rows_by_owner(owners: NDArray[np.integer[Any]], count: int) -> list[Rows]:

@@ -1,5 +1,6 @@
 """What a node tells the server about its data. The server holds none itself."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -9,6 +10,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_valida
 
 from fal_flower.config.schema import Config
 from fal_flower.data.columns import Column, merged, with_gaps
+from fal_flower.data.declared_columns import declared
 from fal_flower.data.examples import Splits, check_shapes
 from fal_flower.data.inputs import Input, Task, table_input
 from fal_flower.data.labels import (
@@ -31,7 +33,10 @@ class SiteFacts(BaseModel):
     shape: tuple[PositiveInt, ...]
     value_range: tuple[float, float] = (0, 1)
     columns: tuple[Column, ...] = ()
-    train_counts: dict[str, PositiveInt] = Field(min_length=1)
+    train_counts: dict[str, PositiveInt] = {}
+    train_labels: list[str] = []
+    private_examples: NonNegativeInt = 0
+    """A private site gives its labels and this total in place of `train_counts`."""
     test_labels: list[str]
     test_examples: NonNegativeInt
     test_origin: str
@@ -41,6 +46,12 @@ class SiteFacts(BaseModel):
     unread: tuple[str, ...] = ()
     changes: dict[str, PositiveInt] = {}
     warnings: tuple[str, ...] = ()
+
+    @model_validator(mode="after")
+    def _has_examples(self) -> Self:
+        if not (self.train_examples and self.labels):
+            raise ValueError("it has no training examples")
+        return self
 
     @classmethod
     def of(cls, shard: Splits, client: int) -> Self:
@@ -67,11 +78,11 @@ class SiteFacts(BaseModel):
 
     @property
     def labels(self) -> list[str]:
-        return [*self.train_counts, *self.test_labels]
+        return [*self.train_counts, *self.train_labels, *self.test_labels]
 
     @property
     def train_examples(self) -> int:
-        return sum(self.train_counts.values())
+        return self.private_examples or sum(self.train_counts.values())
 
     def relabelled(self, task: Task) -> Self:
         names, counts = task.renaming(self.label_groups), Counter[str]()
@@ -79,7 +90,8 @@ class SiteFacts(BaseModel):
             counts[names.get(label, label)] += count
         tested = [names.get(label, label) for label in self.test_labels]
         update = {"train_counts": dict(counts), "test_labels": tested, "label_groups": ()}
-        return self.model_copy(update=update)
+        trained = [names.get(label, label) for label in self.train_labels]
+        return self.model_copy(update=update | {"train_labels": trained})
 
 
 class DataFacts(Task):
@@ -90,7 +102,8 @@ class DataFacts(Task):
     """The labels or, where those are numbers that the data also names, the names."""
     sites: list[str]
     fingerprints: list[str]
-    heterogeneity: float
+    heterogeneity: float | None
+    """None if the sites withhold their class counts."""
 
     @model_validator(mode="before")
     @classmethod
@@ -107,6 +120,19 @@ class DataFacts(Task):
     @property
     def class_names(self) -> list[str]:
         return list(map(str, self.classes))
+
+
+def private_fingerprint(shard: Splits, *, scored: bool) -> str:
+    """A hash of the training examples would confirm a guess at them, so leave those out."""
+    known = [len(shard.train), shard.train.shape, scored and shard.test_fingerprint]
+    return hashlib.sha256(repr(known).encode()).hexdigest()[:32]
+
+
+def fingerprints_of(shard: Splits, config: Config) -> set[str]:
+    """Return those by which a run with this config may know the shard."""
+    if not config.private:
+        return {shard.fingerprint}
+    return {private_fingerprint(shard, scored=scored) for scored in (True, False)}
 
 
 def facts_of(shards: Sequence[Splits]) -> list[SiteFacts]:
@@ -138,7 +164,7 @@ def combine(sites: Sequence[SiteFacts], config: Config) -> DataFacts:
         spellings=agreed.spellings,
         sites=_distinct_names(sites),
         fingerprints=[site.fingerprint for site in sites],
-        heterogeneity=heterogeneity(counts),
+        heterogeneity=heterogeneity(counts) if all(site.train_counts for site in sites) else None,
     )
 
 
@@ -162,7 +188,10 @@ def _input(sites: Sequence[SiteFacts], config: Config) -> Input:
         if config.augment != "none":
             raise InputError(f"augment={config.augment} is for images, and the data is a table")
         dropped = [*config.listed("drop-columns"), config.site_column]
-        found = table_input(all_columns(sites), config.listed("fixed-columns"), dropped)
+        columns = all_columns(sites)
+        if config.private or config.column_ranges != "{}":
+            columns = declared(columns, config)
+        found = table_input(columns, config.listed("fixed-columns"), dropped)
         if config.radius and not found.movable:
             raise InputError(
                 "an attacker can change no column, since each is a category or in fixed-columns; "
@@ -170,8 +199,9 @@ def _input(sites: Sequence[SiteFacts], config: Config) -> Input:
             )
         return found
     check_shapes({name: site.shape for name, site in _by_name(sites).items()})
-    if config.fixed_columns:
-        raise InputError("fixed-columns is for tables, and the data is images")
+    if config.fixed_columns or config.column_ranges != "{}":
+        key = "fixed-columns" if config.fixed_columns else "column-ranges"
+        raise InputError(f"{key} is for tables, and the data is images")
     return Input(shape=sites[0].shape, image_size=config.image_size, pixel_max=config.pixel_max)
 
 

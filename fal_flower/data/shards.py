@@ -65,7 +65,7 @@ def take_validation(shard: Splits, config: Config, client: int) -> tuple[Labelle
     """Return what the client trains on, and what it holds out. One example cannot be shared."""
     if not config.validation_share or len(shard.train) < 2:
         return shard.train, None
-    return shard.train.hold_out(config.validation_share, stream(config.seed, "validation", client))
+    return _hold_out(shard.train, config.validation_share, config, "validation", client)
 
 
 def classes_of(shards: list[Splits]) -> list[str]:
@@ -79,12 +79,27 @@ def check_class_count(count: int) -> None:
         )
 
 
+def _hold_out(
+    data: Labelled, share: float, config: Config, purpose: str, client: int = 0
+) -> tuple[Labelled, Labelled]:
+    """Held-out examples are scored exactly, so a private run chooses them by position alone.
+
+    A share of each class would give the classes' sizes away, and another seed would score examples
+    that an earlier run had protected.
+    """
+    rng = stream(0 if config.private else config.seed, purpose, client)
+    return data.hold_out(share, rng, by_class=not config.private)
+
+
 def _prepared(source: Source, config: Config, train_size: int = 0, test_size: int = 0) -> Splits:
     """Hold out a test set if there is none, take the subsets and resize."""
     train, test, about = source
     if test is None:
-        train, test = train.hold_out(_TEST_SHARE, stream(config.seed, "test set"))
-        about = replace(about, test_origin=_HELD_OUT if len(test) else "")
+        train, test = _hold_out(train, _TEST_SHARE, config, "test set")
+        about = replace(
+            about,
+            test_origin=("a fixed fifth" if config.private else _HELD_OUT) if len(test) else "",
+        )
     train = _subset(train, train_size, "train", config)
     test = _subset(test, test_size, "test", config)
     if not train.columns:

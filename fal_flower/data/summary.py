@@ -27,9 +27,11 @@ def summary(sites: Sequence[SiteFacts], data: DataFacts, config: Config) -> list
     }
     sizes = {data.sites[site.client]: site.train_examples for site in sites}
     noun = "site" if any(site.name != str(site.client) for site in sites) else "client"
+    exact = all(site.train_counts for site in sites)
+    listed = _counts(classes) if exact else joined([*classes])
     lines = [
-        *_input_lines(sites, data.input),
-        f"Training examples in {len(classes):,} classes: {_counts(classes)}",
+        *_input_lines(sites, data.input, exact=exact),
+        f"Training examples in {len(classes):,} classes: {listed}",
         f"Training examples at {counted(len(sizes), noun)}: {_counts(sizes)}",
         f"Test set: {counted(sum(s.test_examples for s in sites), 'example')}, {_origins(sites)}",
     ]
@@ -38,13 +40,16 @@ def summary(sites: Sequence[SiteFacts], data: DataFacts, config: Config) -> list
         lines.append(f"Images changed in reading: {joined(told, separator='; ')}")
     if unread := [text for site in sites for text in site.unread]:
         lines.append(f"Not read: {joined(unread, separator='; ')}")
-    warnings = [*(text for site in sites for text in site.warnings), *_doubts(classes)]
+    warnings = [
+        *(text for site in sites for text in site.warnings),
+        *(_doubts(classes) if exact else ()),
+    ]
     warnings += [
         f"The labels {a!r} and {b!r} are read as one class" for a, b in dict(respelled).items()
     ]
     warnings += islice(_spelled_apart(data), 5)
     warnings += _uneven(sizes, config)
-    if len(sites) > 1 and (real or config.partition == "natural"):
+    if exact and len(sites) > 1 and (real or config.partition == "natural"):
         warnings += _site_doubts({f"site {data.sites[s.client]}": s for s in sites}, real=real)
     if data.input.columns and (config.image_size or config.pixel_max):
         warnings.append("image-size and pixel-max have no effect on a table")
@@ -62,13 +67,17 @@ def _counts(counts: Mapping[str, int]) -> str:
     return joined([f"{name} ({count:,})" for name, count in counts.items()])
 
 
-def _input_lines(sites: Sequence[SiteFacts], found: Input) -> Iterator[str]:
+def _input_lines(sites: Sequence[SiteFacts], found: Input, *, exact: bool) -> Iterator[str]:
     if not found.columns:
         lows, highs = zip(*(site.value_range for site in sites), strict=True)
         shape = " x ".join(map(str, found.shape))
-        yield f"Input: {shape} images, with values from {min(lows):.3g} to {max(highs):.3g}"
+        yield (
+            f"Input: {shape} images"
+            + f", with values from {min(lows):.3g} to {max(highs):.3g}" * exact
+        )
         return
-    columns, unused = found.columns, {c.name: why_unused(c) for c in all_columns(sites)}
+    columns, used = found.columns, {column.key for column in found.columns}
+    unused = {c.name: why_unused(c) for c in all_columns(sites) if c.key not in used}
     yield (
         f"Input: {counted(found.shape[0], 'value')} from 0 to 1, made of "
         f"{counted(len(columns), 'column')}. An attacker may change {len(found.movable or ())}."

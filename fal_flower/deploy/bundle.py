@@ -34,6 +34,11 @@ def write_federation(
 ) -> None:
     """A site in `public_keys` keeps its private key to itself. The others get a new pair."""
     check_count(config, participant_count(config.clients, config.fraction))
+    if config.private and (config.dp_noise or config.dp_seed):
+        raise InputError(
+            "a site's cap is an ε, and its noise is secret; deploy with dp-epsilon, and with "
+            "neither dp-noise nor dp-seed"
+        )
     address, tls = _address(host, port), credentials.make_tls(host)
     keys, secret = _node_keys(config.clients, public_keys), secrets.token_hex()
     connection = {"address": address, "root-certificates": str(target / "operator" / "ca.crt")}

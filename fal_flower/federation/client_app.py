@@ -14,8 +14,9 @@ from fal_flower.config.identity import run_path
 from fal_flower.config.parse import validate
 from fal_flower.config.schema import Config
 from fal_flower.data.examples import Splits
-from fal_flower.data.facts import SiteFacts
+from fal_flower.data.facts import SiteFacts, private_fingerprint
 from fal_flower.data.shards import cached_shards, site_shard
+from fal_flower.federation.site import gate
 from fal_flower.federation.transport.messages import (
     DELIVERY,
     FROZEN,
@@ -31,9 +32,11 @@ from fal_flower.federation.transport.messages import (
     site_record,
 )
 from fal_flower.federation.transport.packing import STAMP, packed, unpacked
+from fal_flower.privacy.terms import NODE_KEY, PrivacyTerms, terms_of
+from fal_flower.runs.ledger import fix_split
 from fal_flower.runs.stores import STORES, FolderStore, SiteStore, Store, simulated_store
 from fal_flower.support import internals
-from fal_flower.support.errors import InputError, RunError
+from fal_flower.support.errors import InputError, PublicError, RunError
 from fal_flower.support.wording import counted
 from strategies.secure.protocol import SECURE
 
@@ -49,37 +52,57 @@ def make_client_app(shard_of: LoadShard, store: Store | None = None) -> ClientAp
     """Without a `store`, each site opens its own."""
 
     def answer(message: Message, context: Context, config: Config) -> RecordDict | Error:
-        node, kind, content = context.node_config, message.metadata.message_type, message.content
+        node, kind = context.node_config, message.metadata.message_type
+        terms, real = terms_of(node), not _holds_a_partition(node)
+        if real:
+            terms.admit(config, required=NODE_KEY in node)
         client, shard = _client_number(node), shard_of(config, node)
+        if real and config.private:
+            terms.check_labels(shard.classes)
+            fix_split(_real_store(client), shard, config)
         if kind == MessageType.QUERY:
-            return describing(_facts(shard, client, node))
-        from fal_flower.federation.site import delivery, work
-
+            return describing(_facts(shard, client, node, terms if config.private else None))
+        known_by = shard.fingerprint
+        if config.private:
+            known_by = private_fingerprint(shard, scored=terms.scores)
         if kind == SECURE:
-            reply = _secure_site(config, context).answer(content)
-            reply["site"] = ConfigRecord({"fingerprint": shard.fingerprint})
-            return reply
+            reply: RecordDict | Error = _secure_site(config, context).answer(message.content)
+        else:
+            reply = work_on(message, context, config, shard, known_by)
+        if not isinstance(reply, Error):
+            reply = gate.released(reply, terms) if config.private else reply
+            reply["site"] = ConfigRecord({**site_record(reply), "fingerprint": known_by})
+        return reply
+
+    def work_on(
+        message: Message, context: Context, config: Config, shard: Splits, fingerprint: str
+    ) -> RecordDict | Error:
+        from fal_flower.federation.site import delivery, private, work
+
+        node, kind, content = context.node_config, message.metadata.message_type, message.content
         if FROZEN in content:
             context.state[FROZEN] = content[FROZEN]
-        run, site = read_run_brief(content), read_site_brief(content)
+        client, run, site = _client_number(node), read_run_brief(content), read_site_brief(content)
         if not (frozen := read_arrays(context.state, FROZEN)) and run.roles.frozen:
             return Error(Code.FORGOTTEN, "it lacks the frozen weights")
         own = SiteStore(store or _open_store(config, node, run), run.run, client)
-        answers: dict[str, Callable[[work.Request], RecordDict]] = {
-            MessageType.TRAIN: work.train,
-            MessageType.EVALUATE: work.evaluate,
-            TRIAL: work.trial,
-            HANDOVER: work.take_over,
-            DELIVERY: partial(delivery.keep_model, data_path=str(node.get("data-path", ""))),
-        }
+        train: Callable[[work.Request], RecordDict] = work.train
+        if config.private:
+            terms_of(node).check_task(run.task.labels, run.task.spellings)
+            train = partial(private.train, terms=terms_of(node))
         if config.secure_aggregation:
             if kind == HANDOVER:
                 raise InputError("under secure aggregation, it takes no state from the server")
-            train = answers[MessageType.TRAIN]
-            answers[MessageType.TRAIN] = partial(_secure_site(config, context).train, train)
-        reply = answers[kind](work.Request(content, run, site, config, shard, client, frozen, own))
-        reply["site"] = ConfigRecord({**site_record(reply), "fingerprint": shard.fingerprint})
-        return reply
+            train = partial(_secure_site(config, context).train, train)
+        data_path = str(node.get("data-path", ""))
+        answers: dict[str, Callable[[work.Request], RecordDict]] = {
+            MessageType.TRAIN: train,
+            MessageType.EVALUATE: work.evaluate,
+            TRIAL: work.trial,
+            HANDOVER: work.take_over,
+            DELIVERY: partial(delivery.keep_model, data_path=data_path, fingerprint=fingerprint),
+        }
+        return answers[kind](work.Request(content, run, site, config, shard, client, frozen, own))
 
     def handle(message: Message, context: Context) -> Message:
         config = _DEFAULTS
@@ -123,10 +146,16 @@ def _config(*keys: tuple[str, object]) -> Config:
 
 def _open_store(config: Config, node: UserConfig, run: RunBrief) -> FolderStore:
     """A real site's store is in its own folder, wherever the server says that the run is."""
-    client, home = _client_number(node), internals.flower_home()
     if _holds_a_partition(node) and not run.store_id:
-        return simulated_store(run_path(config, home), client)
-    return FolderStore(home / STORES / run.store_id / str(client))
+        return simulated_store(run_path(config, internals.flower_home()), _client_number(node))
+    return _real_store(_client_number(node), run.store_id)
+
+
+def _real_store(client: int, store_id: str = "") -> FolderStore:
+    home = internals.flower_home()
+    return FolderStore(
+        home / STORES / store_id / str(client), home / f"ledger-{client}.safetensors"
+    )
 
 
 def _secure_site(config: Config, context: Context) -> "SecureSite":
@@ -140,16 +169,16 @@ def _secure_site(config: Config, context: Context) -> "SecureSite":
     return SecureSite(identity, context.state, sums)
 
 
-def _facts(shard: Splits, client: int, node: UserConfig) -> SiteFacts:
+def _facts(shard: Splits, client: int, node: UserConfig, private: PrivacyTerms | None) -> SiteFacts:
     """A real site keeps its remarks in its own log, since they name files."""
     facts = SiteFacts.of(shard, client)
     remarks = [*(f"Not read: {text}" for text in facts.unread), *facts.warnings]
-    if _holds_a_partition(node) or not remarks:
-        return facts
-    for remark in remarks:
-        logging.getLogger("flwr").warning("%s", remark)
-    told = f"The log of site {facts.name} has {counted(len(remarks), 'remark')} on its data"
-    return facts.model_copy(update={"unread": (), "warnings": (told,)})
+    if not _holds_a_partition(node) and remarks:
+        for remark in remarks:
+            logging.getLogger("flwr").warning("%s", remark)
+        told = f"The log of site {facts.name} has {counted(len(remarks), 'remark')} on its data"
+        facts = facts.model_copy(update={"unread": (), "warnings": (told,)})
+    return gate.described(shard, client, private) if private else facts
 
 
 def _holds_a_partition(node: UserConfig) -> bool:
@@ -168,6 +197,8 @@ def _report(error: BaseException, config: Config, node: UserConfig) -> Error:
     reason = str(error).strip() if ours else plugins.blamed(config, error)
     if not _holds_a_partition(node):
         logging.getLogger("flwr").error(reason, exc_info=None if ours else error)
+        if (config.private or NODE_KEY in node) and not isinstance(error, PublicError):
+            return Error(Code.FAILED, f"site {node.get('partition-id', '?')}: {gate.WITHHELD}")
         reason = f"site {node.get('partition-id', '?')}: {reason}"
     elif not isinstance(error, InputError):
         reason += "\n" + "".join(traceback.format_exception(error))

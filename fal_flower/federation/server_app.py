@@ -23,6 +23,7 @@ from fal_flower.federation.server.records import findings
 from fal_flower.federation.server.rounds import Federation
 from fal_flower.federation.transport.link import Link
 from fal_flower.federation.transport.roster import Nodes, Roster
+from fal_flower.privacy.guarantee import announcement, plan_guarantee
 from fal_flower.runs.checkpoint import CHECKPOINT
 from fal_flower.runs.folder import open_folder
 from fal_flower.runs.initial_weights import with_origin
@@ -81,17 +82,23 @@ def _serve(grid: Nodes, config: Config, path: Path, show: Emit, *, simulated: bo
 
     begun = known if (path / CHECKPOINT).exists() else None
     model, roles, remarks = first_model(config, data, roster, begun)
+    sizes = {site.client: site.train_examples for site in sites}
+    earlier = known.privacy if known else None
+    if privacy := plan_guarantee(config, data.sites, sizes, earlier):
+        remarks += announcement(privacy, sizes, earlier)
     for event in remarks:
         emit(event)
     strategy = build_strategy(config, model, roles, roster.quorum)
     run = Federation(
-        config, data, roles, strategy, [*shared_parameters(model, roles)], roster.clients()
+        config, data, roles, strategy, [*shared_parameters(model, roles)], roster.clients(), privacy
     )
     weights = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
     initial = ServerState(weights, mean_state=initial_state(config, model, roles))
 
     with (
-        open_folder(path, config, data, roles, initial, partial(findings, config, data)) as folder,
+        open_folder(
+            path, config, data, roles, initial, partial(findings, config, data, privacy)
+        ) as folder,
         drawing(folder, config, data_name(config, deployed=not simulated)) as redraw,
         plugins.blaming(config),
     ):

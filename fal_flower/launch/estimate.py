@@ -11,8 +11,9 @@ import numpy as np
 
 from clients.fast.batch import FEWEST
 from clients.fast.freezer import Freezer
+from clients.private.mechanism import DPSGD
 from fal_flower import plugins
-from fal_flower.assembly.client import build_client, to_examples
+from fal_flower.assembly.client import Noise, build_client, to_examples
 from fal_flower.assembly.layers import roles_of
 from fal_flower.assembly.model_checks import build_checked_model
 from fal_flower.assembly.strategy import check_method, initial_state
@@ -113,8 +114,11 @@ class _Clock:
             sample = Splits(largest[rows], largest[rows])
 
             def call() -> Any:
+                noise = Noise(DPSGD(1, 1, bytes(32)))
                 with lent_model(config, task) as model, rehearsing(model):
-                    client = build_client(timed, sample, task, 0, 1, model)
+                    client = build_client(
+                        timed, sample, task, 0, 1, model, noise if config.private else None
+                    )
                     client.take_states(initial, initial, roles.local)
                     return getattr(client, work)(client.get_parameters({}), {"server-round": 1})
 
@@ -151,7 +155,11 @@ def speed_up(processes: int, config: Config, placement: Placement) -> int:
 def _scored(config: Config, shard: Splits) -> float:
     held_out = len(shard.train) * config.validation_share
     kept = len(shard.train) - held_out
-    return min(kept, config.eval_train_size or kept) + held_out + len(shard.test)
+    return (
+        min(kept, config.eval_train_size or kept) * (not config.private)
+        + held_out
+        + len(shard.test)
+    )
 
 
 def _mean_seconds(call: Callable[[], object]) -> float:

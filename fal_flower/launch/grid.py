@@ -106,6 +106,12 @@ def simulate(config: Config, pool: Pool, emit: Emit, shards: list[Splits] | None
     for warning in device_warnings(config.device):
         emit(Event("warning", warning))
     check_stores(run_path(config, internals.flower_home()))
+    shards = shards or make_shards(config)
+    if config.private:  # the sites withhold these, and they must stay out of the run's log
+        for shard in shards:
+            remarks = (*(f"Not read: {text}" for text in shard.about.unread), *shard.about.warnings)
+            for remark in remarks:
+                emit(Event("warning", remark))
     grid = VirtualGrid(config, pool, shards)
     try:
         with internals.as_server():

@@ -77,10 +77,9 @@ class RayPool:
                 # The largest clients go first, so these will be no slower than those were.
                 size = max(1, int(len(batch) * _BATCH_SECONDS / (time.monotonic() - began)))
                 give_work(actor)
-                for job, (reply, writes, state) in zip(batch, ray.get(done), strict=True):
+                for job, (reply, carried, state) in zip(batch, ray.get(done), strict=True):
                     job.context.state = state
-                    for write in writes:
-                        job.store.write(*write)
+                    carried.write_to(job.store)
                     yield reply
         except ray.exceptions.RayError as error:
             logging.getLogger(__name__).exception("A Ray worker failed")

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,20 +41,37 @@ class CarriedStore:
     """Stands in for a store on a worker, which may share no disk with the run folder."""
 
     path: Path
+    ledger: Path
     held: dict[int, bytes | None]
+    held_ledger: bytes | None
+    new_ledger: bytes | None = None
     writes: list[tuple[int, bytes, Collection[int]]] = field(default_factory=list)
 
     @classmethod
     def of(cls, job: Job) -> "CarriedStore":
         """Take the version that the job's message names."""
         version = read_site_brief(job.message.content).version
-        return cls(job.store.path, {version: job.store.read(version)} if version else {})
+        held = {version: job.store.read(version)} if version else {}
+        return cls(job.store.path, job.store.ledger, held, job.store.read_ledger())
+
+    def read_ledger(self) -> bytes | None:
+        return self.new_ledger or self.held_ledger
+
+    def write_ledger(self, content: bytes) -> None:
+        self.new_ledger = content
 
     def read(self, version: int) -> bytes | None:
         return self.held.get(version)
 
     def write(self, version: int, content: bytes, keep: Collection[int]) -> None:
         self.writes.append((version, content, keep))
+
+    def write_to(self, store: Store) -> None:
+        """The ledger comes last, since the reply that it holds stands on the new version."""
+        for write in self.writes:
+            store.write(*write)
+        if self.new_ledger:
+            store.write_ledger(self.new_ledger)
 
 
 class Worker:
@@ -70,7 +87,7 @@ class Worker:
 
     def answer(
         self, jobs: list[Any], frozen: ArrayRecord | None
-    ) -> list[tuple[Message, list[Any], RecordDict]]:
+    ) -> list[tuple[Message, CarriedStore, RecordDict]]:
         """Return each reply with its writes to the store, and its node's state.
 
         A large shard comes by reference.
@@ -82,5 +99,7 @@ class Worker:
             shard = job.shard if isinstance(job.shard, Splits) else ray.get(job.shard)
             reply = answer(job._replace(shard=shard, frozen=frozen))
             job.context.state.pop(FROZEN, None)
-            answers.append((reply, job.store.writes, job.context.state))
+            answers.append(
+                (reply, replace(job.store, held={}, held_ledger=None), job.context.state)
+            )
         return answers

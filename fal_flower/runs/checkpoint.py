@@ -45,6 +45,8 @@ class Checkpoint:
     """By client, the version of its store that counts: the last round whose reply was used."""
     best_versions: dict[str, int] = field(default_factory=dict)
     """Those that hold the local layers of the best model."""
+    charged: dict[str, int] = field(default_factory=dict)
+    """Under `privacy=example`, by client, the rounds that have cost it privacy."""
     store_id: str = field(default_factory=lambda: secrets.token_hex(4))
     """Tells this run's store from others' at a real site, even if they have the same keys."""
     client_states: dict[str, str] = field(default_factory=dict)
@@ -59,15 +61,13 @@ class Checkpoint:
     collapsed: bool = False
     flops_per_example: float | None = None
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path, name: str = CHECKPOINT) -> None:
         facts = vars(self).copy()
         tensors = {
-            f"{group}/{name}": array
-            for group in _GROUPS
-            for name, array in facts.pop(group).items()
+            f"{group}/{key}": array for group in _GROUPS for key, array in facts.pop(group).items()
         }
         facts["checksum"] = checksum(facts, tensors)
-        replace(folder / CHECKPOINT, encode(tensors, {"checkpoint": json.dumps(facts)}))
+        replace(folder / name, encode(tensors, {"checkpoint": json.dumps(facts)}))
 
     def write_models(self, folder: Path, local: Collection[str]) -> None:
         """In place of the `local` tensors, a file names the stores' versions that hold them."""
@@ -81,8 +81,8 @@ class Checkpoint:
                 replace(folder / file, encode(arrays, stores if local else None))
 
 
-def read_checkpoint(folder: Path) -> Checkpoint:
-    path = folder / CHECKPOINT
+def read_checkpoint(folder: Path, file_name: str = CHECKPOINT) -> Checkpoint:
+    path = folder / file_name
     try:
         with safe_open(path, framework="numpy") as file:
             facts = json.loads(file.metadata()["checkpoint"])

@@ -30,7 +30,7 @@ from fal_flower.support.events import Event
 from strategies.arrays import Arrays
 from strategies.step import ServerState
 
-LOG = "run.log"
+LOG, _HELD = "run.log", "uncommitted.safetensors"
 
 
 Findings: TypeAlias = Callable[[Checkpoint], dict[str, Any]]
@@ -87,12 +87,21 @@ class RunFolder:
             self._tables[name].append(added)
         checkpoint.write(self.path)
         self.checkpoint = checkpoint
+        (self.path / _HELD).unlink(missing_ok=True)
         self._write_derived_files()
         self.set_status("running")
         if METRICS in rows:
             self.last_evaluated = checkpoint.round
             if self._board:
                 self._board.add(rows[METRICS])
+
+    def hold(self, checkpoint: Checkpoint) -> None:
+        """Keep a round's result that is about to leave the server, but is not committed yet."""
+        checkpoint.write(self.path, _HELD)
+
+    def held(self) -> Checkpoint | None:
+        found = read_checkpoint(self.path, _HELD) if (self.path / _HELD).exists() else None
+        return found if found and found.round == self.checkpoint.round + 1 else None
 
     def set_status(self, status: str, error: str | None = None) -> None:
         state = self.checkpoint

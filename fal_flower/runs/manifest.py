@@ -14,6 +14,7 @@ from fal_flower import __version__
 from fal_flower.config.parse import validate
 from fal_flower.config.schema import Config
 from fal_flower.data.facts import DataFacts
+from fal_flower.privacy.guarantee import Guarantee
 from fal_flower.support.errors import InputError
 from fal_flower.support.files import replace_json
 
@@ -34,6 +35,7 @@ class Manifest(DataFacts):
     sources: dict[str, str] = Field(default_factory=dict)
     frozen: list[str] = Field(default_factory=list)
     local: list[str] = Field(default_factory=list)
+    privacy: Guarantee | None = None
     own_site: int | None = None
     """In a real site's store: the client whose whole model this folder holds."""
     flops_per_example: float | None = None

@@ -5,7 +5,8 @@ makes one count. Each message names that version, and the site keeps it beside t
 just made. So whether a reply is used, lost or rejected, the version that counts is there.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,7 +18,7 @@ from safetensors.numpy import load
 from fal_flower.runs.checkpoint import CHECKPOINT, checksum, encode, read_checkpoint
 from fal_flower.runs.manifest import MANIFEST
 from fal_flower.support import files
-from fal_flower.support.errors import InputError, RunError
+from fal_flower.support.errors import InputError, PublicError, RunError
 from fal_flower.support.wording import joined
 from strategies.arrays import Arrays
 
@@ -42,6 +43,13 @@ class Store(Protocol):
     @property
     def path(self) -> Path: ...
 
+    @property
+    def ledger(self) -> Path: ...
+
+    def read_ledger(self) -> bytes | None: ...
+
+    def write_ledger(self, content: bytes) -> None: ...
+
     def read(self, version: int) -> bytes | None: ...
 
     def write(self, version: int, content: bytes, keep: Collection[int]) -> None:
@@ -50,7 +58,17 @@ class Store(Protocol):
 
 @dataclass(frozen=True)
 class FolderStore:
+    """The privacy `ledger` has no versions. A real site has one for all its runs."""
+
     path: Path
+    ledger: Path
+
+    def read_ledger(self) -> bytes | None:
+        return self.ledger.read_bytes() if self.ledger.exists() else None
+
+    def write_ledger(self, content: bytes) -> None:
+        with _writing(self.ledger.parent):
+            files.replace(self.ledger, content)
 
     def read(self, version: int) -> bytes | None:
         file = self.path / f"{version}.safetensors"
@@ -58,19 +76,26 @@ class FolderStore:
 
     def write(self, version: int, content: bytes, keep: Collection[int]) -> None:
         """Later versions stay, so that a message that comes late cannot cost the site one."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
+        with _writing(self.path):
             files.replace(self.path / f"{version}.safetensors", content)
             for file in self.path.iterdir():
                 number = file.name.partition(".")[0]
                 if number.isdecimal() and int(number) < version and int(number) not in keep:
                     file.unlink()
-        except OSError as error:
-            raise RunError(f"cannot write to {self.path}: {error.strerror}") from error
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise RunError(f"cannot write to {folder}: {error.strerror}") from error
 
 
 def simulated_store(run_folder: Path, client: int) -> FolderStore:
-    return FolderStore(run_folder / STORES / str(client))
+    folder = run_folder / STORES / str(client)
+    return FolderStore(folder, folder / "ledger.safetensors")
 
 
 @dataclass(frozen=True)
@@ -87,7 +112,7 @@ class SiteStore:
             if tensors.pop("checksum").tobytes() != self._checksum(version, tensors):
                 raise ValueError
         except (SafetensorError, OSError, ValueError, KeyError):
-            raise InputError(
+            raise PublicError(
                 f"{self.store.path / f'{version}.safetensors'} is missing or damaged. It holds "
                 f"what client {self.client} kept from round {version}, and the server has no copy. "
                 f"Restore that folder from a backup, or begin a new run from this one's shared "

@@ -101,7 +101,12 @@ class Table:
 def metric_columns(config: Config) -> tuple[str, ...]:
     splits = ("test", "validation") if config.validation_share else ("test",)
     groups = (f"{split}_{name}" for split in splits for name in _GROUP_COLUMNS)
-    return (*_METRIC_COLUMNS, *(_VALIDATION_COLUMNS if config.validation_share else ()), *groups)
+    return (
+        *_METRIC_COLUMNS,
+        *(_VALIDATION_COLUMNS if config.validation_share else ()),
+        *groups,
+        *["dp_epsilon"] * (config.privacy != "none"),
+    )
 
 
 def metrics_table(folder: Path, config: Config) -> Table:

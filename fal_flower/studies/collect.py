@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -132,6 +133,7 @@ def _results(index: Index, root: Path) -> Results:
                 raise InputError(f"{folder / METRICS} is damaged") from None
             label = {"study": index.title, "arm": arm.name, "seed": config.seed}
             spent, skew = teraflops_by_round(folder, manifest), manifest.heterogeneity
+            skew = math.nan if skew is None else skew
             rows += [
                 label | row | {"heterogeneity": skew, COMPUTE: spent.get(row["round"])}
                 for row in metrics

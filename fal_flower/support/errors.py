@@ -5,6 +5,10 @@ class InputError(ValueError):
     """The config, the data or a folder cannot be used. The command exits with code 2."""
 
 
+class PublicError(InputError):
+    """One whose cause says nothing about the data, so that even a private site may send it."""
+
+
 class RunError(RuntimeError):
     """A run began and could not go on. The command exits with code 1."""
 

@@ -1,5 +1,6 @@
 """Phrases for messages."""
 
+import math
 from collections.abc import Sequence
 
 _MOST = 20
@@ -45,6 +46,15 @@ def counted(count: int, noun: str) -> str:
     ('1 client', '1,200 rows')
     """
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def percent(share: float) -> str:
+    """A figure that was withheld is NaN.
+
+    >>> percent(0.5), percent(math.nan)
+    ('50.0%', '-')
+    """
+    return "-" if math.isnan(share) else f"{share:.1%}"
 
 
 def duration(seconds: float) -> str:

@@ -61,6 +61,10 @@ def setting_of_run(folder: Path) -> Setting:
     manifest = read_manifest(folder)
     if not manifest.rounds_completed:
         raise InputError(f"{folder} has no finished round; give its config.toml instead")
+    if manifest.privacy:
+        raise InputError(
+            f"{folder} is private, and withholds what the bounds need; give its config.toml"
+        )
     config = manifest.config.model_copy(update={"rounds": manifest.rounds_completed})
     smallest = int(pd.read_csv(folder / CLIENTS, on_bad_lines="skip")["examples"].min())
     return _setting(config, manifest, smallest, manifest.resolved.get("alpha"))
@@ -68,6 +72,7 @@ def setting_of_run(folder: Path) -> Setting:
 
 def _setting(config: Config, data: DataFacts, smallest_shard: int, alpha: float | None) -> Setting:
     """`alpha` is what a run found. Before any run, Eq. 9 is taken at equal losses."""
+    assert data.heterogeneity is not None
     count = participant_count(config.clients, config.fraction)
     favoured = favoured_count(count, config.favoured_share)
     if config.alpha != "auto":

@@ -48,6 +48,8 @@ def neighbours(config: Config, twins: int) -> tuple[list[Splits], list[Neighbour
     """
     if config.local_layers:
         raise InputError("stability compares one global model with another; drop local-layers")
+    if config.privacy != "none":
+        raise InputError("twin runs would each spend the privacy budget; drop privacy")
     if config.validation_share:
         raise InputError("set validation-share=0, or one new label could redraw a client's split")
     shards, rng = make_shards(config), stream(config.seed, "stability")

@@ -21,10 +21,10 @@ def serve(data: str) -> None:
     terms = read_terms(Path(TERMS))
     key = read_private_key(Path("key"))
     fleet = Fleet(terms.superlink, Path("ca.crt"), key)
-    secure = terms.secure.node_config(terms.site, key, Path("key"))
+    own = {**terms.node_config(), **terms.secure.node_config(terms.site, key, Path("key"))}
     with (
         locked(Path.cwd(), "this site is running already"),
-        closing(Worker({"partition-id": terms.site, "data-path": data, **secure})) as worker,
+        closing(Worker({"partition-id": terms.site, "data-path": data, **own})) as worker,
     ):
         try:
             with joined(fleet):

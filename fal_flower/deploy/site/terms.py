@@ -16,6 +16,7 @@ from fal_flower.config.parse import canonical, read_toml, validate
 from fal_flower.config.schema import Config
 from fal_flower.config.values import PLUGIN_KEYS
 from fal_flower.deploy.site.secure_terms import SecureTerms
+from fal_flower.privacy.terms import NODE_KEY, PrivacyTerms
 from fal_flower.support.errors import InputError
 
 TERMS, PLUGINS = "site.toml", "plug-ins"
@@ -24,6 +25,12 @@ CLIENT_APP = "fal_flower.federation.client_app:app"
 _MOST_BYTES = 2**20
 # With these a server could make a plug-in read a path, or a site name the values of any column.
 _PINNED = ("plugin-options", "label-column", "site-column", "drop-columns", "category-columns")
+# With these it could have training examples scored exactly, or learn from what a site refuses.
+_PINNED_IF_PRIVATE = ("validation-share", "image-size", "pixel-max", "folders")
+_PRIVACY_HEADING = """
+# All runs together may spend this much privacy on this site's training examples. While this table
+# is here, the site joins only runs with privacy=example. Set the cap that your own rules require.
+"""
 _HEADING = """\
 # A run may name only the plug-ins under [allowed], and must match the other keys there.
 # The plug-ins' sources are in plug-ins/, unless they are installed. Read them before you start.
@@ -37,17 +44,20 @@ class Terms(BaseModel):
     superlink: str
     allowed: dict[str, Any] = {}
     secure: SecureTerms = Field(default=SecureTerms(), alias="secure-aggregation")
+    privacy: PrivacyTerms | None = None
 
     def admit(self, keys: Mapping[str, Any]) -> Config:
         """Return a run's config, or say what in it is not allowed. Nothing is imported."""
         config = validate(keys)
         if self.secure.required and not config.secure_aggregation:
             raise InputError(f"its {TERMS} requires secure-aggregation=true")
+        if self.privacy:
+            self.privacy.admit(config, required=True)
         for key, reference in plugins.references(config).items():
             if reference not in self._listed(key):
                 raise InputError(f"{key}={reference} is not a plug-in that its {TERMS} lists")
         wanted, found = self._pinned().flat(), config.flat()
-        if odd := [key for key in _PINNED if found[key] != wanted[key]]:
+        if odd := [key for key in self._pinned_keys() if found[key] != wanted[key]]:
             raise InputError(f"{odd[0]}={found[odd[0]]} is not the value that its {TERMS} allows")
         return config
 
@@ -56,13 +66,25 @@ class Terms(BaseModel):
         return value if isinstance(value, list) else [value]
 
     def _pinned(self) -> Config:
-        return validate({key: self.allowed[key] for key in _PINNED if key in self.allowed})
+        given = self._pinned_keys() & self.allowed.keys()
+        return validate({key: self.allowed[key] for key in given})
+
+    def _pinned_keys(self) -> list[str]:
+        return [*_PINNED, *(k for k in _PINNED_IF_PRIVATE if self.privacy or k in self.allowed)]
+
+    def node_config(self) -> dict[str, str]:
+        return {NODE_KEY: self.privacy.model_dump_json()} if self.privacy else {}
 
 
 def terms_text(config: Config, site: int, address: str) -> str:
     listed = {key: [reference] for key, reference in plugins.references(config).items()}
-    allowed = listed | {key: config.flat()[key] for key in _PINNED}
-    return _HEADING + tomli_w.dumps({"site": site, "superlink": address, "allowed": allowed})
+    pinned = _PINNED + _PINNED_IF_PRIVATE * config.private
+    allowed = listed | {key: config.flat()[key] for key in pinned}
+    text = _HEADING + tomli_w.dumps({"site": site, "superlink": address, "allowed": allowed})
+    if not config.private:
+        return text
+    cap = {"epsilon": config.dp_epsilon, "delta": config.dp_delta, "scores": True}
+    return text + _PRIVACY_HEADING + tomli_w.dumps({"privacy": cap})
 
 
 def read_terms(path: Path) -> Terms:
@@ -72,8 +94,9 @@ def read_terms(path: Path) -> Terms:
         detail = error.errors()[0]
         raise InputError(f"{path}: {'.'.join(map(str, detail['loc']))}: {detail['msg']}") from None
     terms.allowed = canonical(terms.allowed)
-    if odd := [key for key in terms.allowed if key not in (*PLUGIN_KEYS, *_PINNED)]:
-        raise InputError(f"{path}: [allowed] takes plug-ins and {', '.join(_PINNED)}, not {odd[0]}")
+    pinned = _PINNED + _PINNED_IF_PRIVATE
+    if odd := [key for key in terms.allowed if key not in (*PLUGIN_KEYS, *pinned)]:
+        raise InputError(f"{path}: [allowed] takes plug-ins and {', '.join(pinned)}, not {odd[0]}")
     terms._pinned()
     return terms
 

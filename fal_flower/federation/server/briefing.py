@@ -78,6 +78,10 @@ class Briefing:
         version = state.versions.get(str(client), 0) if trains or self._run.roles.local else 0
         name, keys = self._run.data.sites[client], self._entries.get(client, "")
         site = SiteBrief(name, keys, version, state.best_versions.get(str(client), 0))
+        if (privacy := self._run.privacy) and privacy.sites:
+            site = site._replace(
+                noise=privacy.sites[client].noise, rounds=privacy.sites[client].rounds
+            )
         content = RecordDict({**content, "run": brief, "site": site.record()})
         if self._frozen and client not in self._have_frozen:
             content[FROZEN] = self._frozen

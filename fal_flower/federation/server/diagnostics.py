@@ -7,6 +7,7 @@ from flwr.app import RecordDict
 from fal_flower.config.schema import Config
 from fal_flower.data.summary import strange_cells
 from fal_flower.federation.transport.messages import read_total, site_record
+from fal_flower.runs.tables import Row
 from fal_flower.support.events import Emit, Event
 from strategies.replies import metrics_of
 
@@ -22,13 +23,19 @@ class Diagnostics:
         self._history = [(row[_ROBUST], row[_CLEAN]) for row in earlier]
         self._seen: set[str] = set()
 
-    def collapse(self, number: int, replies: Sequence[RecordDict]) -> bool:
-        """Return whether the model predicts one class for nearly every training example."""
+    def collapse(self, number: int, replies: Sequence[RecordDict], classes: list[Row]) -> bool:
+        """Return whether the model predicts one class for nearly every training example.
+
+        A private site does not score those, so there the rows of `classes.csv` must tell.
+        """
         metrics = [metrics_of(reply) for reply in replies]
         shares = [record.get("top-class-share") for record in metrics]
         collapsed = len({str(record.get("top-class")) for record in metrics}) == 1 and (
             sum(share for share in shares if isinstance(share, float)) >= _COLLAPSED * len(shares)
         )
+        if self._config.private:
+            recalls = sorted(float(r["clean_accuracy"]) for r in classes if r["split"] == "test")
+            collapsed = len(recalls) > 1 and min(recalls[-1], 1 - recalls[-2]) >= _COLLAPSED
         if collapsed:
             self._warn(
                 "collapse",

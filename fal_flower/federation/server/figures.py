@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fal_flower.config.schema import Config
+from fal_flower.privacy.guarantee import shown
 from fal_flower.runs.folder import RunFolder
 from fal_flower.runs.tables import Row, classes_table, read_metrics, sites_table
 from fal_flower.support.events import Emit, Event
@@ -57,16 +58,24 @@ def gap_figure(rows: Sequence[Mapping[str, float]], config: Config, data: str) -
     others[1].sharey(others[0])
     size = 3.5 if len(rows) <= 40 else 0
     left.axhline(0, color="#999999", linewidth=0.8)
-    left.plot(rounds, gap, "o-", color=GREY, markersize=size)
-    left.set(
-        title=f"Robust generalization gap: {gap[-1]:.1f} points", ylabel="Train − test (points)"
-    )
+    if config.private:  # the training examples are not scored, so there is no gap
+        spent = [row["dp_epsilon"] for row in rows]
+        left.plot(rounds, spent, "o-", color=GREY, markersize=size)
+        left.set(
+            title=f"Privacy spent: ε = {shown(spent[-1])}", ylabel=f"ε at δ = {config.dp_delta:g}"
+        )
+    else:
+        left.plot(rounds, gap, "o-", color=GREY, markersize=size)
+        left.set(
+            title=f"Robust generalization gap: {gap[-1]:.1f} points", ylabel="Train − test (points)"
+        )
     for axes, kind in zip(others, ("robust", "clean"), strict=True):
         train, test = (
             [100 * r[f"{part}_{kind}_accuracy"] for r in rows] for part in ("train", "test")
         )
-        axes.fill_between(rounds, train, test, color=GREY, alpha=0.1, linewidth=0)
-        axes.plot(rounds, train, "s--", color=BLUE, ms=size, label=f"Train: {train[-1]:.1f}%")
+        if not config.private:
+            axes.fill_between(rounds, train, test, color=GREY, alpha=0.1, linewidth=0)
+            axes.plot(rounds, train, "s--", color=BLUE, ms=size, label=f"Train: {train[-1]:.1f}%")
         axes.plot(rounds, test, "o-", color=ORANGE, ms=size, label=f"Test: {test[-1]:.1f}%")
         axes.set(title=f"{kind.capitalize()} accuracy", ylabel="Mean over clients (%)")
         axes.legend(frameon=False)

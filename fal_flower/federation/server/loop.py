@@ -1,19 +1,21 @@
 """The server's loop: play each round, tell the user of it, and commit it."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TypeAlias
 
-from fal_flower.federation.server import failures, rounds
+from fal_flower.federation.server import failures, records, rounds
 from fal_flower.federation.server.briefing import Briefing
 from fal_flower.federation.server.diagnostics import Diagnostics
 from fal_flower.federation.server.rounds import Federation, Outcome
 from fal_flower.federation.transport.messages import site_record
 from fal_flower.federation.transport.roster import Roster
+from fal_flower.privacy.guarantee import shown
 from fal_flower.runs.checkpoint import Checkpoint
 from fal_flower.runs.folder import RunFolder
-from fal_flower.runs.tables import METRICS, Row, read_metrics
+from fal_flower.runs.tables import CLASSES, CLIENTS, METRICS, Row, read_metrics
 from fal_flower.support.errors import RunError
 from fal_flower.support.events import Emit, Event
 from strategies.rounds import Exchange
@@ -21,10 +23,6 @@ from strategies.step import StepError
 from strategies.tally import Failure, QuorumError
 
 _Phase: TypeAlias = Callable[[Federation, Checkpoint, Exchange], tuple[Checkpoint, Outcome]]
-
-_PROGRESS = (
-    "clean test {test_clean_accuracy:.1%}, robust {test_robust_accuracy:.1%}, gap {robust_gap:.1%}"
-)
 
 
 class Loop:
@@ -39,15 +37,23 @@ class Loop:
         if (state := folder.checkpoint).client_states:
             folder.commit(rounds.hand_over(state, self._exchange_at(state)), {})
         while (before := folder.checkpoint).round < config.rounds:
-            state, outcome = self._play(rounds.train, "training", before.round + 1, before)
-            self._diagnostics.devices(state.round, before.device, state.device or "")
-            self._commit(state, outcome.rows)
+            self._commit(*self._train(before))
         if folder.last_evaluated != config.rounds:  # `rounds` was cut back to where the run stood
             self._commit(folder.checkpoint, {})
         if self._run.roles.local and not self._simulated:
             state = folder.checkpoint
             failed = rounds.deliver(self._run, state, self._exchange_at(state))
             self._warn_of(failed, "Start the run again, to give this site its own model")
+
+    def _train(self, before: Checkpoint) -> tuple[Checkpoint, dict[str, list[Row]]]:
+        if held := self._folder.held():
+            return held, {CLIENTS: records.withheld_rows(held.round, self._run.data.sites)}
+        state, outcome = self._play(rounds.train, "training", before.round + 1, before)
+        self._diagnostics.devices(state.round, before.device, state.device or "")
+        if self._run.config.privacy == "site" and self._run.config.evaluates(state.round):
+            # The sites are about to see this model. Drawing it again would cost privacy again.
+            self._folder.hold(state)
+        return state, outcome.rows
 
     def _commit(self, state: Checkpoint, rows: dict[str, list[Row]]) -> None:
         config, number, text = self._run.config, state.round, ""
@@ -57,9 +63,11 @@ class Loop:
             scores = {name: float(value) for name, value in row.items()}
             self._diagnostics.overfitting(number, scores)
             self._diagnostics.strange_cells(notes)
-            state = replace(state, collapsed=self._diagnostics.collapse(number, notes))
+            state = replace(
+                state, collapsed=self._diagnostics.collapse(number, notes, outcome.rows[CLASSES])
+            )
             rows = rows | outcome.rows | {METRICS: [row | {"elapsed_seconds": self._elapsed()}]}
-            text = _PROGRESS.format_map(scores)
+            text = _progress(scores)
         self._folder.commit(replace(state, elapsed_seconds=self._elapsed()), rows)
         self._emit(Event("round", text, number, config.rounds))
 
@@ -88,3 +96,16 @@ class Loop:
 
     def _elapsed(self) -> float:
         return round(time.monotonic() - self._origin, 3)
+
+
+def _progress(scores: Mapping[str, float]) -> str:
+    names = {
+        "clean test": "test_clean_accuracy",
+        "robust": "test_robust_accuracy",
+        "gap": "robust_gap",
+    }
+    known = [
+        f"{name} {scores[key]:.1%}" for name, key in names.items() if not math.isnan(scores[key])
+    ]
+    spent = [f"ε {shown(scores['dp_epsilon'])}"] if "dp_epsilon" in scores else []
+    return ", ".join(known + spent)

@@ -9,6 +9,7 @@ from fal_flower.config.schema import Config
 from fal_flower.data.facts import DataFacts
 from fal_flower.federation.server.failures import status
 from fal_flower.federation.transport.messages import read_logged
+from fal_flower.privacy.guarantee import Guarantee
 from fal_flower.runs.checkpoint import Checkpoint
 from fal_flower.runs.tables import Row
 from fal_flower.support.wording import inert
@@ -27,6 +28,14 @@ def client_rows(number: int, sites: Sequence[str], result: Aggregate) -> list[Ro
     return rows
 
 
+def withheld_rows(number: int, sites: Sequence[str]) -> list[Row]:
+    """The guarantee of `privacy=site` rests on nobody learning who took part."""
+    return [
+        {"round": number, "client": client, "status": "withheld", "site": inert(name)}
+        for client, name in enumerate(sites)
+    ]
+
+
 def logged_rows(
     number: int, replies: Mapping[int, RecordDict], at_server: Mapping[str, float]
 ) -> list[Row]:
@@ -39,10 +48,13 @@ def logged_rows(
     ]
 
 
-def findings(config: Config, data: DataFacts, state: Checkpoint) -> dict[str, Any]:
+def findings(
+    config: Config, data: DataFacts, privacy: Guarantee | None, state: Checkpoint
+) -> dict[str, Any]:
     """Return the fields of `run.json` that depend on the method."""
     norm, perturbs_all = state.weight_norm, config.smoothing == "rsa" and not config.local_layers
     return {
+        "privacy": privacy and privacy.covering(state.charged),
         "flops_per_example": state.flops_per_example,
         "gamma_over_weight_norm": config.gamma / norm if norm and perturbs_all else None,
         "resolved": config.resolved()

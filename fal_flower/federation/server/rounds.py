@@ -12,17 +12,19 @@ from fal_flower.config.schema import Config
 from fal_flower.data.facts import DataFacts
 from fal_flower.federation.server import records
 from fal_flower.federation.server.breakdown import break_down
+from fal_flower.federation.server.private_round import private_round
 from fal_flower.federation.server.update_store import update_store
-from fal_flower.federation.transport.messages import DELIVERY, HANDOVER, Delivery, site_record
+from fal_flower.federation.transport.messages import DELIVERY, HANDOVER, Code, Delivery, site_record
 from fal_flower.models.roles import Roles
 from fal_flower.plugins.logged_metrics import collecting
+from fal_flower.privacy.guarantee import Guarantee
 from fal_flower.runs.checkpoint import Checkpoint
 from fal_flower.runs.tables import CLASSES, CLIENTS, LOGGED, METRICS, SITES, Row, metric_columns
 from fal_flower.support.errors import RunError
 from strategies.arrays import weighted_mean
 from strategies.fedavg import WeightedFedAvg
 from strategies.replies import to_record
-from strategies.rounds import Exchange, instructions, mean_scores
+from strategies.rounds import Aggregate, Exchange, instructions, mean_scores
 from strategies.step import ServerState
 from strategies.tally import Failure
 from strategies.weighting import Slack
@@ -40,6 +42,7 @@ class Federation:
     """The shared tensors that are trained, whose norm is recorded."""
     clients: list[int]
     """In the order in which they are sent their messages."""
+    privacy: Guarantee | None
 
 
 class Outcome(NamedTuple):
@@ -56,7 +59,13 @@ def train(run: Federation, before: Checkpoint, exchange: Exchange) -> tuple[Chec
     config, number, (exchange, notes) = run.config, before.round + 1, _noting(exchange)
     state = ServerState(run.roles.only("shared", before.model), before.optimizer, before.mean_state)
     with update_store() as hold, collecting() as logged:
-        if config.secure_aggregation:
+        if run.privacy and run.privacy.unit == "site":
+            noise, step = run.privacy.noise, run.strategy.step
+            state, failed = private_round(
+                config, noise, step, state, number, run.clients, exchange, hold
+            )
+            result = Aggregate(state.model, [], [], failed)
+        elif config.secure_aggregation:
             state, result = run.strategy.secure_round(state, number, run.clients, exchange)
         else:
             state, result = run.strategy.train_round(state, number, run.clients, exchange, hold)
@@ -80,7 +89,8 @@ def train(run: Federation, before: Checkpoint, exchange: Exchange) -> tuple[Chec
         mean_state=state.mean_state,
         averaged=averaged if config.ema_decay else {},
         alpha=rule.alpha_for(result.reports) if isinstance(rule, Slack) else None,
-        device=", ".join(sorted(devices)),
+        charged=_charged(before, notes, result.rejected) if config.private else {},
+        device=", ".join(sorted(devices)) or before.device,
         flops_per_example=before.flops_per_example or flops,
         weight_norm=float(np.sqrt(sum(squares))),
     )
@@ -88,6 +98,8 @@ def train(run: Federation, before: Checkpoint, exchange: Exchange) -> tuple[Chec
         CLIENTS: records.client_rows(number, run.data.sites, result),
         LOGGED: records.logged_rows(number, sound, logged.means()),
     }
+    if config.privacy == "site":
+        rows = {CLIENTS: records.withheld_rows(number, run.data.sites)}
     return after, Outcome(rows, sound, result.rejected)
 
 
@@ -99,6 +111,8 @@ def evaluate(run: Federation, state: Checkpoint, exchange: Exchange) -> tuple[Ch
     sites, classes, pooled = break_down(number, sound, run.data)
     means = mean_scores(list(result.sound.values()))
     given = {name.replace("-", "_"): value for name, value in means.items()} | pooled
+    if run.privacy:
+        given["dp_epsilon"] = run.privacy.spent(config, number, state.charged)
     scores = {name: given.get(name, math.nan) for name in metric_columns(config)}
     # An off-schedule last evaluation must not choose, or extending a run would change it.
     if config.validation_share and number % config.eval_every == 0:
@@ -128,6 +142,22 @@ def deliver(run: Federation, state: Checkpoint, exchange: Exchange) -> dict[int,
     content["best"] = best
     replies = exchange(DELIVERY, ((client, content) for client in run.clients))
     return {client: reply for client, reply in replies if isinstance(reply, Error)}
+
+
+def _charged(
+    before: Checkpoint, replied: Mapping[int, RecordDict], failed: Mapping[int, Failure]
+) -> dict[str, int]:
+    """Count the rounds that each site has paid for. One that failed may have paid too.
+
+    A site's own count is the higher after a round that was never committed.
+    """
+    absent = {c for c, why in failed.items() if isinstance(why, Error) and why.code == Code.ABSENT}
+    charged = dict(before.charged)
+    for client in {*replied, *failed} - absent:
+        own = site_record(replied[client]).get("charged") if client in replied else None
+        least = charged.get(str(client), 0) + 1
+        charged[str(client)] = max(least, own) if isinstance(own, int) else least
+    return charged
 
 
 def _with_versions(state: Checkpoint, number: int, used: Mapping[int, RecordDict]) -> Checkpoint:

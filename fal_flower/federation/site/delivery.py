@@ -13,7 +13,7 @@ from fal_flower.runs.manifest import Manifest, library_versions
 from fal_flower.support import files
 
 
-def keep_model(request: Request, data_path: str) -> RecordDict:
+def keep_model(request: Request, data_path: str, fingerprint: str) -> RecordDict:
     """Join the shared weights with the site's local layers, which never left it."""
     task, folder = request.run.task, request.store.store.path
     told = Delivery.model_validate_json(str(config_record(request.content, "config")["delivery"]))
@@ -33,7 +33,7 @@ def keep_model(request: Request, data_path: str) -> RecordDict:
         **dict(request.run.roles),
         image_shape=None if task.input.columns else task.input.shape,
         sites=[request.site.name if c == request.client else str(c) for c in clients],
-        fingerprints=[request.shard.fingerprint * (c == request.client) for c in clients],
+        fingerprints=[fingerprint * (c == request.client) for c in clients],
         own_site=request.client,
         status="finished",
         rounds_completed=request.round,

@@ -14,11 +14,12 @@ from torch import Tensor, nn
 
 from clients.fast.fallbacks import collecting_fallbacks, fallback_warning
 from fal_flower import plugins
-from fal_flower.assembly.client import build_client
+from fal_flower.assembly.client import Noise, build_client
 from fal_flower.assembly.model import model_for
 from fal_flower.assembly.trial import try_model
 from fal_flower.config.schema import Config
 from fal_flower.data.examples import Splits
+from fal_flower.federation.site.gate import NOISED
 from fal_flower.federation.site.models import lent_model
 from fal_flower.federation.transport.messages import (
     STARTING_LOCAL,
@@ -82,7 +83,7 @@ def take_over(request: Request) -> RecordDict:
     return RecordDict({"site": ConfigRecord({"stored": True})})
 
 
-def train(request: Request) -> RecordDict:
+def train(request: Request, noise: Noise | None = None) -> RecordDict:
     config, task, roles = request.config, request.run.task, request.run.roles
     own, kept = config.for_site(request.site.keys), request.kept()
     mean_state = read_arrays(request.content, "mean-state")
@@ -102,10 +103,17 @@ def train(request: Request) -> RecordDict:
         site = Site(request.site.name, request.client, request.round, model, start_model)
         site.state.update(_tensors(kept.plugins, device))
         with training_at(site):
-            worker = build_client(own, request.shard, task, request.client, request.round, model)
+            worker = build_client(
+                own, request.shard, task, request.client, request.round, model, noise
+            )
             worker.take_states(state, mean_state, local=roles.local)
             trained, examples, figures = worker.fit([*weights.values()], _when(request))
-        if config.site_sections and config.weighs and config.part("strategy").needs:
+        comparable = bool(config.site_sections)
+        noised = {
+            name: worker.private_figure(name, request.round, comparable=comparable)
+            for name in (noise.figures if noise else ())
+        }
+        if comparable and config.weighs and config.part("strategy").needs and not noise:
             figures = worker.comparable_figures(request.round)
         after = dict(zip(weights, trained, strict=True))
         new = Contents(
@@ -118,12 +126,14 @@ def train(request: Request) -> RecordDict:
     reply = RecordDict({"arrays": to_record(roles.only("shared", after))})
     reply["metrics"] = MetricRecord(metrics)
     reply["site"] = notes
+    if noise:
+        reply[NOISED] = MetricRecord({**noised})
     if state:
         reply["state-change"] = to_record({n: new.state[n] - state[n] for n in state})
     if new.local or new.state or new.plugins or request.site.version:
         request.store.save(request.round, new, keep=(request.site.version, request.site.best))
         notes["stored"] = True
-    if request.round == 1 and plugins.imports_code(config):
+    if request.round == 1 and not noise and plugins.imports_code(config):
         from fal_flower.assembly.cost import flops_per_example
 
         # A report counts our own parts itself, but imports nobody else's.

@@ -64,6 +64,9 @@ class SiteBrief(NamedTuple):
     """The version of its store that counts, or 0 for none."""
     best: int = 0
     """The version that belongs to the best model, which the site keeps too."""
+    noise: float = 0.0
+    rounds: int = 0
+    """Under `privacy=example`: its noise multiplier, and the rounds planned for it."""
 
     def record(self) -> ConfigRecord:
         return ConfigRecord(self._asdict())
@@ -73,7 +76,7 @@ class Delivery(BaseModel):
     """What a site's own `run.json` needs from the server."""
 
     classes: list[int | str]
-    heterogeneity: float
+    heterogeneity: float | None
     best_round: int | None
 
 

@@ -1,0 +1,40 @@
+"""What `fal-flower run` prints of a privacy guarantee."""
+
+from fal_flower.cli.common import console, print_table
+from fal_flower.config.schema import Config
+from fal_flower.data.examples import Splits
+from fal_flower.data.facts import combine, facts_of
+from fal_flower.privacy.guarantee import Guarantee, announcement, plan_guarantee, shown
+from fal_flower.support.progress import warn
+
+_MOST_ROWS = 50
+
+
+def show_privacy(config: Config, shards: list[Splits], earlier: Guarantee | None) -> None:
+    if config.privacy == "none":
+        return
+    sizes = {client: len(shard.train) for client, shard in enumerate(shards)}
+    found = plan_guarantee(config, combine(facts_of(shards), config).sites, sizes, earlier)
+    assert found
+    cells = [["site", "rounds", "steps", "sampling rate", "noise", "ε"]]
+    for site in found.sites[:_MOST_ROWS]:
+        work = site.workload
+        figures = f"{site.rounds:,}", f"{site.rounds * work.steps:,}", f"{work.rate:.3g}"
+        cells.append([site.site, *figures, f"{site.noise:g}", shown(site.epsilon)])
+    if found.sites:
+        console.print()
+        print_table(cells)
+    if len(found.sites) > _MOST_ROWS:
+        console.print(f"and {len(found.sites) - _MOST_ROWS:,} more")
+    note, *warnings = announcement(found, sizes, earlier)
+    console.print(note.text)
+    warn(warning.text for warning in warnings)
+
+
+def conclude_privacy(found: Guarantee) -> None:
+    console.print(
+        f"\nPrivacy for each {found.unit}: ε = {shown(found.epsilon)} at δ = {found.delta:g}. "
+        f"It does not cover:"
+    )
+    for text in found.not_covered:
+        console.print(f"  - {text}")

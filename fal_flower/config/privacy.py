@@ -1,0 +1,59 @@
+"""The keys that would void a privacy guarantee. A real site checks a run's config by these too."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fal_flower.config.schema import Config
+
+DP_KEYS = ("dp-epsilon", "dp-noise", "dp-delta", "dp-clip", "dp-seed")
+
+
+def conflicts(config: "Config") -> Iterator[str]:
+    """Yield what does not go with the config's `privacy`, each with its fix."""
+    if config.privacy == "none":
+        if config.dp_epsilon or config.dp_noise:
+            yield (
+                "dp-epsilon and dp-noise give no privacy by themselves; add privacy=example to "
+                "protect each example, or privacy=site to protect each client"
+            )
+        return
+    if bool(config.dp_epsilon) == bool(config.dp_noise):
+        yield (
+            f"privacy={config.privacy} needs exactly one of dp-epsilon, the budget for the whole "
+            f"run, and dp-noise, the noise multiplier. The other follows from it"
+        )
+    found = _for_examples(config) if config.privacy == "example" else _for_sites(config)
+    yield from (f"with privacy={config.privacy}, {conflict}" for conflict in found)
+
+
+def _for_examples(config: "Config") -> Iterator[str]:
+    if config.part("smoothing").couples_batch:
+        yield (
+            f"smoothing={config.smoothing} lets one example change the gradients of the others in "
+            f"its batch; use smoothing=ssa or rsa"
+        )
+    if config.adversarial_penalty:
+        yield "adversarial-penalty trains a second model without noise; set it to 0"
+    if config.precision != "fp32":
+        yield "bfloat16 rounds too coarsely to bound a gradient's norm; set precision=fp32"
+
+
+def _for_sites(config: "Config") -> Iterator[str]:
+    if config.strategy != "vfal":
+        yield (
+            f"strategy={config.strategy} gives some clients more weight than the noise allows "
+            f"for; set strategy=vfal"
+        )
+    if config.part("aggregator").needs_single_updates:
+        yield f"the noise is made for a sum, and not for {config.aggregator}; set aggregator=mean"
+    if config.correction != "none":
+        yield f"the state of correction={config.correction} gets no noise; set correction=none"
+    if config.validation_share:
+        yield "choosing a model on the clients' data gets no noise; set validation-share=0"
+    if config.local_layers:
+        yield "a client's local-layers would be an update kept from an earlier round; drop them"
+    if config.clip_norm:
+        yield "dp-clip bounds each update, and the noise follows from it; drop clip-norm"
+    if config.secure_aggregation:
+        yield "the server must see each update, to clip it; drop secure-aggregation"

@@ -1,0 +1,47 @@
+"""A table's ranges and categories as `column-ranges` declares them, not as the data has them."""
+
+import json
+from collections.abc import Sequence
+
+from fal_flower.config.schema import Config
+from fal_flower.config.values import suggestion
+from fal_flower.data.columns import Column, column_key
+from fal_flower.support.errors import InputError
+from fal_flower.support.wording import joined
+
+_EXAMPLE = """column-ranges='{"age": [0, 120], "ward": ["north", "south"]}'"""
+
+
+def declared(columns: Sequence[Column], config: Config) -> tuple[Column, ...]:
+    """Any cell may be empty, since whether one is would be a fact about the data."""
+    ranges = {column_key(name): given for name, given in json.loads(config.column_ranges).items()}
+    features = [column for column in columns if column.kind != "id"]
+    if lacking := [column.name for column in features if column.key not in ranges]:
+        why = "A private run cannot take ranges and categories from the data. " * config.private
+        raise InputError(
+            f"column-ranges lacks {joined(lacking)}. {why}Give each column its lowest and highest "
+            f"value or its categories, as in {_EXAMPLE}, or name it in drop-columns"
+        )
+    known = [column.key for column in features]
+    dropped = set(map(column_key, config.listed("drop-columns")))
+    if odd := sorted(ranges.keys() - {*known, *dropped}):
+        raise InputError(
+            f"column-ranges names {odd[0]}, which is not a feature{suggestion(odd[0], known)}"
+        )
+    return tuple(_column(column, ranges[column.key]) for column in features)
+
+
+def _column(found: Column, given: list[float] | list[str]) -> Column:
+    name, is_range = found.name, len(given) == 2 and not isinstance(given[0], str)
+    if found.kind == "category" or (found.kind == "empty" and not is_range):
+        categories = tuple(dict.fromkeys(str(category).strip() for category in given))
+        return Column(name=name, kind="category", categories=categories, gaps=True)
+    if not is_range or not float(given[0]) < float(given[1]):
+        raise InputError(
+            f"the column {name} holds numbers, so column-ranges needs its lowest value and then a "
+            f"higher one; if they are codes, name it in category-columns"
+        )
+    low, high = map(float, given)
+    return Column(
+        name=name, kind="number", low=low, high=high, gaps=True, decimal_mark=found.decimal_mark
+    )

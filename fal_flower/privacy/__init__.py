@@ -1,0 +1,1 @@
+"""Differential privacy: its accounting, what a run states of it, and a site's ledger."""

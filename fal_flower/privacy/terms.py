@@ -1,0 +1,49 @@
+"""What a real site demands of every run: `[privacy]` in its `site.toml`."""
+
+from collections.abc import Collection, Mapping
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from fal_flower.config.schema import Config, Number
+from fal_flower.support.errors import InputError, PublicError
+
+NODE_KEY = "privacy"
+"""The entry of a node's config that holds the terms, as JSON."""
+
+
+class PrivacyTerms(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    epsilon: Number | None = Field(default=None, gt=0)
+    """The cap on all runs together."""
+    delta: Number = Field(default=1e-5, gt=0, lt=1)
+    scores: bool = True
+    """Whether the scores of the held-out examples may leave."""
+    classes: tuple[Annotated[str, BeforeValidator(str)], ...] = ()
+    """The labels that the site admits to, in place of those that it really has."""
+
+    def admit(self, config: Config, *, required: bool) -> None:
+        """Privacy is `required` wherever the site has written terms, even empty ones."""
+        if required and config.privacy != "example":
+            raise PublicError("its site.toml has [privacy] terms, so a run needs privacy=example")
+        if config.privacy == "example" and config.dp_seed:
+            raise PublicError("a real site refuses dp-seed, with which the noise could be removed")
+        if self.epsilon and config.dp_epsilon > self.epsilon:
+            raise PublicError(
+                f"dp-epsilon={config.dp_epsilon:g} is above the cap of {self.epsilon:g} in its "
+                f"site.toml"
+            )
+
+    def check_labels(self, own: Collection[str]) -> None:
+        if self.classes and (odd := sorted({*own} - {*self.classes})):
+            raise InputError(f"its data has the label {odd[0]}; add it to classes in its site.toml")
+
+    def check_task(self, labels: Collection[str], spellings: Mapping[str, str]) -> None:
+        """Or a server could learn that a class is here by leaving it out, and seeing who fails."""
+        if self.classes and not {*self.classes, *spellings.values()} <= {*labels}:
+            raise PublicError("the run lacks one of the classes that its site.toml declares")
+
+
+def terms_of(node: Mapping[str, object]) -> PrivacyTerms:
+    return PrivacyTerms.model_validate_json(str(node.get(NODE_KEY, "{}")))

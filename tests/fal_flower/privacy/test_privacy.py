@@ -1,0 +1,192 @@
+"""Private runs in a simulation: what they state, what they refuse, and what they compute."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import fal_flower
+from clients.private.streams import SecretStreams
+from fal_flower import InputError
+from fal_flower.assembly.model import build_model
+from fal_flower.cli.main import main
+from fal_flower.config.parse import load, split_words
+from fal_flower.privacy.accounting import Charge, epsilon
+from fal_flower.runs.ledger import read_ledger
+from fal_flower.runs.stores import simulated_store
+from fal_flower.theory.bounds import setting_of_run
+from tests.helpers import TINY, outcome, rows, words
+
+EXAMPLE = {"model": "mlp", "privacy": "example", "dp-noise": 2, "batch-size": 10}
+SITE = {"model": "mlp", "privacy": "site", "dp-noise": 1, "strategy": "vfal"}
+RANGES = {"amount": [0, 9000], "age": [0, 120], "hour": [0, 24]}
+RANGES |= {"bank": ["north", "south", "east", "west"], "online": ["False", "True"]}
+
+
+def guarantee(folder):
+    return json.loads((folder / "run.json").read_text())["privacy"]
+
+
+def weights(folder):
+    return torch.cat(
+        [w.flatten() for _, w in sorted(load_file(folder / "model.safetensors").items())]
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "figures"),
+    [
+        ("smoothing=ssa strategy=vfal", 0),
+        ("smoothing=rsa strategy=sfal noise-samples=2", 1),
+        ("smoothing=opsa model=two-layer strategy=fedavg objective=trades", 0),
+        ("objective=balanced strategy=vfal correction=scaffold", 0),
+        ("proximal-mu=0.1 strategy=drift local-layers=head", 2),
+        ("strategy=sfal secure-aggregation=true", 1),
+    ],
+)
+def test_the_stated_epsilon_is_that_of_all_that_the_sites_did(train, monkeypatch, line, figures):
+    """A site of 40 examples takes four steps a round. Each use of the data samples it afresh."""
+    draws, poisson = [], SecretStreams.poisson
+
+    def noted(streams, purpose, count, rate):
+        draws.append((count, rate))
+        return poisson(streams, purpose, count, rate)
+
+    monkeypatch.setattr(SecretStreams, "poisson", noted)
+    folder = train(**EXAMPLE | split_words(line.split())[1], eval_every=1)
+    assert draws == [(40, 0.25)] * (3 * 2 * (4 + figures))
+    counts = Charge(20, 1, int("balanced" in line))
+    spent = [epsilon([Charge(2, 0.25, t * (4 + figures)), counts], 1e-5) for t in (1, 2)]
+    table = rows(folder, "metrics.csv")
+    assert [float(row["dp_epsilon"]) for row in table] == pytest.approx(spent)
+    assert guarantee(folder)["epsilon"] == spent[-1]
+    assert epsilon(read_ledger(simulated_store(folder, 0)).charges, 1e-5) == spent[-1]
+    assert all(math.isnan(float(table[-1][name] or "nan")) for name in table[-1] if "train" in name)
+    assert {row["split"] for row in rows(folder, "sites.csv")} == {"test"}
+
+
+def test_a_budget_gives_each_site_its_own_noise(digit_arrays, capsys):
+    x, y = digit_arrays
+    sites = {"large": (x[:100], y[:100]), "small": (x[100:125], y[100:125])}
+    keys = {k: v for k, v in (TINY | EXAMPLE).items() if k not in ("clients", "dp-noise")}
+    found = guarantee(fal_flower.run(engine="inline", dataset=sites, dp_epsilon=3, **keys).path)
+    large, small = found["sites"]
+    assert large["noise"] < small["noise"]
+    assert 2.9 < large["epsilon"] <= 3
+    assert 2.9 < small["epsilon"] <= 3
+    assert found["holds"]
+    assert "number of examples" in found["not_covered"][0]
+
+
+def test_a_dry_run_shows_each_sites_noise_and_epsilon(tiny, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["run", *words(tiny | EXAMPLE), "--dry-run"])
+    spent = math.ceil(100 * epsilon([Charge(2, 0.25, 10)], 1e-5)) / 100
+    shown = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert [str(2), "2", "10", "0.25", "2", f"{spent:.2f}"] in shown
+
+
+@pytest.mark.parametrize("keys", [EXAMPLE, SITE])
+def test_the_noise_is_secret_unless_a_seed_voids_the_guarantee(train, capsys, keys):
+    assert not torch.equal(weights(train(**keys)), weights(train(**keys)))
+    seeded = train(**keys, dp_seed=0)
+    assert outcome(seeded) == outcome(train(**keys, dp_seed=0))
+    assert not guarantee(seeded)["holds"]
+    assert "this run gives no privacy" in capsys.readouterr().err
+
+
+def test_extending_a_run_never_passes_its_budget_in_silence(train, capsys):
+    keys = EXAMPLE | {"dp-seed": 0}
+    train(**keys, out="noise")
+    longer = train(**keys, out="noise", rounds=4)
+    assert "Extending this run raises its ε" in capsys.readouterr().err
+    assert outcome(longer) == outcome(whole := train(**keys, rounds=4))
+    assert guarantee(longer) == guarantee(whole)
+    keys = EXAMPLE | {"dp-noise": 0, "dp-epsilon": 4}
+    train(**keys, out="budget")
+    with pytest.raises(InputError, match="the noise for dp-epsilon=4"):
+        train(**keys, out="budget", rounds=4)
+
+
+@pytest.mark.parametrize(
+    ("keys", "change", "fix"),
+    [
+        (EXAMPLE, "model=small-cnn", "normalization=group"),
+        (EXAMPLE, "smoothing=awp", "use smoothing=ssa or rsa"),
+        (EXAMPLE, "adversarial-penalty=1", "set it to 0"),
+        (EXAMPLE, "precision=bf16", "set precision=fp32"),
+        (EXAMPLE, "dp-epsilon=1", "exactly one of"),
+        (EXAMPLE, "dp-noise=0", "exactly one of"),
+        (EXAMPLE, "privacy=none", "add privacy=example"),
+        (EXAMPLE, "epsilon=1", "rho.*dp-epsilon"),
+        (SITE, "model=small-cnn", "normalization=group"),
+        (SITE, "strategy=sfal", "set strategy=vfal"),
+        (SITE, "aggregator=median", "set aggregator=mean"),
+        (SITE, "correction=scaffold", "set correction=none"),
+        (SITE, "validation-share=0.2", "set validation-share=0"),
+    ],
+)
+def test_what_would_void_the_guarantee_is_refused(train, tmp_path, keys, change, fix):
+    with pytest.raises(InputError, match=fix):
+        train(**keys | split_words(change.split())[1], out="out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_tables_encoding_comes_from_declared_ranges_alone(train, payments):
+    with pytest.raises(InputError, match="column-ranges lacks amount"):
+        train(**EXAMPLE, dataset=payments)
+    changed = payments.assign(amount=payments.amount * 3, bank="north")
+    changed.loc[3, "age"] = None
+    inputs = [
+        json.loads((train(**EXAMPLE, dataset=table, column_ranges=RANGES) / "run.json").read_text())
+        for table in (payments, changed)
+    ]
+    assert inputs[0]["input"] == inputs[1]["input"]
+    assert inputs[0]["input"]["columns"][0]["high"] == 9000
+
+
+def test_a_private_run_can_be_audited_and_reported(train):
+    folder = train(**EXAMPLE, validation_share=0.2)
+    for command in ("audit --quick", "audit --membership", "report"):
+        with pytest.raises(SystemExit, match="0"):
+            main([*command.split(), str(folder)])
+    assert json.loads((folder / "audit.json").read_text())["examples"] == 60
+    with pytest.raises(InputError, match="withholds"):
+        setting_of_run(folder)
+
+
+def start(tiny, keys):
+    model = build_model(load(None, tiny | keys), (1, 8, 8), 10)
+    return torch.cat([w.flatten() for _, w in sorted(model.state_dict().items())])
+
+
+def test_site_privacy_clips_each_update_and_divides_by_the_expected_count(train, tiny):
+    keys = SITE | {"dp-noise": 1e-4, "dp-clip": 0.01, "rounds": 1, "lr": 1}
+    alone = weights(train(**keys, clients=1)) - start(tiny, keys)
+    assert alone.norm().item() == pytest.approx(0.01, rel=0.01)
+    halves = (train(**keys, clients=1, fraction=0.5, dp_seed=seed) for seed in (3, 4))
+    norms = {round((weights(folder) - start(tiny, keys)).norm().item(), 3) for folder in halves}
+    assert norms == {0, 0.02}
+
+
+def test_site_privacy_adds_the_stated_noise_and_hides_who_took_part(train, tiny, capsys):
+    keys = SITE | {"dp-noise": 0.5, "dp-clip": 0.2, "fraction": 0.5, "lr": 1e-9, "clients": 4}
+    folder = train(**keys, rounds=9, eval_every=9, dp_seed=0)
+    moved = weights(folder) - start(tiny, keys)
+    assert moved.std().item() == pytest.approx(np.sqrt(9) * 0.5 * 0.2 / 2, rel=0.05)
+    assert guarantee(folder)["epsilon"] == epsilon([Charge(0.5, 0.5, 9)], 1e-5)
+    assert {row["status"] for row in rows(folder, "clients.csv")} == {"withheld"}
+    said = capsys.readouterr().err
+    assert "trusts the server" in said
+    assert "too large to mean much" in said
+
+
+def test_ray_gives_the_same_model_and_ledgers(train, tiny):
+    keys = EXAMPLE | {"dp-seed": 0, "objective": "balanced", "correction": "scaffold"}
+    inline, on_ray = train(**keys), fal_flower.run(engine="ray", **tiny | keys).path
+    assert outcome(on_ray) == outcome(inline)
+    charges = [read_ledger(simulated_store(folder, 2)).charges for folder in (inline, on_ray)]
+    assert charges[0] == charges[1] != []

@@ -1,0 +1,172 @@
+"""Real sites under `privacy=example`: what leaves them, and the ledger that no server can move."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
+
+from fal_flower.config.parse import load
+from fal_flower.deploy.bundle import write_federation
+from fal_flower.deploy.site.terms import read_terms
+from fal_flower.federation.site import gate
+from fal_flower.privacy.terms import PrivacyTerms
+from fal_flower.runs.ledger import Ledger
+from fal_flower.support.errors import InputError, RunError
+from tests.fal_flower.federation.test_sites import Sites
+from tests.helpers import rows
+
+pytestmark = pytest.mark.usefixtures("messages")
+
+KEYS = {"model": "mlp", "privacy": "example", "dp-epsilon": 3, "batch-size": 8, "eval-every": 1}
+
+
+class PrivateSites(Sites):
+    """`heard` has all that left the sites."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.heard = []
+
+    def demand(self, **terms):
+        for node in self.nodes.values():
+            node["privacy"] = json.dumps(terms)
+
+    def send_and_receive(self, messages, timeout):
+        for reply in super().send_and_receive(messages, timeout):
+            self.heard.append(reply.error if reply.has_error() else reply.content)
+            yield reply
+
+
+@pytest.fixture
+def sites(tiny, digit_arrays, monkeypatch):
+    monkeypatch.setenv("FLWR_HOME", str(Path("flower").absolute()))
+    return PrivateSites(tiny | KEYS, *digit_arrays)
+
+
+def ledger(site=0):
+    return Ledger.decode(Path(f"flower/ledger-{site}.safetensors").read_bytes())
+
+
+def test_the_gate_keeps_back_whatever_it_does_not_list():
+    reply = RecordDict(
+        {
+            "arrays": ArrayRecord(),
+            "gradients": ArrayRecord(),
+            "secure-but-new": ConfigRecord({"count": 7}),
+            "logged": MetricRecord({"mine": 1}),
+            "metrics": MetricRecord({"steps": 2, "adversarial-loss": 0.3, "new": 7}),
+            "counts": ConfigRecord({"train": "exact", "test": "exact"}),
+        }
+    )
+    out = gate.released(reply, PrivacyTerms())
+    assert {key: [*record] for key, record in out.items()} == {
+        "arrays": [],
+        "metrics": ["steps"],
+        "counts": ["test"],
+    }
+
+
+@pytest.mark.parametrize("scores", [True, False])
+def test_nothing_but_what_is_noised_depends_on_the_training_examples(sites, scores):
+    """Other examples and other class counts, with a test set and a size that stay the same."""
+    rng, heard = np.random.default_rng(0), []
+    sites.demand(scores=scores, classes=[0, 1, 2])
+    test = {"x_test": rng.random((6, 8, 8)), "y_test": np.arange(6) % 3}
+    for world, labels in enumerate([np.arange(20) % 3, np.arange(20) % 7 // 6]):
+        for site in range(3):
+            np.savez(
+                f"{site}.npz", x_train=rng.random((20, 8, 8)) / 2**world, y_train=labels, **test
+            )
+            Path(f"flower/ledger-{site}.safetensors").unlink(missing_ok=True)
+        sites.heard, sites.out = [], Path(f"out-{world}").absolute()
+        # The model cannot move, so that its test scores must be the same too.
+        sites.run(lr=1e-30, objective="balanced", strategy="sfal")
+        exact = [
+            (key, name, value)
+            for reply in sites.heard
+            for key, record in reply.items()
+            for name, value in record.items()
+            if key != "arrays" and name != "adversarial-loss"
+        ]
+        heard.append(exact)
+    assert heard[0] == heard[1]
+    assert any(name == "test-robust-accuracy" for _, name, _ in heard[0]) == scores
+
+
+def test_a_cap_holds_across_runs(sites):
+    sites.demand(epsilon=4)
+    sites.run()
+    spent = ledger().charges
+    with pytest.raises((InputError, RunError), match=r"spent ε = (2\.9\d|3\.00).*above the cap"):
+        sites.run(out="second", seed=1)
+    assert ledger().charges == spent
+    sites.out = Path("third").absolute()
+    sites.run(**{"dp-epsilon": 1})
+    assert len(ledger().runs) == 2
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"privacy": "none", "dp-epsilon": 0}, "a run needs privacy=example"),
+        ({"privacy": "site", "strategy": "vfal"}, "a run needs privacy=example"),
+        ({"dp-epsilon": 5}, "above the cap of 4"),
+        ({"dp-epsilon": 0, "dp-noise": 0.3}, "above the cap"),
+        ({"dp-delta": 0.5}, "above the cap"),
+        ({"dp-seed": 1}, "refuses dp-seed"),
+    ],
+)
+def test_no_config_lifts_the_cap(sites, keys, cause):
+    sites.demand(epsilon=4)
+    with pytest.raises((InputError, RunError), match=cause):
+        sites.run(**keys)
+    assert not any("arrays" in reply for reply in sites.heard if isinstance(reply, RecordDict))
+
+
+def test_a_round_that_is_asked_for_again_gets_the_same_reply_at_no_cost(sites):
+    sites.faults = {(site, 2): lambda *_: None for site in (1, 2)}
+    with pytest.raises(RunError):
+        sites.run(correction="scaffold")
+    first, spent = sites.heard[-1], ledger().charges
+    sites.faults, sites.heard = {}, []
+    sites.run(correction="scaffold")
+    again = next(reply for reply in sites.heard if "arrays" in reply)
+    assert again == first
+    assert ledger().charges == spent
+    assert float(rows(sites.out, "metrics.csv")[-1]["dp_epsilon"]) <= 3
+
+
+def test_a_damaged_ledger_stops_the_site(sites):
+    sites.run()
+    Path("flower/ledger-1.safetensors").write_bytes(b"")
+    with pytest.raises((InputError, RunError), match="safetensors, is damaged"):
+        sites.run(out="second")
+
+
+def test_a_later_run_cannot_score_what_an_earlier_one_protected(sites):
+    sites.run()
+    with pytest.raises((InputError, RunError), match="began with validation-share=0,"):
+        sites.run(out="second", **{"validation-share": 0.5})
+
+
+def test_an_errors_text_stays_at_the_site(sites, caplog):
+    sites.demand(classes=[0, 1])
+    with pytest.raises(InputError, match="The cause is in its own log") as refusal:
+        sites.run()
+    assert "label" not in str(refusal.value)
+    assert "its data has the label 2" in caplog.text
+
+
+def test_deploy_writes_the_cap_and_pins_how_the_data_is_read(tiny):
+    config = load(None, tiny | KEYS)
+    write_federation(config, Path("federation").absolute(), "host", 8000, {})
+    terms = read_terms(Path("federation/site-0/site.toml"))
+    assert json.loads(terms.node_config()["privacy"])["epsilon"] == 3
+    assert terms.admit(config.flat()) == config
+    for change in ({"validation-share": 0.9}, {"pixel-max": 3}, {"dp-epsilon": 9}):
+        with pytest.raises(InputError, match=r"site\.toml"):
+            terms.admit(config.flat() | change)
+    with pytest.raises(InputError, match="deploy with dp-epsilon"):
+        write_federation(load(None, tiny | KEYS | {"dp-seed": 1}), Path("other"), "host", 8000, {})
