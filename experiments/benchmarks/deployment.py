@@ -7,10 +7,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
+from typing import TypeAlias
 
 import psutil
 import typer
@@ -32,24 +33,22 @@ _ENVIRONMENT = {
 }
 
 
+_Run: TypeAlias = Callable[[str, str], tuple[Path, list[float]]]
+
+
 def a_message(keys: str, *, stock: bool) -> float:
     """Return the median over the rounds after the first, each of which is two messages."""
-    with _running(f"{keys} eval-every=1", sites=2, stock=stock) as (run, out):
-        run.wait()
-        elapsed = [row["elapsed_seconds"] for row in read_metrics(out)]
-    return _median_step(elapsed) / 2
+    with _federation(keys, sites=2, stock=stock) as run:
+        out, _ = run("out", "eval-every=1")
+        return _median_step([row["elapsed_seconds"] for row in read_metrics(out)]) / 2
 
 
-def a_round(keys: str, rounds: int) -> float:
-    """Return the median at five sites, over the rounds that neither start up nor evaluate."""
-    ends: list[float] = []
-    with _running(f"{keys} rounds={rounds + 1} eval-every={rounds + 1}", sites=5) as (run, out):
-        while run.poll() is None:
-            lines = (out / CLIENTS).read_text().count("\n") if (out / CLIENTS).exists() else 0
-            if lines > 5 * (len(ends) + 1):
-                ends.append(time.monotonic())
-            time.sleep(0.05)
-    return _median_step(ends[:rounds])
+def secure_rounds(keys: str, rounds: int) -> Iterator[float]:
+    """Yield the median round at five sites, plain and then secure, with no evaluation in it."""
+    with _federation(f"{keys} rounds={rounds + 1} eval-every={rounds + 1}", sites=5) as run:
+        for secure in ("false", "true"):
+            _, ends = run(f"secure-{secure}", f"secure-aggregation={secure}")
+            yield _median_step(ends[:rounds])
 
 
 def _median_step(times: list[float]) -> float:
@@ -57,10 +56,8 @@ def _median_step(times: list[float]) -> float:
 
 
 @contextmanager
-def _running(
-    keys: str, sites: int, *, stock: bool = False
-) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
-    """Yield the operator's process, and the run folder."""
+def _federation(keys: str, sites: int, *, stock: bool = False) -> Iterator[_Run]:
+    """Yield a function that plays a run, and returns its folder and when each round ended."""
     keys = f"{keys} clients={sites} train-size={4 * sites} test-size={2 * sites}"
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
 
@@ -72,9 +69,23 @@ def _running(
             stack.callback(_end, process)
             return process
 
+        def run(name: str, changes: str) -> tuple[Path, list[float]]:
+            out, log, ends = Path(folder, name), Path(folder, "operator.log"), list[float]()
+            process = start(
+                f"""federation/operator/run.sh -c 'out="{out}" {changes}' >{log} 2>&1"""
+            )
+            while process.poll() is None:
+                table = (out / CLIENTS).read_text() if (out / CLIENTS).exists() else ""
+                if table.count("\n") > sites * (len(ends) + 1):
+                    ends.append(time.monotonic())
+                time.sleep(0.05)
+            if process.returncode:
+                raise RuntimeError(f"the run failed: {log.read_text()}")
+            return out, ends
+
         port = _free_port()
         start(f"fal-flower partition {keys} --out sites").wait()
-        start(f"fal-flower deploy {keys} out=out --host 127.0.0.1 --port {port}").wait()
+        start(f"fal-flower deploy {keys} --host 127.0.0.1 --port {port}").wait()
         start("federation/server/start.sh")
         while start("federation/operator/flwr.sh ls").wait():
             time.sleep(1)
@@ -83,12 +94,7 @@ def _running(
             data = f"{folder}/sites/site-{site}.npz"
             theirs = _STOCK.format(site=site, port=port, own=_free_port(), data=data)
             start(theirs if stock else f"federation/site-{site}/start.sh '{data}'")
-        run = start("federation/operator/run.sh")
-        try:
-            yield run, Path(folder, "out")
-        finally:
-            if run.poll():
-                raise RuntimeError("the run failed")
+        yield run
 
 
 def _free_port() -> int:
@@ -109,7 +115,7 @@ def main(rounds: int = 4, secure: bool = False, more_keys: str = "") -> None:
     """With --secure, compare a ResNet-18 round with and without secure aggregation."""
     if secure:
         keys = f"{_KEYS} {_MODELS['ResNet-18']} {more_keys}"
-        plain, masked = (a_round(f"{keys} secure-aggregation={on}", rounds) for on in (False, True))
+        plain, masked = secure_rounds(keys, rounds)
         print(f"A round: {plain:.1f} s plain, {masked:.1f} s secure ({masked / plain - 1:+.0%})")
         return
     for name, model in _MODELS.items():
