@@ -43,6 +43,10 @@ class RunResult:
         """The rows of `metrics.csv`."""
         import pandas as pd
 
+        if read_manifest(self.path).own_site is not None:
+            raise InputError(
+                f"{self.path} holds a site's model; {METRICS} is in the server's folder"
+            )
         return pd.read_csv(self.path / METRICS)
 
     def load_model(self, *, weights: str = "latest", site: str | int | None = None) -> "nn.Module":

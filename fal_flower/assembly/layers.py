@@ -54,7 +54,8 @@ def roles_of(model: nn.Module, config: Config, frozen: list[str]) -> Roles:
             chosen = _matching(model, tensors, pattern)
         if not chosen:
             raise InputError(
-                f"local-layers={pattern} matches no layer that has weights; {_parts(model)}"
+                f"local-layers={pattern} matches no layer that has weights; {_parts(model)}, "
+                f"and norms and head name layers by their kind"
             )
         if not (chosen := chosen - {tensors[name] for name in frozen}):
             raise InputError(

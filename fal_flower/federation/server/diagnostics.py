@@ -45,6 +45,25 @@ class Diagnostics:
             )
         return collapsed
 
+    def collapsed_sites(self, number: int, replies: Mapping[str, RecordDict]) -> None:
+        """With local layers one site's model can collapse alone. A site of one class is right to."""
+        for site, reply in replies.items():
+            figures = metrics_of(reply)
+            share, right = figures.get("top-class-share"), figures.get("train-clean-accuracy")
+            if (
+                isinstance(share, float)
+                and isinstance(right, float)
+                and share >= _COLLAPSED > right
+            ):
+                self._warn(
+                    "site collapse",
+                    number,
+                    f"the model of site {site} predicts one class for nearly every example. A local "
+                    f"BatchNorm needs many steps to learn its statistics, so if that lasts, raise "
+                    f"local-epochs or set normalization=group",
+                )
+                return
+
     def overfitting(self, number: int, scores: Mapping[str, float]) -> None:
         """Ordinary overfitting spares the training data. This does not (Wong et al. 2020)."""
         robust, clean = scores[_ROBUST], scores[_CLEAN]

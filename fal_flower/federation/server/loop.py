@@ -66,6 +66,9 @@ class Loop:
             state = replace(
                 state, collapsed=self._diagnostics.collapse(number, notes, outcome.rows[CLASSES])
             )
+            if self._run.roles.local and not state.collapsed:
+                named = {self._run.data.sites[c]: note for c, note in outcome.notes.items()}
+                self._diagnostics.collapsed_sites(number, named)
             rows = rows | outcome.rows | {METRICS: [row | {"elapsed_seconds": self._elapsed()}]}
             text = _progress(scores)
         self._folder.commit(replace(state, elapsed_seconds=self._elapsed()), rows)

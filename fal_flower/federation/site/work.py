@@ -188,10 +188,15 @@ def _tensors(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
 
 
 def _arrays(tensors: Mapping[str, Tensor], what: str) -> Arrays:
+    arrays, name = {}, ""
     try:
-        return {name + "": tensor.detach().cpu().numpy() for name, tensor in tensors.items()}
+        for name, tensor in tensors.items():
+            arrays[name + ""] = tensor.detach().cpu().numpy()
     except (AttributeError, TypeError) as error:
-        raise RunError(f"{what} must map names to tensors that NumPy can hold ({error})") from None
+        raise RunError(
+            f"{what} must map names to tensors that NumPy can hold ({name}: {error})"
+        ) from None
+    return arrays
 
 
 def _check(new: Contents, state: Arrays) -> None:

@@ -183,3 +183,14 @@ def test_what_cannot_work_is_refused_before_round_one(train, keys, reason):
     with pytest.raises(InputError, match=reason):
         train(**keys, out="out")
     assert not Path("out").exists()
+
+
+def test_a_site_whose_own_model_predicts_one_class_is_named(digit_arrays, capsys):
+    x, y = digit_arrays
+    sites = {"ones": (x[y == 1][:30], y[y == 1][:30]), "blank": (0 * x[:30], 2 + np.arange(30) % 2)}
+    keys = {key: value for key, value in TINY.items() if key != "clients"}
+    keys |= {"model": "mlp", "local-epochs": 10, "lr": 0.1}
+    fal_flower.run(engine="inline", dataset=sites, local_layers="*", **keys)
+    said = capsys.readouterr().err
+    assert "the model of site blank predicts one class" in said
+    assert "site ones predicts" not in said

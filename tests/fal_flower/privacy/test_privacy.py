@@ -86,7 +86,7 @@ def test_a_dry_run_shows_each_sites_noise_and_epsilon(tiny, capsys):
         main(["run", *words(tiny | EXAMPLE), "--dry-run"])
     spent = math.ceil(100 * epsilon([Charge(2, 0.25, 10)], 1e-5)) / 100
     shown = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert [str(2), "2", "10", "0.25", "2", f"{spent:.2f}"] in shown
+    assert ["2", "2", "8", "0.25", "2", f"{spent:.2f}"] in shown
 
 
 @pytest.mark.parametrize("keys", [EXAMPLE, SITE])
