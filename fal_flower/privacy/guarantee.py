@@ -25,6 +25,8 @@ _NOT_COVERED = {
         "shape or the names and kinds of its columns",
         "the test and validation examples: their scores are exact, unless the site withholds them",
         "a person who has several examples, beyond the guarantee for each one",
+        "what is decided from a site's files as a whole, such as the scale of the pixels",
+        "in a simulation, the text of errors, and the hash that names a dataset from Python",
         "how long a site takes, and whether it fails",
         "any other run on the same data, whose epsilon adds to this one's",
     ],

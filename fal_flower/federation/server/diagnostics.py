@@ -46,7 +46,7 @@ class Diagnostics:
         return collapsed
 
     def collapsed_sites(self, number: int, replies: Mapping[str, RecordDict]) -> None:
-        """With local layers one site's model can collapse alone. A site of one class is right to."""
+        """With local layers one site's model can collapse alone. A site of one class may."""
         for site, reply in replies.items():
             figures = metrics_of(reply)
             share, right = figures.get("top-class-share"), figures.get("train-clean-accuracy")
@@ -58,9 +58,9 @@ class Diagnostics:
                 self._warn(
                     "site collapse",
                     number,
-                    f"the model of site {site} predicts one class for nearly every example. A local "
-                    f"BatchNorm needs many steps to learn its statistics, so if that lasts, raise "
-                    f"local-epochs or set normalization=group",
+                    f"the model of site {site} predicts one class for nearly every example. A "
+                    f"local BatchNorm needs many steps to learn its statistics, so if that lasts, "
+                    f"raise local-epochs or set normalization=group",
                 )
                 return
 
