@@ -28,6 +28,7 @@ _FORMATS = {
     "parameters": _Format(np.float32, np.int32, np.uint32, 2.0**24, 127),
     "buffers": _Format(np.float64, np.int64, np.uint64, 2.0**32, 2e9),
 }
+_CHUNK = 2**14  # values at a time, since a fresh array of a model's size is slow to touch
 
 
 class EncodingError(ValueError):
@@ -105,6 +106,9 @@ def quantised(update: Arrays, weight: float) -> dict[str, NDArray[Any]]:
     """
     vectors = {}
     for kind, form in _FORMATS.items():
-        scaled = update[kind] * form.real(weight * form.scale)
-        vectors[kind] = np.rint(scaled, out=scaled).astype(form.signed).view(form.unsigned)
+        values, factor = update[kind], form.real(weight * form.scale)
+        steps = np.empty(len(values), form.signed)
+        for start in range(0, len(values), _CHUNK):
+            steps[start : start + _CHUNK] = np.rint(values[start : start + _CHUNK] * factor)
+        vectors[kind] = steps.view(form.unsigned)
     return vectors

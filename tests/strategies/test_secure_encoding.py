@@ -52,6 +52,12 @@ def test_the_largest_updates_do_not_wrap_and_larger_ones_are_refused(sign):
             LAYOUT.flatten(largest | {name: largest[name] + sign}, {})
 
 
+def test_every_value_of_a_long_update_is_rounded():
+    steps = np.arange(50_000)
+    update = {"parameters": np.float32(steps / 2**23), "buffers": np.ones(1)}
+    assert quantised(update, 0.5)["parameters"].tolist() == steps.tolist()
+
+
 def test_a_mask_is_the_aes_ctr_stream_and_never_repeats():
     vectors = [np.zeros(100_000, np.uint64), np.zeros(100_000, np.uint64)]
     add_mask(vectors, bytes(32), 1)

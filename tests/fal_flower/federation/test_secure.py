@@ -169,3 +169,9 @@ def test_two_clients_a_round_are_refused_before_round_one(train):
     with pytest.raises(InputError, match="from 3 to 256 clients a round, and has 2"):
         train(secure_aggregation=True, fraction=0.67, out="out")
     assert not Path("out").exists()
+
+
+def test_it_masks_the_noised_update_of_a_private_site(train):
+    keys = {"privacy": "example", "dp-noise": 1, "dp-seed": 1, "normalization": "group"}
+    keys |= {"rounds": 1}
+    assert_alike(train(secure_aggregation=True, **keys), train(**keys))
