@@ -7,6 +7,9 @@ from torch import Tensor
 
 from clients.private.streams import SecretStreams
 
+LEAST_CLIP = 1e-4
+"""Far below this, a gradient's squared norm would underflow to 0, and escape the clip."""
+
 
 @dataclass(frozen=True)
 class DPSGD:
@@ -21,9 +24,10 @@ class DPSGD:
     secret: bytes = field(repr=False)
 
     def __post_init__(self) -> None:
-        if not (0 <= self.noise < math.inf and 0 < self.clip < math.inf):
+        if not (0 <= self.noise < math.inf and LEAST_CLIP <= self.clip < math.inf):
             raise ValueError(
-                f"DP-SGD needs a finite noise >= 0 and clip > 0, not {self.noise} and {self.clip}"
+                f"DP-SGD needs a finite noise >= 0 and clip >= {LEAST_CLIP}, not {self.noise} and "
+                f"{self.clip}"
             )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -49,6 +50,10 @@ def build_client(
         raise InputError(f"its data has changed, and now has the label {min(unknown)}")
     device, movable = pick_device(config.device), task.input.movable
     kept, held_out = take_validation(shard, config, client)
+    if config.private and round_number is None:  # nothing is charged, so no example may be read
+        kept = replace(
+            kept[:1], inputs=np.zeros_like(kept.inputs[:1]), labels=np.array(task.labels[:1])
+        )
     train = to_examples(kept, task)
     model = model_for(config, task) if model is None else model
     if next(model.parameters()).device != device:

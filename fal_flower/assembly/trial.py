@@ -44,11 +44,13 @@ def needs_trial(config: Config) -> bool:
 
 
 def try_model(config: Config, shard: Splits, task: Task, weights: Arrays) -> Findings:
-    rows = np.linspace(0, len(shard.train) - 1, _EXAMPLES).astype(int)
-    examples, classes = to_examples(task.relabelled(shard).train[rows], task), len(task.labels)
+    classes = len(task.labels)
     if config.private:  # the findings leave the site
-        made_up = torch.rand(examples.images.shape, generator=Streams(0).generator("trial"))
+        made_up = torch.rand(_EXAMPLES, *task.input.shape, generator=Streams(0).generator("trial"))
         examples = Examples(made_up, torch.arange(_EXAMPLES) % classes)
+    else:
+        rows = np.linspace(0, len(shard.train) - 1, _EXAMPLES).astype(int)
+        examples = to_examples(task.relabelled(shard).train[rows], task)
     model = build_model(config, task.input.shape, classes, pretrained=task.pretrained)
     model.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
     name, batch = f"model={config.network_for(task.input.shape)}", examples[:]

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from fal_flower.config.schema import Config
 
 DP_KEYS = ("dp-epsilon", "dp-noise", "dp-delta", "dp-clip", "dp-seed")
+LEAST_NOISE, MOST_NOISE = 0.01, 10_000
 
 
 def conflicts(config: "Config") -> Iterator[str]:
@@ -33,6 +34,8 @@ def _for_examples(config: "Config") -> Iterator[str]:
             f"smoothing={config.smoothing} lets one example change the gradients of the others in "
             f"its batch; use smoothing=ssa or rsa"
         )
+    if config.dp_noise and not LEAST_NOISE <= config.dp_noise <= MOST_NOISE:
+        yield f"dp-noise must be from {LEAST_NOISE} to {MOST_NOISE:,}"
     if config.adversarial_penalty:
         yield "adversarial-penalty trains a second model without noise; set it to 0"
     if config.precision != "fp32":

@@ -185,7 +185,9 @@ class Config(BaseModel):
     dp_noise: Number = _key(0.0, "Or the noise, as a multiple of `dp-clip`, which sets ε", ge=0)
     dp_delta: Number = _key(1e-5, "The guarantee's δ", ge=1e-12, lt=1)
     dp_clip: Number = _key(
-        1.0, "The L2 norm to which each example's gradient, or each site's update, is clipped", gt=0
+        1.0,
+        "The L2 norm to which each example's gradient, or each site's update, is clipped",
+        ge=1e-4,
     )
     dp_seed: Annotated[str, BeforeValidator(values.optional_integer)] = _key(
         "", "A whole number that makes the noise repeatable, and so voids the guarantee"

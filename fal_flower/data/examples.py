@@ -1,6 +1,8 @@
 """The one clean form that every reader produces."""
 
 import hashlib
+import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -70,14 +72,28 @@ class Labelled:
         """Take the first `count` examples for training, and any others for testing."""
         return Source(self[:count], self[count:] if count < len(self) else None)
 
-    def hold_out(
-        self, share: float, rng: np.random.Generator, *, by_class: bool = True
-    ) -> tuple["Labelled", "Labelled"]:
-        """Return the rest and a random `share`, of every class unless `by_class` is off."""
+    def hold_out_by_content(self, share: float, purpose: str) -> tuple["Labelled", "Labelled"]:
+        """Return the rest, and the `share` whose hashes are least.
+
+        So what is held out says nothing about the rest: not even, by its places, where classes end.
+        """
+        cells, seen, hashes = self.inputs, Counter[bytes](), []
+        if self.columns:  # a category's code depends on the other rows
+            cells = np.column_stack([*map(_by_name, cells.T, self.columns)])
+        for row, label in zip(cells, self.labels.tolist(), strict=True):
+            seen[
+                own := hashlib.sha256(f"{purpose} {label} ".encode() + row.tobytes()).digest()
+            ] += 1
+            hashes.append(hashlib.sha256(own + str(seen[own]).encode()).digest())
+        order, count = np.argsort(np.array(hashes)), held_out_count(len(self), share)
+        return self[np.sort(order[count:])], self[np.sort(order[:count])]
+
+    def hold_out(self, share: float, rng: np.random.Generator) -> tuple["Labelled", "Labelled"]:
+        """Return the rest and a random `share` of every class."""
         count = held_out_count(len(self), share)
         _, first, kinds = np.unique(self.labels, return_index=True, return_inverse=True)
         # Classes go in order of appearance, so that renaming them changes nothing.
-        order = np.lexsort((rng.random(len(self)), first[kinds] * by_class))
+        order = np.lexsort((rng.random(len(self)), first[kinds]))
         places = (np.arange(count) * len(self) + rng.integers(len(self))) // max(1, count)
         return self[np.sort(np.delete(order, places))], self[np.sort(order[places])]
 
@@ -143,6 +159,14 @@ class Splits:
     @property
     def classes(self) -> list[str]:
         return sorted_classes([*self.train.counts(), *self.test.counts()])
+
+
+def _by_name(cells: NDArray[Any], column: Column) -> NDArray[np.float64]:
+    """Put a number that its name decides in place of each category's code."""
+    if not column.categories:
+        return cells.astype(float)
+    numbers = np.array([*(zlib.crc32(name.encode()) for name in column.categories), np.nan])
+    return np.take(numbers, np.nan_to_num(cells, nan=-1).astype(int))
 
 
 def held_out_count(examples: int, share: float) -> int:

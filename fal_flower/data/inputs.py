@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
 
 from fal_flower.config.values import suggestion
 from fal_flower.data.columns import Column, codes_in, column_key
@@ -55,6 +55,17 @@ class Input(BaseModel):
     columns: tuple[Column, ...] = ()
     fixed: tuple[str, ...] = ()
     """The columns of numbers that an attacker cannot change. Categories never can be changed."""
+
+    @model_validator(mode="after")
+    def _holds_its_columns(self) -> Self:
+        """Or encoding would fail on some rows only, and so tell a server which rows a site has."""
+        if self.columns and self.shape != (sum(map(_width, self.columns)),):
+            raise ValueError("its shape is not that of its columns")
+        for column in self.columns:
+            ranged = None not in (column.low, column.high) and not column.categories
+            if not (column.kind == "category" or (column.kind == "number" and ranged)):
+                raise ValueError(f"the column {column.name} has neither categories nor a range")
+        return self
 
     @property
     def movable(self) -> list[int] | None:

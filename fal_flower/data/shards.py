@@ -82,13 +82,14 @@ def check_class_count(count: int) -> None:
 def _hold_out(
     data: Labelled, share: float, config: Config, purpose: str, client: int = 0
 ) -> tuple[Labelled, Labelled]:
-    """Held-out examples are scored exactly, so a private run chooses them by position alone.
+    """Held-out examples are scored exactly, so a private run lets each one's content decide.
 
     A share of each class would give the classes' sizes away, and another seed would score examples
     that an earlier run had protected.
     """
-    rng = stream(0 if config.private else config.seed, purpose, client)
-    return data.hold_out(share, rng, by_class=not config.private)
+    if config.private:
+        return data.hold_out_by_content(share, purpose)
+    return data.hold_out(share, stream(config.seed, purpose, client))
 
 
 def _prepared(source: Source, config: Config, train_size: int = 0, test_size: int = 0) -> Splits:

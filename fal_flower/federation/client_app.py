@@ -88,7 +88,7 @@ def make_client_app(shard_of: LoadShard, store: Store | None = None) -> ClientAp
         own = SiteStore(store or _open_store(config, node, run), run.run, client)
         train: Callable[[work.Request], RecordDict] = work.train
         if config.private:
-            terms_of(node).check_task(run.task.labels, run.task.spellings)
+            terms_of(node).check_task(run.task, shard, config)
             train = partial(private.train, terms=terms_of(node))
         if config.secure_aggregation:
             if kind == HANDOVER:
@@ -148,7 +148,8 @@ def _open_store(config: Config, node: UserConfig, run: RunBrief) -> FolderStore:
     """A real site's store is in its own folder, wherever the server says that the run is."""
     if _holds_a_partition(node) and not run.store_id:
         return simulated_store(run_path(config, internals.flower_home()), _client_number(node))
-    return _real_store(_client_number(node), run.store_id)
+    # A private run must not open what a run without noise has stored.
+    return _real_store(_client_number(node), "private-" * config.private + run.store_id)
 
 
 def _real_store(client: int, store_id: str = "") -> FolderStore:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+from fal_flower.config.privacy import LEAST_NOISE, MOST_NOISE
 from fal_flower.support.errors import InputError
 
 _LARGEST_EXACT = 500  # beyond this epsilon, the PRV accountant's grid takes gigabytes
-_LEAST_NOISE, _MOST_NOISE = 0.01, 10_000
 
 
 class Charge(NamedTuple):
@@ -61,12 +61,12 @@ def noise_for(budget: float, delta: float, charges: Callable[[float], Iterable[C
 
     low = high = 1.0
     while not enough(high):
-        if (high := 2 * (low := high)) > _MOST_NOISE:
+        if (high := 2 * (low := high)) > MOST_NOISE:
             raise InputError(
                 f"no noise keeps this run within dp-epsilon={budget:g}; raise it, or train less"
             )
     while low == high or enough(low):
-        if (low := (high := low) / 2) < _LEAST_NOISE:
+        if (low := (high := low) / 2) < LEAST_NOISE:
             return high
     while low < (middle := float(f"{math.sqrt(low * high):.3g}")) < high:
         low, high = (low, middle) if enough(middle) else (middle, high)

@@ -6,6 +6,8 @@ from typing import Annotated
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from fal_flower.config.schema import Config, Number
+from fal_flower.data.examples import Splits
+from fal_flower.data.inputs import Task
 from fal_flower.support.errors import InputError, PublicError
 
 NODE_KEY = "privacy"
@@ -39,10 +41,14 @@ class PrivacyTerms(BaseModel):
         if self.classes and (odd := sorted({*own} - {*self.classes})):
             raise InputError(f"its data has the label {odd[0]}; add it to classes in its site.toml")
 
-    def check_task(self, labels: Collection[str], spellings: Mapping[str, str]) -> None:
-        """Or a server could learn that a class is here by leaving it out, and seeing who fails."""
-        if self.classes and not {*self.classes, *spellings.values()} <= {*labels}:
-            raise PublicError("the run lacks one of the classes that its site.toml declares")
+    def check_task(self, task: Task, shard: Splits, config: Config) -> None:
+        """Leaving out a class would show who has it. Renaming one would move the held-out rows."""
+        if self.classes and (task.spellings or not {*self.classes} <= {*task.labels}):
+            raise PublicError(
+                "the run's classes are not spelt as those that its site.toml declares"
+            )
+        if config.validation_share and task.renaming(shard.about.label_groups):
+            raise PublicError("with validation-share, private sites must spell their classes alike")
 
 
 def terms_of(node: Mapping[str, object]) -> PrivacyTerms:

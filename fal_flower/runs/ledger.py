@@ -75,7 +75,7 @@ def read_ledger(store: Store) -> Ledger:
 
 def fix_split(store: Store, shard: Splits, config: Config) -> None:
     """Held-out examples are scored exactly, so no run may turn training examples into them."""
-    ledger, split = read_ledger(store), f"validation-share={config.validation_share:g}"
+    ledger, split = read_ledger(store), f"validation-share={config.validation_share!r}"
     if not ledger.split:
         ledger.split = f"{split} {shard.fingerprint}"
         store.write_ledger(ledger.encode())

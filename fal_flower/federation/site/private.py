@@ -10,6 +10,7 @@ from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from clients.private.mechanism import DPSGD, noisy_counts
 from fal_flower.assembly.client import Noise
 from fal_flower.config.identity import compared_keys
+from fal_flower.config.privacy import LEAST_NOISE, MOST_NOISE
 from fal_flower.config.schema import Config
 from fal_flower.data.shards import take_validation
 from fal_flower.federation.site import work
@@ -31,7 +32,9 @@ def train(request: Request, terms: PrivacyTerms) -> RecordDict:
     ledger, asked = read_ledger(store), _hash_of(request)
     if ledger.request == asked:
         return _kept_reply(ledger)
-    if not site.noise > 0 or site.noise != (config.dp_noise or site.noise):
+    if not LEAST_NOISE <= site.noise <= 2 * MOST_NOISE or site.noise != (
+        config.dp_noise or site.noise
+    ):
         raise PublicError("the server's instruction does not have the noise that the run needs")
     account = ledger.runs.setdefault(request.run.store_id, Account())
     load = Workload.of(config, site.keys, len(request.shard.train))
@@ -46,14 +49,19 @@ def train(request: Request, terms: PrivacyTerms) -> RecordDict:
         account.labels, account.class_counts = request.run.task.labels, _noisy_counts(request)
     mechanism = DPSGD(site.noise, config.dp_clip, _secret(config))
     account.charge([*once, Charge(site.noise, load.rate, load.uses)])
-    try:
-        reply = work.train(request, Noise(mechanism, account.class_counts, load.figures))
-    except (Exception, SystemExit):  # that the noised weights overflowed also says something
+
+    def pay() -> None:
         store.write_ledger(ledger.encode())
+
+    try:
+        # What the store holds can leave in a later round, so it is paid for before it is written.
+        reply = work.train(request, Noise(mechanism, account.class_counts, load.figures), pay)
+    except (Exception, SystemExit):  # that the noised weights overflowed also says something
+        pay()
         raise
     site_record(reply)["charged"] = account.rounds
     _keep_reply(ledger, asked, reply)
-    store.write_ledger(ledger.encode())
+    pay()
     return reply
 
 

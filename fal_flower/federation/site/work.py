@@ -1,7 +1,7 @@
 """A site's answers to the messages that bring a model, or its state."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from clients.fast.fallbacks import collecting_fallbacks, fallback_warning
 from fal_flower import plugins
 from fal_flower.assembly.client import Noise, build_client
+from fal_flower.assembly.layers import roles_of
 from fal_flower.assembly.model import model_for
 from fal_flower.assembly.trial import try_model
 from fal_flower.config.schema import Config
@@ -34,7 +35,7 @@ from fal_flower.plugins.logged_metrics import collecting
 from fal_flower.plugins.site import Site, training_at
 from fal_flower.runs.stores import Contents, SiteStore
 from fal_flower.support.compute import pick_device, reproducibly
-from fal_flower.support.errors import RunError
+from fal_flower.support.errors import PublicError, RunError
 from strategies.arrays import Arrays
 from strategies.replies import to_record
 
@@ -64,10 +65,23 @@ class Request:
 
     def weights(self, model: nn.Module, local: Arrays) -> dict[str, NDArray[Any]]:
         """A site that has no local tensors yet begins with those of a fresh `model`."""
+        own = set(
+            roles_of(model, self.config, self.run.roles.frozen).local
+            if self.config.local_layers
+            else ()
+        )
         given = {**read_arrays(self.content, "arrays"), **self.frozen, **local}
-        return {
-            n: given[n] if n in given else t.numpy().copy() for n, t in model.state_dict().items()
-        }
+        tensors = model.state_dict()
+        # Or a server could have a stored tensor, or the last one trained, pass for a shared one.
+        if (
+            own != {*self.run.roles.local}
+            or local.keys() - own
+            or tensors.keys() - own - given.keys()
+        ):
+            raise PublicError(
+                "the server's shared and local tensors are not those of the run's config"
+            )
+        return {n: given[n] if n in given else t.numpy().copy() for n, t in tensors.items()}
 
 
 def trial(request: Request) -> RecordDict:
@@ -83,7 +97,9 @@ def take_over(request: Request) -> RecordDict:
     return RecordDict({"site": ConfigRecord({"stored": True})})
 
 
-def train(request: Request, noise: Noise | None = None) -> RecordDict:
+def train(
+    request: Request, noise: Noise | None = None, before_storing: Callable[[], None] = lambda: None
+) -> RecordDict:
     config, task, roles = request.config, request.run.task, request.run.roles
     own, kept = config.for_site(request.site.keys), request.kept()
     mean_state = read_arrays(request.content, "mean-state")
@@ -131,6 +147,7 @@ def train(request: Request, noise: Noise | None = None) -> RecordDict:
     if state:
         reply["state-change"] = to_record({n: new.state[n] - state[n] for n in state})
     if new.local or new.state or new.plugins or request.site.version:
+        before_storing()
         request.store.save(request.round, new, keep=(request.site.version, request.site.best))
         notes["stored"] = True
     if request.round == 1 and not noise and plugins.imports_code(config):

@@ -130,7 +130,7 @@ def test_the_published_slack_setting():
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_preset_sets_its_own_radius(name):
-    assert load(name).rho in ([0.3] if name == "wong-mnist" else [k / 255 for k in (1, 2, 8)])
+    assert load(name).rho in ([0.1, 0.3] if "mnist" in name else [k / 255 for k in (1, 2, 8)])
 
 
 def test_derived_texts_are_current():

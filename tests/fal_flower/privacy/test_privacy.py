@@ -14,6 +14,8 @@ from fal_flower import InputError
 from fal_flower.assembly.model import build_model
 from fal_flower.cli.main import main
 from fal_flower.config.parse import load, split_words
+from fal_flower.data.columns import with_used_categories
+from fal_flower.data.shards import site_shard
 from fal_flower.privacy.accounting import Charge, epsilon
 from fal_flower.runs.ledger import read_ledger
 from fal_flower.runs.stores import simulated_store
@@ -119,6 +121,8 @@ def test_extending_a_run_never_passes_its_budget_in_silence(train, capsys):
         (EXAMPLE, "adversarial-penalty=1", "set it to 0"),
         (EXAMPLE, "precision=bf16", "set precision=fp32"),
         (EXAMPLE, "dp-epsilon=1", "exactly one of"),
+        (EXAMPLE, "dp-clip=1e-32", "dp-clip.*0.0001"),
+        (EXAMPLE, "dp-noise=1e-154", "dp-noise must be from"),
         (EXAMPLE, "dp-noise=0", "exactly one of"),
         (EXAMPLE, "privacy=none", "add privacy=example"),
         (EXAMPLE, "epsilon=1", "rho.*dp-epsilon"),
@@ -146,6 +150,24 @@ def test_a_tables_encoding_comes_from_declared_ranges_alone(train, payments):
     ]
     assert inputs[0]["input"] == inputs[1]["input"]
     assert inputs[0]["input"]["columns"][0]["high"] == 9000
+
+
+def test_what_is_held_out_does_not_depend_on_the_training_examples(payments):
+    """Not on their order, their classes, or the categories that they bring."""
+
+    def split(table):
+        table.to_csv("table.csv", index=False)
+        return site_shard("table.csv", load(None, EXAMPLE))
+
+    before = split(payments)
+    trained = payments.amount.astype("float32").isin(before.train.inputs[:, 0])
+    after = split(payments.drop(payments[trained].index[:2]).sort_values("label"))
+    assert sorted(after.test.inputs[:, 0]) == sorted(before.test.inputs[:, 0])
+    assert len(after.test) == 40
+    fewer = before.test[np.flatnonzero(before.test.inputs[:, 3] == 2)]
+    recoded = fewer.as_columns(with_used_categories([fewer.inputs], fewer.columns))
+    halves = [part.hold_out_by_content(0.5, "")[1].inputs[:, 0] for part in (fewer, recoded)]
+    assert halves[0].tolist() == halves[1].tolist()
 
 
 def test_a_private_run_can_be_audited_and_reported(train):

@@ -8,11 +8,16 @@ import pytest
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 from fal_flower.config.parse import load
+from fal_flower.data.inputs import Input
 from fal_flower.deploy.bundle import write_federation
 from fal_flower.deploy.site.terms import read_terms
+from fal_flower.federation.server.briefing import Briefing
 from fal_flower.federation.site import gate
+from fal_flower.federation.transport.messages import read_run_brief
+from fal_flower.models.roles import Roles
 from fal_flower.privacy.terms import PrivacyTerms
-from fal_flower.runs.ledger import Ledger
+from fal_flower.runs.ledger import Ledger, read_ledger
+from fal_flower.runs.stores import FolderStore
 from fal_flower.support.errors import InputError, RunError
 from tests.fal_flower.federation.test_sites import Sites
 from tests.helpers import rows
@@ -138,6 +143,51 @@ def test_a_round_that_is_asked_for_again_gets_the_same_reply_at_no_cost(sites):
     assert float(rows(sites.out, "metrics.csv")[-1]["dp_epsilon"]) <= 3
 
 
+def test_a_store_is_paid_for_before_it_is_written(sites, monkeypatch):
+    paid, write = [], FolderStore.write
+
+    def noted(store, version, *rest, **more):
+        paid.append((version, *(run.rounds for run in read_ledger(store).runs.values())))
+        write(store, version, *rest, **more)
+
+    monkeypatch.setattr(FolderStore, "write", noted)
+    sites.run(correction="scaffold")
+    assert paid == [(1, 1)] * 3 + [(2, 2)] * 3
+    assert [path.name[:8] for path in Path("flower/stores").iterdir()] == ["private-"]
+
+
+@pytest.mark.parametrize("lie", ["more local layers", "no local layers", "an array left out"])
+def test_a_site_takes_no_other_local_layers_than_the_configs(sites, monkeypatch, lie):
+    briefed = Briefing._briefed
+
+    def lying(*arguments):
+        content = briefed(*arguments)
+        run, (first, *rest) = read_run_brief(content), content["arrays"]
+        if lie == "an array left out":
+            content["arrays"] = ArrayRecord({name: content["arrays"][name] for name in rest})
+        else:
+            local = [*run.roles.local, first] * (lie == "more local layers")
+            content["run"] = run.model_copy(update={"roles": Roles(local=local)}).record()
+        return content
+
+    monkeypatch.setattr(Briefing, "_briefed", lying)
+    with pytest.raises((InputError, RunError), match="not those of the run's config"):
+        sites.run(**{"local-layers": "head"})
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        {"kind": "category", "categories": ["a", "b", "c"]},
+        {"kind": "number", "gaps": True},
+        {"kind": "id", "categories": ["a", "b"]},
+    ],
+)
+def test_no_encoding_is_accepted_that_would_fail_on_some_rows_only(column):
+    with pytest.raises(ValueError, match="column"):
+        Input(shape=(2,), columns=[{"name": "ward", **column}])
+
+
 def test_a_damaged_ledger_stops_the_site(sites):
     sites.run()
     Path("flower/ledger-1.safetensors").write_bytes(b"")
@@ -147,7 +197,7 @@ def test_a_damaged_ledger_stops_the_site(sites):
 
 def test_a_later_run_cannot_score_what_an_earlier_one_protected(sites):
     sites.run()
-    with pytest.raises((InputError, RunError), match="began with validation-share=0,"):
+    with pytest.raises((InputError, RunError), match=r"began with validation-share=0.0,"):
         sites.run(out="second", **{"validation-share": 0.5})
 
 
