@@ -34,6 +34,8 @@ class Column(BaseModel):
     gaps: bool = False
     decimal_mark: str = ""
     """As the file wrote it. It settles a later file's `2.950`, where nothing in that file does."""
+    declared: bool = False
+    """Whether it is from `column-ranges`, whose categories match in any letter case."""
 
     @property
     def key(self) -> str:
@@ -178,6 +180,7 @@ def recoded(cells: Cells, old: Sequence[Column], new: Sequence[Column]) -> Cells
 
 def codes_in(values: Cells, old: Column, new: Column) -> Cells:
     """Turn `old`'s codes into `new`'s. One that `new` lacks becomes -1, or empty if it is `?`."""
-    places = {category: place for place, category in enumerate(new.categories)}
-    codes = [places.get(name, np.nan if may_be_missing(name) else -1) for name in old.categories]
+    key = column_key if new.declared else str
+    places = {key(category): place for place, category in enumerate(new.categories)}
+    codes = [places.get(key(n), np.nan if may_be_missing(n) else -1) for n in old.categories]
     return np.array([*codes, np.nan], np.float32).take(np.nan_to_num(values, nan=-1).astype(int))

@@ -34,8 +34,8 @@ def declared(columns: Sequence[Column], config: Config) -> tuple[Column, ...]:
 def _column(found: Column, given: list[float] | list[str]) -> Column:
     name, is_range = found.name, len(given) == 2 and not isinstance(given[0], str)
     if found.kind == "category" or (found.kind == "empty" and not is_range):
-        categories = tuple(dict.fromkeys(str(category).strip() for category in given))
-        return Column(name=name, kind="category", categories=categories, gaps=True)
+        categories = tuple({column_key(str(each)): str(each).strip() for each in given}.values())
+        return Column(name=name, kind="category", categories=categories, gaps=True, declared=True)
     if not is_range or not float(given[0]) < float(given[1]):
         raise InputError(
             f"the column {name} holds numbers, so column-ranges needs its lowest value and then a "
@@ -43,5 +43,11 @@ def _column(found: Column, given: list[float] | list[str]) -> Column:
         )
     low, high = map(float, given)
     return Column(
-        name=name, kind="number", low=low, high=high, gaps=True, decimal_mark=found.decimal_mark
+        name=name,
+        kind="number",
+        low=low,
+        high=high,
+        gaps=True,
+        decimal_mark=found.decimal_mark,
+        declared=True,
     )

@@ -85,7 +85,7 @@ def _input_lines(sites: Sequence[SiteFacts], found: Input, *, exact: bool) -> It
     for heading, names in {
         "Categories": [f"{c.name} ({len(c.categories)})" for c in columns if c.categories],
         "Fixed numbers": list(found.fixed),
-        "With empty cells": [column.name for column in columns if column.gaps],
+        "With empty cells": [c.name for c in columns if c.gaps and not c.declared],
         "Left out": [f"{name} ({reason})" for name, reason in unused.items() if reason],
     }.items():
         if names:

@@ -1,5 +1,6 @@
 """From noise to epsilon and back, by Opacus's PRV accountant (Gopi et al. 2021)."""
 
+import logging
 import math
 import warnings
 from collections import Counter
@@ -35,8 +36,11 @@ def epsilon(charges: Iterable[Charge], delta: float) -> float:
 
 @lru_cache(maxsize=4096)
 def _epsilon(history: tuple[Charge, ...], delta: float) -> float:
+    # On import, Opacus sets up the root logger unless that has a handler.
+    logging.root.addHandler(handler := logging.NullHandler())
     from opacus.accountants import PRVAccountant, RDPAccountant
 
+    logging.root.removeHandler(handler)
     exact, loose = PRVAccountant(), RDPAccountant()
     exact.history = loose.history = list(history)
     with warnings.catch_warnings(action="ignore"):  # of log(0) at a rate of 1, and of RDP's orders

@@ -58,6 +58,8 @@ def check_resumable(folder: Path, config: Config) -> Manifest | None:
         raise InputError(
             f"{folder} holds a run with rounds={old.rounds}, and {key} "
             f"depends on that total, so it cannot change; choose another out"
+            + ", which spends privacy again"
+            * bool(config.dp_epsilon)
         )
     return manifest
 

@@ -30,6 +30,8 @@ _PINNED_IF_PRIVATE = ("validation-share", "image-size", "pixel-max", "folders")
 _PRIVACY_HEADING = """
 # All runs together may spend this much privacy on this site's training examples. While this table
 # is here, the site joins only runs with privacy=example. Set the cap that your own rules require.
+# Test examples are not protected: scores = false keeps their scores here. To keep back which
+# classes this site has, list all that it could have, as in classes = ["ill", "well"].
 """
 _HEADING = """\
 # A run may name only the plug-ins under [allowed], and must match the other keys there.

@@ -111,6 +111,10 @@ def evaluate(run: Federation, state: Checkpoint, exchange: Exchange) -> tuple[Ch
     sites, classes, pooled = break_down(number, sound, run.data)
     means = mean_scores(list(result.sound.values()))
     given = {name.replace("-", "_"): value for name, value in means.items()} | pooled
+    if config.private:  # a site may withhold its scores
+        given["clients_evaluated"] = sum(
+            bool(row.keys() - {"num-examples"}) for row in result.sound.values()
+        )
     if run.privacy:
         given["dp_epsilon"] = run.privacy.spent(config, number, state.charged)
     scores = {name: given.get(name, math.nan) for name in metric_columns(config)}

@@ -48,9 +48,10 @@ def released(reply: RecordDict, terms: PrivacyTerms) -> RecordDict:
 def described(shard: Splits, client: int, terms: PrivacyTerms) -> SiteFacts:
     """Build the description afresh, so that a field that is added to it stays behind."""
     about, declared = shard.about, list(terms.classes)
+    name = about.site or str(client)
     return SiteFacts(
         client=client,
-        name=about.site or str(client),
+        name=name,
         shape=shard.train.shape,
         columns=tuple(column.unobserved() for column in shard.train.columns),
         train_labels=declared or shard.classes,
@@ -60,5 +61,6 @@ def described(shard: Splits, client: int, terms: PrivacyTerms) -> SiteFacts:
         test_origin=about.test_origin,
         class_names={} if declared else {**about.class_names},
         label_groups=() if declared else about.label_groups,
+        warnings=() if terms.scores else (f"Site {name} withholds its test scores",),
         fingerprint=private_fingerprint(shard, scored=terms.scores),
     )

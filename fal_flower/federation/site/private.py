@@ -1,6 +1,7 @@
 """A site's training under `privacy=example`: within its budget, and charged before it replies."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Sequence
 
@@ -44,6 +45,11 @@ def train(request: Request, terms: PrivacyTerms) -> RecordDict:
     ahead = [*once, Charge(site.noise, load.rate, rounds_left * load.uses)]
     _check_budget(config.dp_epsilon, config.dp_delta, account.charges, ahead, "dp-epsilon")
     _check_budget(terms.epsilon, terms.delta, ledger.charges, ahead, "the cap in its site.toml")
+    if terms.epsilon and not account.rounds:
+        total = shown(epsilon([*ledger.charges, *ahead], terms.delta))
+        logging.getLogger("flwr").info(
+            "This run takes ε to %s, of %g allowed", total, terms.epsilon
+        )
     request.kept()  # a lost store is found before anything is charged
     if counts:
         account.labels, account.class_counts = request.run.task.labels, _noisy_counts(request)
@@ -72,7 +78,8 @@ def _check_budget(
     if budget and (total := epsilon([*spent, *ahead], delta)) > budget:
         raise PublicError(
             f"it has spent ε = {shown(epsilon(spent, delta))}, and this run would take it to "
-            f"{shown(total)} at δ = {delta:g}, above {name}, which is {budget:g}"
+            f"{shown(total)} at δ = {delta:g}, above {name}, which is {budget:g}; train "
+            f"with a smaller dp-epsilon, or ask the site's owner"
         )
 
 

@@ -1,6 +1,8 @@
 """Epsilons against reference values, and against the Gaussian mechanism's exact formula."""
 
 import math
+import subprocess
+import sys
 
 import pytest
 from scipy.stats import norm
@@ -31,6 +33,14 @@ def test_without_sampling_it_never_understates_the_exact_epsilon(charges):
         return norm.cdf(mu / 2 - eps / mu) - math.exp(eps + norm.logcdf(-mu / 2 - eps / mu))
 
     assert delta(found) <= 1e-5 < delta(0.8 * found)
+
+
+def test_the_callers_logging_is_left_alone():
+    program = (
+        "import logging; from fal_flower.privacy.accounting import *;"
+        "epsilon([Charge(1, 1, 1)], 1e-5); print(logging.root.handlers, logging.root.level)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[] 30\n"
 
 
 def test_the_noise_is_the_least_that_keeps_the_budget():

@@ -152,6 +152,14 @@ def test_a_tables_encoding_comes_from_declared_ranges_alone(train, payments):
     assert inputs[0]["input"]["columns"][0]["high"] == 9000
 
 
+def test_declared_categories_match_in_any_letter_case(train, payments):
+    keys = EXAMPLE | {"dataset": payments, "dp-seed": 0}
+    shouted = {"BANK" if name == "bank" else name: given for name, given in RANGES.items()}
+    shouted["BANK"] = ["North", "SOUTH", "east", "west"]
+    plain, other = (train(**keys, column_ranges=each) for each in (RANGES, shouted))
+    assert torch.equal(weights(plain), weights(other))
+
+
 def test_what_is_held_out_does_not_depend_on_the_training_examples(payments):
     """Not on their order, their classes, or the categories that they bring."""
 

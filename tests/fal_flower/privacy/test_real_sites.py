@@ -98,6 +98,8 @@ def test_nothing_but_what_is_noised_depends_on_the_training_examples(sites, scor
         heard.append(exact)
     assert heard[0] == heard[1]
     assert any(name == "test-robust-accuracy" for _, name, _ in heard[0]) == scores
+    assert float(rows(sites.out, "metrics.csv")[-1]["clients_evaluated"]) == 3 * scores
+    assert any("withholds its test scores" in event for event in sites.events) != scores
 
 
 def test_a_cap_holds_across_runs(sites):
