@@ -3,12 +3,9 @@
 from typing import TYPE_CHECKING
 
 from fal_flower.support.errors import InputError
-from strategies.secure.limits import LEAST_SITES, MOST_RATIO, MOST_SITES
 
 if TYPE_CHECKING:
     from fal_flower.config.schema import Config
-
-_MOST_ALPHA = (MOST_RATIO - 1) / (MOST_RATIO + 1)
 
 
 def conflict(config: "Config") -> str:
@@ -36,16 +33,21 @@ def conflict(config: "Config") -> str:
             "unless both sums weigh the sites alike; set strategy=vfal and local-steps, and no "
             "clip-norm"
         )
-    if config.strategy == "sfal" and (config.alpha == "auto" or config.alpha > _MOST_ALPHA):
+    from strategies.secure.limits import MOST_RATIO
+
+    most_alpha = (MOST_RATIO - 1) / (MOST_RATIO + 1)
+    if config.strategy == "sfal" and (config.alpha == "auto" or config.alpha > most_alpha):
         return (
             f"alpha={config.alpha} can make the sum little more than the favoured site's update; "
-            f"set alpha to at most {_MOST_ALPHA:g}"
+            f"set alpha to at most {most_alpha:g}"
         )
     return ""
 
 
 def check_count(config: "Config", participants: int) -> None:
     """This waits until the sites are known, since the data may say how many there are."""
+    from strategies.secure.limits import LEAST_SITES, MOST_SITES
+
     if config.secure_aggregation and not LEAST_SITES <= participants <= MOST_SITES:
         raise InputError(
             f"secure-aggregation=true needs from {LEAST_SITES} to {MOST_SITES} clients a round, "

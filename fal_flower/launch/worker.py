@@ -4,17 +4,18 @@ import pickle
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flwr.app import ArrayRecord, Context, Message, RecordDict
 
 from fal_flower import plugins
 from fal_flower.data.examples import Splits
-from fal_flower.federation.transport.messages import FROZEN, read_site_brief
 from fal_flower.plugins import objects
-from fal_flower.runs.stores import Store
 from fal_flower.support import siblings
 from fal_flower.support.compute import usable_gpus
+
+if TYPE_CHECKING:  # a worker imports this module before it can pin our siblings
+    from fal_flower.runs.stores import Store
 
 
 class Job(NamedTuple):
@@ -25,11 +26,12 @@ class Job(NamedTuple):
     context: Context
     shard: Splits
     frozen: ArrayRecord | None
-    store: Store
+    store: "Store"
 
 
 def answer(job: Job) -> Message:
     from fal_flower.federation.client_app import make_client_app
+    from fal_flower.federation.transport.messages import FROZEN
 
     if job.frozen:
         job.context.state[FROZEN] = job.frozen
@@ -50,6 +52,8 @@ class CarriedStore:
     @classmethod
     def of(cls, job: Job) -> "CarriedStore":
         """Take the version that the job's message names."""
+        from fal_flower.federation.transport.messages import read_site_brief
+
         version = read_site_brief(job.message.content).version
         held = {version: job.store.read(version)} if version else {}
         return cls(job.store.path, job.store.ledger, held, job.store.read_ledger())
@@ -66,7 +70,7 @@ class CarriedStore:
     def write(self, version: int, content: bytes, keep: Collection[int]) -> None:
         self.writes.append((version, content, keep))
 
-    def write_to(self, store: Store) -> None:
+    def write_to(self, store: "Store") -> None:
         """The ledger comes last, since the reply that it holds stands on the new version."""
         for write in self.writes:
             store.write(*write)
@@ -93,6 +97,8 @@ class Worker:
         A large shard comes by reference.
         """
         import ray
+
+        from fal_flower.federation.transport.messages import FROZEN
 
         answers = []
         for job in jobs:

@@ -1,6 +1,5 @@
 """Audit a run folder for membership, and write `membership.json` with its figure."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from fal_flower.audit.membership.pairs import matched, sampled
 from fal_flower.audit.membership.statistics import PAIRS_FOR_LOW_RATE, Leakage, leakage
 from fal_flower.data.examples import Splits, joined
 from fal_flower.runs.loading import client_of
-from fal_flower.runs.manifest import MANIFEST, OTHER_AUDITS, Manifest, read_manifest
+from fal_flower.runs.manifest import OTHER_AUDITS, Manifest, read_manifest
 from fal_flower.runs.stores import run_folder
 from fal_flower.support.errors import InputError
 from fal_flower.support.events import Show, unseen
@@ -149,7 +148,7 @@ def _warnings(folder: Path, pairs: int) -> Iterator[str]:
             f"There are too few examples to measure 1% false positives: that takes "
             f"{PAIRS_FOR_LOW_RATE} members and as many non-members, and this audit has {pairs}"
         )
-    if json.loads((folder / MANIFEST).read_bytes()).get("privacy"):
+    if (manifest := read_manifest(folder)).privacy or manifest.config.private:
         yield (
             "These figures are computed from the training data without noise. The run's privacy "
             "guarantee does not cover them, so sharing them reveals more than its ε allows for"

@@ -154,7 +154,9 @@ def test_the_command_writes_beside_the_audit_and_says_what_it_cannot_show(train,
     (folder / "audit.json").write_text("kept")
     manifest = json.loads((folder / "run.json").read_text())
     assert "guarantee" not in " ".join(audit(folder, out="plain").warnings)
-    private = manifest | {"privacy": {"epsilon": 3.0, "delta": 1e-5}}
+    stated = {"unit": "site", "epsilon": 3, "delta": 1e-5, "noise": 1, "clip": 1, "holds": True}
+    stated |= {"sites": [], "not_covered": []}
+    private = manifest | {"privacy": stated}
     (folder / "run.json").write_text(json.dumps(private))
     with pytest.raises(SystemExit, match="0"):
         main(["audit", str(folder), "--membership"])
