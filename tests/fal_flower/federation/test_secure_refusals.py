@@ -6,7 +6,12 @@ import numpy as np
 import pytest
 from flwr.app import Message, RecordDict
 
-from fal_flower.federation.transport.messages import HANDOVER, STARTING_STATE, read_arrays
+from fal_flower.federation.transport.messages import (
+    HANDOVER,
+    STARTING_STATE,
+    read_arrays,
+    read_run_brief,
+)
 from fal_flower.support.errors import RunError
 from strategies.replies import to_record
 from strategies.secure import primitives
@@ -106,13 +111,16 @@ def test_the_keys_and_shares_of_an_earlier_attempt(server):
 
 @pytest.mark.parametrize("what", ["arrays", "frozen", "starting-local", "round", "config"])
 def test_different_instructions(sites, what):
-    server, changes = Server(sites, freeze="0"), {}
+    server, changes = Server(sites, freeze="0", **{"local-layers": "head"}), {}
     if what == "config":
         sites.config = sites.config | {"lr": 1e-9}
     elif what == "round":
         changes["config"] = type(server.instruction["config"])({"server-round": 2})
+    elif what == "starting-local":
+        bias = read_run_brief(server.instruction).roles.local[-1]
+        changes[what] = to_record({bias: np.zeros(2, np.float32)})
     else:
-        arrays = read_arrays(server.instruction, "frozen" if what == "frozen" else "arrays")
+        arrays = read_arrays(server.instruction, what)
         changes[what] = to_record({name: np.zeros_like(a) for name, a in arrays.items()})
     server.train(4, **changes)
     with refused("site 4 was sent another model, round or config"):
