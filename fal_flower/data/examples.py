@@ -166,7 +166,7 @@ def _by_name(cells: NDArray[Any], column: Column) -> NDArray[np.float64]:
     if not column.categories:
         return cells.astype(float)
     numbers = np.array([*(zlib.crc32(name.encode()) for name in column.categories), np.nan])
-    return np.take(numbers, np.nan_to_num(cells, nan=-1).astype(int))
+    return np.asarray(numbers[np.nan_to_num(cells, nan=-1).astype(int)])
 
 
 def held_out_count(examples: int, share: float) -> int:
