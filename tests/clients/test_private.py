@@ -316,8 +316,9 @@ def test_with_no_noise_or_clipping_a_whole_batch_trains_as_usual(optimizer):
 
 def test_weight_decay_is_not_clipped():
     model, recipe = cnn(), replace(PLAIN, sgd=replace(SGD, weight_decay=0.5))
-    found = update(a_client(model, data(8), recipe, clip=1e-9))
-    np.testing.assert_allclose(found, -0.5 * flat(model.parameters()), atol=1e-6)
+    without = replace(PLAIN, sgd=replace(SGD, weight_decay=0))
+    found, plain = (update(a_client(model, data(8), r, clip=1e-4)) for r in (recipe, without))
+    np.testing.assert_allclose(found - plain, -0.5 * flat(model.parameters()), atol=1e-6)
 
 
 def test_a_private_client_reports_nothing_exact_of_its_training_examples():
