@@ -316,8 +316,8 @@ def test_with_no_noise_or_clipping_a_whole_batch_trains_as_usual(optimizer):
 
 def test_weight_decay_is_not_clipped():
     model, recipe = cnn(), replace(PLAIN, sgd=replace(SGD, weight_decay=0.5))
-    without = replace(PLAIN, sgd=replace(SGD, weight_decay=0))
-    found, plain = (update(a_client(model, data(8), r, clip=1e-4)) for r in (recipe, without))
+    examples = data(8)
+    found, plain = (update(a_client(model, examples, r, clip=1e-4)) for r in (recipe, PLAIN))
     np.testing.assert_allclose(found - plain, -0.5 * flat(model.parameters()), atol=1e-6)
 
 
