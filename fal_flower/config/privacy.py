@@ -1,5 +1,7 @@
 """The keys that would void a privacy guarantee. A real site checks a run's config by these too."""
 
+import hashlib
+import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -8,6 +10,13 @@ if TYPE_CHECKING:
 
 DP_KEYS = ("dp-epsilon", "dp-noise", "dp-delta", "dp-clip", "dp-seed")
 LEAST_NOISE, MOST_NOISE = 0.01, 10_000
+
+
+def noise_secret(config: "Config") -> bytes:
+    """It is never stored. The streams that it keys differ by client, round and purpose."""
+    if not config.dp_seed:
+        return os.urandom(32)
+    return hashlib.sha256(f"{config.dp_seed} {config.seed}".encode()).digest()
 
 
 def conflicts(config: "Config") -> Iterator[str]:

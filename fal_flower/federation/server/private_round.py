@@ -1,8 +1,6 @@
 """A round under `privacy=site`: DP-FedAvg (McMahan et al. 2018)."""
 
-import hashlib
 import math
-import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +8,7 @@ import torch
 from flwr.app import MessageType
 
 from clients.private.streams import SecretStreams
+from fal_flower.config.privacy import noise_secret
 from fal_flower.config.schema import Config
 from strategies.arrays import cast_like, difference
 from strategies.replies import read_arrays, to_record
@@ -33,8 +32,7 @@ def private_round(
 
     Only the parameters move. A client that fails counts as an update of zero.
     """
-    seeded = hashlib.sha256(f"{config.dp_seed} {config.seed}".encode()).digest()
-    streams = SecretStreams(secret=seeded if config.dp_seed else os.urandom(32), round=number)
+    streams = SecretStreams(secret=noise_secret(config), round=number)
     drawn = set(streams.poisson("clients", len(clients), config.fraction).tolist())
     start, content = state.model, instructions(to_record(state.model), number)
     replies = exchange(MessageType.TRAIN, ((c, content) for c in clients if c in drawn))

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 from collections.abc import Sequence
 
 import torch
@@ -11,8 +10,7 @@ from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from clients.private.mechanism import DPSGD, noisy_counts
 from fal_flower.assembly.client import Noise
 from fal_flower.config.identity import compared_keys
-from fal_flower.config.privacy import LEAST_NOISE, MOST_NOISE
-from fal_flower.config.schema import Config
+from fal_flower.config.privacy import LEAST_NOISE, MOST_NOISE, noise_secret
 from fal_flower.data.shards import take_validation
 from fal_flower.federation.site import work
 from fal_flower.federation.site.gate import NOISED, released
@@ -53,7 +51,7 @@ def train(request: Request, terms: PrivacyTerms) -> RecordDict:
     request.kept()  # a lost store is found before anything is charged
     if counts:
         account.labels, account.class_counts = request.run.task.labels, _noisy_counts(request)
-    mechanism = DPSGD(site.noise, config.dp_clip, _secret(config))
+    mechanism = DPSGD(site.noise, config.dp_clip, noise_secret(config))
     account.charge([*once, Charge(site.noise, load.rate, load.uses)])
 
     def pay() -> None:
@@ -83,18 +81,11 @@ def _check_budget(
         )
 
 
-def _secret(config: Config) -> bytes:
-    """It is never stored. The streams that it keys differ by client, round and purpose."""
-    if not config.dp_seed:
-        return os.urandom(32)
-    return hashlib.sha256(f"{config.dp_seed} {config.seed}".encode()).digest()
-
-
 def _noisy_counts(request: Request) -> list[float]:
     config, task = request.config, request.run.task
     kept, _ = take_validation(task.relabelled(request.shard), config, request.client)
     exact = torch.from_numpy(kept.indices(task.labels)).bincount(minlength=len(task.labels))
-    secret = hashlib.sha256(_secret(config) + str(request.client).encode()).digest()
+    secret = hashlib.sha256(noise_secret(config) + str(request.client).encode()).digest()
     return noisy_counts(exact, COUNTS_NOISE * request.site.noise, secret).tolist()
 
 
