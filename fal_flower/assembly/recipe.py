@@ -20,7 +20,7 @@ from fal_flower.config.schema import Config
 
 def build_recipe(config: Config, round_number: int, class_counts: Tensor) -> Recipe:
     objective = as_objective(make_part(config, "objective", MinMax, counts=class_counts))
-    rho = config.radius * rho_share(config.rho_warmup, round_number)
+    rho = config.radius * rho_share(config.rho_delay, config.rho_warmup, round_number)
     penalties: list[Penalty] = []
     if config.proximal_mu:
         penalties.append(Proximal(config.proximal_mu))
@@ -99,10 +99,10 @@ def lr_share(schedule: str, warmup: float, rounds: int, round_number: int, withi
     }[schedule]
 
 
-def rho_share(warmup: int, round_number: int) -> float:
+def rho_share(delay: int, warmup: int, round_number: int) -> float:
     """Return the share of `rho` that a round trains with.
 
-    >>> [rho_share(4, t) for t in (1, 4, 5)]
-    [0.25, 1.0, 1.0]
+    >>> [rho_share(0, 4, t) for t in (1, 4, 5)], [rho_share(2, 2, t) for t in (2, 3, 4)]
+    ([0.25, 1.0, 1.0], [0.0, 0.5, 1.0])
     """
-    return min(1.0, round_number / warmup) if warmup else 1.0
+    return min(1.0, max(0, round_number - delay) / max(1, warmup))

@@ -58,6 +58,14 @@ class Config(BaseModel):
         "The value that means white, for images that do not fill their type; 0 is the type's",
         ge=0,
     )
+    input_kind: Annotated[str, choice("auto", "image", "signal", "volume", "table")] = _key(
+        "auto",
+        "`image`, `signal` (channels x length), `volume` (channels x depth x height x width) or "
+        "`table`. `auto` tells images from tables",
+    )
+    value_range: Annotated[str, BeforeValidator(values.value_range)] = _key(
+        "", "`LOW,HIGH`: the raw values that become 0 and 1, for signals and volumes"
+    )
     folders: Annotated[str, choice("auto", "classes", "sites")] = _key(
         "auto", "What a data folder's subfolders are, where that is unclear: `classes` or `sites`"
     )
@@ -129,7 +137,8 @@ class Config(BaseModel):
     )
     eval_attack_steps: Integer = _key(10, "PGD steps, in evaluation", ge=1, le=10_000)
     eval_attack_step_size: Number = _key(0.25, "Their size, as a share of ρ", gt=0)
-    rho_warmup: Integer = _key(0, "Raise the training radius linearly over this many rounds", ge=0)
+    rho_delay: Integer = _key(0, "Train on clean inputs for this many rounds first", ge=0)
+    rho_warmup: Integer = _key(0, "Then raise the training radius linearly over this many", ge=0)
 
     smoothing: Annotated[str, part("smoothing")] = _part_key("smoothing", "rsa")
     gamma: Number = _key(1.0, "RSA's γ: the L2 radius of the noise on all weights together", ge=0)

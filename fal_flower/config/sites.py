@@ -10,7 +10,7 @@ from fal_flower.support.errors import InputError
 from fal_flower.support.wording import joined
 
 SITE_KEYS = (
-    *("attack", "attack-steps", "attack-step-size", "rho-warmup"),
+    *("attack", "attack-steps", "attack-step-size", "rho-delay", "rho-warmup"),
     *("smoothing", "gamma", "noise-samples", "shared-attack", "awp-scale"),
     *("objective", "beta", "clean-weight", "proximal-mu", "adversarial-penalty", "augment"),
     *("local-epochs", "local-steps", "batch-size"),

@@ -12,7 +12,11 @@ _SILENCED: list[tuple[tuple[str, ...], str, Callable[[Config], object]]] = [
     (DP_KEYS, "privacy", lambda c: c.privacy == "none"),
     (("eval-train-size",), "privacy", lambda c: c.private),
     (("local-epochs",), "local-steps", lambda c: c.local_steps),
-    (("rho-warmup", "shared-attack"), "attack", lambda c: not c.part("attack").perturbs),
+    (
+        ("rho-delay", "rho-warmup", "shared-attack"),
+        "attack",
+        lambda c: not c.part("attack").perturbs,
+    ),
     (("alpha", "favoured-share"), "aggregator", lambda c: not c.weighs),
     (("strategy",), "aggregator", lambda c: not c.weighs and c.strategy != "vfal"),
 ]

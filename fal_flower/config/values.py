@@ -74,6 +74,23 @@ def integer(value: Any) -> int:
     return int(result)
 
 
+def value_range(value: Any) -> str:
+    """Spell two numbers in one way.
+
+    >>> value_range(" -1000, 4e2"), value_range([0, 0.5]), value_range("")
+    ('-1000.0,400.0', '0.0,0.5', '')
+    """
+    if value == "":
+        return ""
+    ends = value.strip("[]() ").split(",") if isinstance(value, str) else value
+    if not isinstance(ends, list | tuple) or len(ends) != 2:
+        raise ValueError("must be two numbers, LOW,HIGH, such as -1000,400")
+    low, high = map(number, ends)
+    if low >= high:
+        raise ValueError("must give the lower number first")
+    return f"{low},{high}"
+
+
 def auto_or_number(value: Any) -> float | str:
     if isinstance(value, str) and squeezed(value) == "auto":
         return "auto"

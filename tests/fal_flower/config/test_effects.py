@@ -20,6 +20,7 @@ CHANGES = {
         model=laptop-cnn
         width=0.1 normalization=group freeze=0 eval-train-size=9 attack=fast-unclipped
         attack=fast attack=n-fgsm attack=none attack-steps=1 attack-step-size=0.5 rho-warmup=2
+        rho-delay=1
         eval-attack-steps=1 eval-attack-step-size=0.5 eval-every=1 rounds=1 gamma=1
         noise-samples=2 shared-attack=true objective=balanced objective=mart objective=calfat
         clean-weight=0.5 correction=scaffold proximal-mu=1 adversarial-penalty=1 augment=crop
@@ -41,6 +42,7 @@ CHANGES = {
 EXEMPT = {
     "dataset": "every test of a reader sets it",
     "pixel-max": "test_readers",
+    **dict.fromkeys(("input-kind", "value-range"), "test_signals"),
     "folders": "test_layouts",
     **dict.fromkeys(("dp-epsilon", "column-ranges"), "test_privacy"),
     "init": "test_starting",
