@@ -9,24 +9,35 @@ from torch.nn.functional import pad
 
 @dataclass(frozen=True)
 class Augment:
-    """Shift by up to an eighth of each side (4 pixels of 32), filling with black, and mirror."""
+    """Shift by up to an eighth of each side (4 pixels of 32), and mirror the last axis.
+
+    An image or a volume is filled with black. A signal, whose 0 is far from its baseline, repeats
+    its first or last value.
+    """
 
     crop: bool = True
     flip: bool = True
 
     def __call__(self, x: Tensor, rng: Generator) -> Tensor:
         if self.crop:
-            x = _shift(_shift(x, rng).mT, rng).mT.contiguous()
+            for axis in reversed(range(2, x.dim())):
+                x = _shift(x.transpose(axis, -1), rng).transpose(axis, -1)
+            x = x.contiguous()
         if self.flip:
-            mirrored = torch.rand((len(x), 1, 1, 1), generator=rng, device=x.device) < 0.5
-            x = torch.where(mirrored, x.flip(3), x)
+            mirrored = torch.rand(_one_each(x), generator=rng, device=x.device) < 0.5
+            x = torch.where(mirrored, x.flip(-1), x)
         return x
 
 
 def _shift(x: Tensor, rng: Generator) -> Tensor:
-    """Shift each image along its last axis."""
-    size = x.shape[3]
+    """Shift each example along its last axis."""
+    size = x.shape[-1]
     margin = max(1, size // 8)
-    first = torch.randint(2 * margin + 1, (len(x), 1, 1, 1), generator=rng, device=x.device)
+    first = torch.randint(2 * margin + 1, _one_each(x), generator=rng, device=x.device)
     columns = first + torch.arange(size, device=x.device)
-    return pad(x, (margin, margin)).gather(3, columns.expand(x.shape))
+    padded = pad(x, (margin, margin), "replicate" if x.dim() == 3 else "constant")
+    return padded.gather(-1, columns.expand(x.shape))
+
+
+def _one_each(x: Tensor) -> tuple[int, ...]:
+    return (len(x), *[1] * (x.dim() - 1))

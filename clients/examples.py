@@ -28,7 +28,7 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Examples:
-    """NCHW images or rows of features (uint8, or floats in [0, 1]), and their class indices."""
+    """Inputs of any kind (uint8, or floats in [0, 1]), channels first, and their class indices."""
 
     images: Tensor
     labels: Tensor

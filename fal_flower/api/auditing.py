@@ -20,6 +20,7 @@ from fal_flower.data.image_arrays import clean
 from fal_flower.data.inputs import Input
 from fal_flower.data.readers.dataset_classes import numbered
 from fal_flower.data.readers.in_memory import Pair, gathered
+from fal_flower.data.signal_arrays import kind_of
 from fal_flower.support.errors import InputError
 from fal_flower.support.files import check_writable
 from fal_flower.support.progress import showing_tasks, warn
@@ -74,7 +75,8 @@ def audit_model(
         )
         if out is not None:
             names = list(map(str, range(classes)))
-            write_audit(Path(absolute(out)), record, verdict, Input(shape=shape), names)
+            found = Input(kind=kind_of(shape), shape=shape)
+            write_audit(Path(absolute(out)), record, verdict, found, names)
     warn(record.warnings)
     return record
 

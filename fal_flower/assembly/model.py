@@ -10,6 +10,7 @@ from clients.model_state import clone, eval_mode
 from clients.streams import Streams
 from fal_flower import plugins
 from fal_flower.assembly.layers import freeze
+from fal_flower.config.input_kinds import RANGED
 from fal_flower.config.parts import KINDS
 from fal_flower.config.schema import Config
 from fal_flower.config.values import TIMM
@@ -55,7 +56,9 @@ def check_size(config: Config, shape: Shape, classes: int) -> None:
         if count > MAX_PARAMETERS:
             raise InputError(
                 f"{name} would have {count:,} parameters, and the limit is "
-                f"{MAX_PARAMETERS:,}; lower width (a multiplier, such as 0.5) or image-size"
+                f"{MAX_PARAMETERS:,}; lower width (a multiplier, such as 0.5)"
+                + " or image-size"
+                * (config.input_kind not in RANGED)
             )
 
 

@@ -1,8 +1,10 @@
-"""Warnings about values: images that use little of their range, and sites unlike the others."""
+"""Warnings about values: inputs that use little of their range, and sites unlike the others."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fal_flower.data.columns import Column
 from fal_flower.data.examples import Labelled
@@ -11,22 +13,45 @@ from fal_flower.support.wording import joined
 
 _DARK = 1 / 8
 _DARKER = 0.26  # 14 bits of 16, once rounded to 8
+_LONG, _SAMPLED = 32, 200
+_SMOOTH = 0.3  # neighbouring columns have a correlation of 0.85
 
 
 def value_ranges(parts: Mapping[str, Labelled]) -> dict[str, tuple[float, float]]:
-    """Return the darkest and brightest pixel of each named part, at each of its sites."""
+    """Return the lowest and highest value of each named part, at each of its sites."""
     ranges = {}
     for name, part in parts.items():
         white = 255 if part.inputs.dtype == np.uint8 else 1
-        lows, highs = (pick(part.inputs, axis=(1, 2, 3)) for pick in (np.min, np.max))
+        values = part.inputs.reshape(len(part), -1)
+        lows, highs = values.min(axis=1), values.max(axis=1)
         for site, rows in part.site_rows():
             where = f"{name} of site {site}" if site else name
             ranges[where] = (lows[rows].min() / white, highs[rows].max() / white)
     return ranges
 
 
-def narrow_ranges(ranges: Mapping[str, tuple[float, float]]) -> Iterator[str]:
-    """rho is a share of white, so it is in effect larger where images use less of the range."""
+def narrow_ranges(ranges: Mapping[str, tuple[float, float]], kind: str) -> Iterator[str]:
+    """rho is a share of the range, so it is in effect larger where inputs use less of that."""
+    if kind == "image":
+        yield from _dark_images(ranges)
+    elif flat := {n: high - low for n, (low, high) in ranges.items() if high - low < _DARK}:
+        told = joined([f"{span:.1%} of their range in {name}" for name, span in flat.items()], 5)
+        yield (
+            f"The {kind}s span {told}, and rho is a share of that range. Check value-range, and "
+            f"that all sites use the same unit"
+        )
+
+
+def smooth_rows(rows: NDArray[Any], name: str) -> Iterator[str]:
+    """In a signal, unlike a row of features, each value is close to the next."""
+    if rows.shape[1] >= _LONG and rows.dtype.kind in "iuf":
+        sample = np.nan_to_num(rows[:: 1 + len(rows) // _SAMPLED].astype(np.float32))
+        varying = sample - sample.mean(axis=0, dtype=np.float64)
+        if np.square(np.diff(varying)).mean() < _SMOOTH * np.square(varying).mean():
+            yield f"{name} is read as a table. If each row is a signal, set input-kind=signal"
+
+
+def _dark_images(ranges: Mapping[str, tuple[float, float]]) -> Iterator[str]:
     brightest = max(high for _, high in ranges.values())
     if brightest < _DARK:
         yield (

@@ -15,6 +15,7 @@ from fal_flower.data import columns as tables
 from fal_flower.data.columns import Column
 from fal_flower.data.labels import LabelGroups, Names, sorted_classes
 from fal_flower.data.majority import disagreement
+from fal_flower.data.signal_arrays import Range, kind_of
 from fal_flower.support.errors import InputError
 
 Pixels: TypeAlias = NDArray[Any]
@@ -26,7 +27,8 @@ Shape: TypeAlias = tuple[int, ...]
 class Labelled:
     """Examples, with each one's label as text and, if the data says, its site.
 
-    `inputs` is NCHW pixels (uint8, or float32 in [0, 1]), or the raw cells of a table's `columns`.
+    `inputs` is images, signals or volumes with the channels first (uint8, or float32 in [0, 1]), or
+    the raw cells of a table's `columns`.
     """
 
     inputs: NDArray[Any]
@@ -112,6 +114,8 @@ class About:
     changes: Mapping[str, int] = field(default_factory=dict)
     """How many images each change was made to."""
     warnings: tuple[str, ...] = ()
+    value_range: Range | None = None
+    """For signals and volumes: the raw values that became 0 and 1."""
 
 
 class Source(NamedTuple):
@@ -189,14 +193,18 @@ def aligned(parts: Mapping[str, Labelled]) -> list[Labelled]:
 
 
 def check_shapes(shapes: Mapping[str, Shape]) -> None:
-    """Name the parts that differ from most, unless all are images of one shape."""
-    kinds = {name: "has images" if shape[1:] else "has a table" for name, shape in shapes.items()}
+    """Name the parts that differ from most, unless all have inputs of one shape."""
+    kinds = {name: f"has {plural(kind_of(shape))}" for name, shape in shapes.items()}
     if told := disagreement(kinds):
         raise InputError(f"{told}; give all the same kind of data")
     if told := disagreement({n: f"has inputs of shape {s}" for n, s in shapes.items()}):
-        raise InputError(
-            f"{told}; give images the same channels, and the same size or set image-size"
-        )
+        kind = kind_of(next(iter(shapes.values())))
+        size = "the same size or set image-size" if kind == "image" else "the same size"
+        raise InputError(f"{told}; give {plural(kind)} the same channels, and {size}")
+
+
+def plural(kind: str) -> str:
+    return "a table" if kind == "table" else f"{kind}s"
 
 
 def joined(parts: Mapping[str, Labelled]) -> Labelled:

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveInt, model_validator
 
+from fal_flower.config.input_kinds import stated_range
 from fal_flower.config.schema import Config
 from fal_flower.data.columns import Column, merged, with_gaps
 from fal_flower.data.declared_columns import declared
@@ -24,6 +25,7 @@ from fal_flower.data.labels import (
 from fal_flower.data.majority import disagreement
 from fal_flower.data.partition import heterogeneity
 from fal_flower.data.shards import check_class_count
+from fal_flower.data.signal_arrays import agreed_range, kind_of
 from fal_flower.support.errors import InputError
 
 
@@ -32,6 +34,8 @@ class SiteFacts(BaseModel):
     name: str = Field(min_length=1)
     shape: tuple[PositiveInt, ...]
     value_range: tuple[float, float] = (0, 1)
+    raw_range: tuple[FiniteFloat, FiniteFloat] | None = None
+    """The raw values of signals or volumes that became 0 and 1."""
     columns: tuple[Column, ...] = ()
     train_counts: dict[str, PositiveInt] = {}
     train_labels: list[str] = []
@@ -63,6 +67,7 @@ class SiteFacts(BaseModel):
             name=about.site or str(client),
             shape=train.shape,
             value_range=(extremes[0] / white, extremes[1] / white),
+            raw_range=about.value_range,
             columns=shard.observed,
             train_counts=train.counts(),
             test_labels=list(shard.test.counts()),
@@ -156,7 +161,7 @@ def combine(sites: Sequence[SiteFacts], config: Config) -> DataFacts:
     counts = [[site.train_counts.get(label, 0) for label in labels] for site in sites]
     return DataFacts(
         input=found,
-        image_shape=None if found.columns else found.shape,
+        image_shape=found.shape if found.kind == "image" else None,
         classes=[
             names.get(label) or (int(label) if is_whole(label) else label) for label in labels
         ],
@@ -202,7 +207,14 @@ def _input(sites: Sequence[SiteFacts], config: Config) -> Input:
     if config.fixed_columns or config.column_ranges != "{}":
         key = "fixed-columns" if config.fixed_columns else "column-ranges"
         raise InputError(f"{key} is for tables, and the data is images")
-    return Input(shape=sites[0].shape, image_size=config.image_size, pixel_max=config.pixel_max)
+    ranges = {name: site.raw_range for name, site in _by_name(sites).items() if site.raw_range}
+    return Input(
+        kind=kind_of(sites[0].shape),
+        shape=sites[0].shape,
+        value_range=agreed_range(ranges, stated_range(config)),
+        image_size=config.image_size,
+        pixel_max=config.pixel_max,
+    )
 
 
 def _class_names(sites: Sequence[SiteFacts]) -> dict[str, str]:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fal_flower.data.examples import Labelled, Pixels, Shape
-from fal_flower.data.labels import text_labels
+from fal_flower.data.labels import labels_of
 from fal_flower.data.limits import check_size
 from fal_flower.support.errors import InputError
 
@@ -20,13 +20,12 @@ _RESIZED_AT_ONCE = 2**18  # values
 
 def clean(pixels: NDArray[Any], labels: NDArray[Any], name: str, pixel_max: float = 0) -> Labelled:
     """`name` says in errors where the arrays came from."""
-    pixels = _channels_first(pixels, name)
-    if labels.ndim == 2 and labels.shape == (1, len(pixels)):
-        labels = labels[0]
-    if labels.shape[:1] != pixels.shape[:1]:
-        raise InputError(f"{name} has {len(pixels)} images but labels of shape {labels.shape}")
-    scaled = np.ascontiguousarray(_scaled(pixels, name, pixel_max))
-    return Labelled(scaled, text_labels(labels, name))
+    images = clean_images(pixels, name, pixel_max)
+    return Labelled(images, labels_of(len(images), "image", labels, name))
+
+
+def clean_images(pixels: NDArray[Any], name: str, pixel_max: float) -> Pixels:
+    return np.ascontiguousarray(_scaled(_channels_first(pixels, name), name, pixel_max))
 
 
 def resized(pixels: Pixels, side: int) -> Pixels:

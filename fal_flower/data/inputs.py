@@ -1,15 +1,16 @@
 """What a run's input is: its shape, what an attacker may change, and how raw data becomes it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, FiniteFloat, PositiveInt, model_validator
 
 from fal_flower.config.values import suggestion
+from fal_flower.data import signal_arrays
 from fal_flower.data.columns import Column, codes_in, column_key
 from fal_flower.data.examples import Labelled, Splits
 from fal_flower.data.labels import LabelGroups, first_spellings, renamed
@@ -17,6 +18,7 @@ from fal_flower.data.limits import MAX_FEATURES, check_size
 from fal_flower.support.errors import InputError
 
 _BLOCK_CELLS = 2**18
+_WIDE = 8  # a range beside which values in [0, 1] are most likely scaled already
 
 
 class Encoded(NamedTuple):
@@ -43,18 +45,28 @@ class _Layout:
 class Input(BaseModel):
     """Every value of an input lies in [0, 1].
 
-    An image has the shape (C, H, W). A table's row has, for each of `columns` in turn, its scaled
-    number or a 1 for its category, and then a 1 if it is empty, for a column that has `gaps`.
+    An image has the shape (C, H, W), a signal (C, L) and a volume (C, D, H, W). A table's row has,
+    for each of `columns` in turn, its scaled number or a 1 for its category, and then a 1 if it is
+    empty, for a column that has `gaps`.
     """
 
     model_config = ConfigDict(frozen=True)
 
+    kind: signal_arrays.InputKind
     shape: tuple[PositiveInt, ...]
+    value_range: tuple[FiniteFloat, FiniteFloat] | None = None
+    """For a signal or a volume: the raw values that become 0 and 1."""
     image_size: int = 0
     pixel_max: float = 0
     columns: tuple[Column, ...] = ()
     fixed: tuple[str, ...] = ()
     """The columns of numbers that an attacker cannot change. Categories never can be changed."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_before_kinds(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Older run folders state no kind, and know only tables and images."""
+        return {"kind": "table" if fields.get("columns") else "image"} | fields
 
     @model_validator(mode="after")
     def _holds_its_columns(self) -> Self:
@@ -69,7 +81,7 @@ class Input(BaseModel):
 
     @property
     def movable(self) -> list[int] | None:
-        """The places of the values that an attacker may change, or None for all of an image."""
+        """The places of the values that an attacker may change, or None for all."""
         if not self.columns:
             return None
         return [place for place, column in self.places() if self.moves(column)]
@@ -82,6 +94,28 @@ class Input(BaseModel):
         for column in self.columns:
             yield place, column
             place += _width(column)
+
+    def prepare(
+        self, raw: NDArray[Any], name: str, warn: Callable[[str], object]
+    ) -> NDArray[np.float32]:
+        """Turn a batch of raw signals or volumes, or a single one, into the model's input."""
+        assert self.value_range is not None
+        channels, *sides = self.shape
+        batched = raw[None] if raw.shape in ((*sides,), self.shape, (*sides, channels)) else raw
+        raw = signal_arrays.channels_first(batched, self.kind, name)
+        if raw.shape[1:] != self.shape:
+            raise InputError(
+                f"{name} holds {self.kind}s of shape {raw.shape[1:]}, and the model takes "
+                f"{self.shape}, with the channels first"
+            )
+        extremes, (low, high) = signal_arrays.finite_extremes(raw, name), self.value_range
+        outside = signal_arrays.count_outside(raw, self.value_range)
+        for warning in signal_arrays.clipping_warnings(outside, raw.size, extremes, name):
+            warn(warning)
+        if raw.dtype.kind == "f" and 0 <= extremes[0] < extremes[1] <= 1 and high - low > _WIDE:
+            warn(f"{name} looks scaled already, but raw values from {low:g} to {high:g} are wanted")
+        values = signal_arrays.scaled(raw, self.value_range)
+        return values / np.float32(255) if values.dtype == np.uint8 else values
 
     def encode(self, data: Labelled) -> Encoded:
         if not self.columns:
@@ -176,7 +210,7 @@ def table_input(columns: Sequence[Column], fixed: Sequence[str], dropped: Sequen
         )
     keys = set(map(column_key, fixed))
     names = tuple(c.name for c in used if c.key in keys and c.kind == "number")
-    return Input(shape=(width,), columns=used, fixed=names)
+    return Input(kind="table", shape=(width,), columns=used, fixed=names)
 
 
 def why_unused(column: Column) -> str:

@@ -15,6 +15,20 @@ from fal_flower.support.errors import InputError
 Names: TypeAlias = NDArray[np.str_]
 LabelGroups: TypeAlias = tuple[tuple[str, ...], ...]
 
+ONE_LABEL = (
+    "Several labels to an example (multi-label data) are not supported: each example needs exactly "
+    "one class. Train a model for each label, or make each combination a class"
+)
+
+
+def labels_of(count: int, noun: str, labels: NDArray[Any], name: str) -> Names:
+    """As `text_labels`, for `count` examples, whose labels may also lie in one row."""
+    if labels.shape == (1, count):
+        labels = labels[0]
+    if labels.shape[:1] != (count,):
+        raise InputError(f"{name} has {count} {noun}s but labels of shape {labels.shape}")
+    return text_labels(labels, name)
+
 
 def text_labels(labels: NDArray[Any], name: str) -> Names:
     """Take whole numbers, strings or one-hot rows. `name` says in errors where they came from."""
@@ -24,10 +38,12 @@ def text_labels(labels: NDArray[Any], name: str) -> Names:
         hot = labels == 1
         if not ((hot | (labels == 0)).all() and (hot.sum(1) == 1).all()):
             raise InputError(
-                f"the labels of {name} have {labels.shape[1]} columns but are not one-hot; "
-                f"give exactly one class for each example"
+                f"the labels of {name} have {labels.shape[1]} columns but are not one-hot. "
+                f"{ONE_LABEL}"
             )
         labels = hot.argmax(1)
+    elif labels.ndim == 2:
+        raise InputError(f"the labels of {name} have {labels.shape[1]} columns. {ONE_LABEL}")
     if labels.ndim != 1 or labels.dtype.kind not in "biufSU":
         raise InputError(
             f"the labels of {name} are {labels.dtype} of shape {labels.shape}; "
@@ -47,6 +63,17 @@ def text_label(value: Any, name: str) -> str:
     if not float(value).is_integer():
         raise InputError(f"{name} has the label {value}; classes are whole numbers or strings")
     return str(int(value))
+
+
+def combined_labels(labels: Collection[str]) -> list[str]:
+    """Return the labels that list others.
+
+    >>> combined_labels(["mass", "mass|nodule", "nodule", "['mass', 'nodule']", "a,b"])
+    ["['mass', 'nodule']", 'mass|nodule']
+    """
+    parts = {label: [p.strip("[]'\" ") for p in re.split("[|;,]", label)] for label in labels}
+    single = {own[0] for own in parts.values() if len(own) == 1}
+    return sorted(label for label, own in parts.items() if len(own) > 1 and single >= {*own})
 
 
 def renamed(labels: NDArray[Any], rename: Callable[[Any], str]) -> Names:

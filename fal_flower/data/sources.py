@@ -6,11 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
+from fal_flower.config.input_kinds import RANGED, stated_range
 from fal_flower.config.schema import Config
 from fal_flower.config.values import DATASETS, OBJECT, suggestion
 from fal_flower.data.columns import Column, column_key
 from fal_flower.data.doubts import narrow_ranges, value_ranges
-from fal_flower.data.examples import About, Labelled, Source, aligned
+from fal_flower.data.examples import About, Labelled, Source, aligned, plural
 from fal_flower.data.labels import LabelGroups, renamed, spellings
 from fal_flower.data.readers import data_files
 from fal_flower.data.readers.built_in import read_built_in
@@ -19,6 +20,7 @@ from fal_flower.data.readers.folders import read_folders
 from fal_flower.data.readers.hub import read_hub
 from fal_flower.data.readers.official import read_official
 from fal_flower.data.readers.reading import Reading
+from fal_flower.data.signal_arrays import agreed_range, kind_of
 from fal_flower.plugins import objects
 from fal_flower.support.errors import InputError
 
@@ -26,6 +28,8 @@ READING_KEYS = (
     "dataset",
     "image-size",
     "pixel-max",
+    "input-kind",
+    "value-range",
     "folders",
     "partition",
     "site-column",
@@ -49,6 +53,8 @@ def read(
     parts = [train, test] if test else [train]
     if test and (train.columns or test.columns):
         parts = aligned({"the training data": train, "the test data": test})
+    for part in parts:
+        _check_kind(kind_of(part.shape), dataset, config.input_kind)
     _check_keys(parts, dataset, reading, natural=natural)
     groups = () if reading.exported else _label_groups(parts)
     parts = _with_classes(parts, groups, reading)
@@ -56,7 +62,7 @@ def read(
         reading.unread.append("which site holds each example (partition=natural would use it)")
     if not train.columns:
         named = dict(zip(("the training data", "the test data"), parts, strict=False))
-        reading.warnings += narrow_ranges(value_ranges(named))
+        reading.warnings += narrow_ranges(value_ranges(named), kind_of(train.shape))
         for part in parts:
             reading.note_resizing(part)
     origins = list(dict.fromkeys(reading.test_origins))
@@ -67,6 +73,7 @@ def read(
         unread=tuple(dict.fromkeys(reading.unread)),
         changes=+reading.changes,
         warnings=tuple(dict.fromkeys(reading.warnings)),
+        value_range=agreed_range(reading.ranges, stated_range(config)),
     )
     return Source(parts[0], parts[1] if test else None, about)
 
@@ -92,6 +99,13 @@ def _read(dataset: str, reading: Reading) -> Source:
         return source
     root = scan(path)
     return read_folders(root, reading) if root.folders else data_files.read_files(root, reading)
+
+
+def _check_kind(found: str, dataset: str, stated: str) -> None:
+    if found != stated and (stated != "auto" or found in RANGED):
+        raise InputError(
+            f"{dataset} holds {plural(found)}, and input-kind is {stated}; set input-kind={found}"
+        )
 
 
 def _check_keys(parts: list[Labelled], dataset: str, reading: Reading, *, natural: bool) -> None:

@@ -15,6 +15,7 @@ from fal_flower.support.wording import counted, joined, listed
 _LOPSIDED = 0.9
 _FEW = 20  # examples, too few to judge a site by
 _UNEVEN = 30  # times
+_AXES = {"signal": " (channels x length)", "volume": " (channels x depth x height x width)"}
 
 
 def summary(sites: Sequence[SiteFacts], data: DataFacts, config: Config) -> list[Event]:
@@ -31,6 +32,7 @@ def summary(sites: Sequence[SiteFacts], data: DataFacts, config: Config) -> list
     listed = _counts(classes) if exact else joined([*classes])
     lines = [
         *_input_lines(sites, data.input, exact=exact),
+        *_radius_lines(data.input, config),
         f"Training examples in {len(classes):,} classes: {listed}",
         f"Training examples at {counted(len(sizes), noun)}: {_counts(sizes)}",
         f"Test set: {counted(sum(s.test_examples for s in sites), 'example')}, {_origins(sites)}",
@@ -50,7 +52,13 @@ def summary(sites: Sequence[SiteFacts], data: DataFacts, config: Config) -> list
     warnings += islice(_spelled_apart(data), 5)
     warnings += _uneven(sizes, config)
     if exact and len(sites) > 1 and (real or config.partition == "natural"):
-        warnings += _site_doubts({f"site {data.sites[s.client]}": s for s in sites}, real=real)
+        named = {f"site {data.sites[site.client]}": site for site in sites}
+        warnings += _site_doubts(named, data.input.kind, real=real)
+    if data.input.kind == "signal" and (shape := data.input.shape)[0] > shape[1]:
+        warnings.append(
+            f"Each signal is read as {shape[0]:,} channels of {shape[1]:,} values. If its channels "
+            f"come last, swap the last two axes"
+        )
     if data.input.columns and (config.image_size or config.pixel_max):
         warnings.append("image-size and pixel-max have no effect on a table")
     return [Event("note", "\n".join(lines)), *(Event("warning", text) for text in warnings)]
@@ -71,9 +79,12 @@ def _input_lines(sites: Sequence[SiteFacts], found: Input, *, exact: bool) -> It
     if not found.columns:
         lows, highs = zip(*(site.value_range for site in sites), strict=True)
         shape = " x ".join(map(str, found.shape))
+        zero, one = found.value_range or (0, 1)
+        low, high = (zero + share * (one - zero) for share in (min(lows), max(highs)))
+        digits = 4 if found.value_range else 3
         yield (
-            f"Input: {shape} images"
-            + f", with values from {min(lows):.3g} to {max(highs):.3g}" * exact
+            f"Input: {shape} {found.kind}s{_AXES.get(found.kind, '')}"
+            + f", with values from {low:.{digits}g} to {high:.{digits}g}" * exact
         )
         return
     columns, used = found.columns, {column.key for column in found.columns}
@@ -90,6 +101,16 @@ def _input_lines(sites: Sequence[SiteFacts], found: Input, *, exact: bool) -> It
     }.items():
         if names:
             yield f"{heading}: {joined(names)}"
+
+
+def _radius_lines(found: Input, config: Config) -> Iterator[str]:
+    if found.value_range:
+        low, high = found.value_range
+        what = "each value" if config.norm == "linf" else f"an input, in {config.norm.upper()},"
+        yield (
+            f"Raw values from {low:g} to {high:g} become 0 to 1, so rho={config.radius:.4g} lets "
+            f"an attacker move {what} by {config.radius * (high - low):.4g} in the data's own unit"
+        )
 
 
 def _origins(sites: Sequence[SiteFacts]) -> str:
@@ -115,13 +136,13 @@ def _uneven(sizes: Mapping[str, int], config: Config) -> Iterator[str]:
         )
 
 
-def _site_doubts(sites: Mapping[str, SiteFacts], *, real: bool) -> Iterator[str]:
-    """`real` sites have each read their data alone, so nothing has compared their images yet."""
+def _site_doubts(sites: Mapping[str, SiteFacts], kind: str, *, real: bool) -> Iterator[str]:
+    """`real` sites have each read their data alone, so nothing has compared their inputs yet."""
     large = {name: site for name, site in sites.items() if site.train_examples >= _FEW}
     yield from odd_columns({name: site.columns for name, site in large.items()})
-    if real and not any(site.columns for site in sites.values()):
+    if real and kind != "table":
         yield from narrow_ranges(
-            {f"the data of {n}": site.value_range for n, site in sites.items()}
+            {f"the data of {n}": site.value_range for n, site in sites.items()}, kind
         )
     shares = {n: max(site.train_counts.values()) / site.train_examples for n, site in large.items()}
     if lopsided := [name for name, share in shares.items() if share > _LOPSIDED]:

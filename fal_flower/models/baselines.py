@@ -1,5 +1,6 @@
 """Standard networks from the field, and a small one that learns much for its arithmetic."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
@@ -23,15 +24,15 @@ def mlp(blueprint: Blueprint) -> nn.Module:
 def mnist_cnn(blueprint: Blueprint) -> nn.Module:
     """Two strided convolutions and a hidden layer, as Wong et al. 2020 train on MNIST."""
     blueprint.require_side(4)
-    channels, height, width = blueprint.shape
+    channels, *sides = blueprint.shape
     first, second, hidden = map(blueprint.scaled, (16, 32, 100))
     return nn.Sequential(
-        nn.Conv2d(channels, first, 4, stride=2, padding=1),
+        blueprint.layer("Conv", channels, first, 4, stride=2, padding=1),
         nn.ReLU(),
-        nn.Conv2d(first, second, 4, stride=2, padding=1),
+        blueprint.layer("Conv", first, second, 4, stride=2, padding=1),
         nn.ReLU(),
         nn.Flatten(),
-        nn.Linear(second * (height // 4) * (width // 4), hidden),
+        nn.Linear(second * math.prod(side // 4 for side in sides), hidden),
         nn.ReLU(),
         nn.Linear(hidden, blueprint.classes),
     )
@@ -42,17 +43,17 @@ def dp_cnn(blueprint: Blueprint, activation: Callable[[], nn.Module] = nn.Tanh) 
     channels, *sides = blueprint.shape
     first, second, hidden = map(blueprint.scaled, (16, 32, 32))
     extra = max(0, 7 - min(sides) // 2)  # padding that brings a smaller image up to 14 x 14
-    height, width = ((side // 2 + extra - 5) // 2 for side in sides)
+    positions = math.prod((side // 2 + extra - 5) // 2 for side in sides)
     # A rising activation gives the same after a max-pool as before it, from fewer values.
     return nn.Sequential(
-        nn.Conv2d(channels, first, 8, stride=2, padding=3 + extra),
-        nn.MaxPool2d(2, stride=1),
+        blueprint.layer("Conv", channels, first, 8, stride=2, padding=3 + extra),
+        blueprint.layer("MaxPool", 2, stride=1),
         activation(),
-        nn.Conv2d(first, second, 4, stride=2),
-        nn.MaxPool2d(2, stride=1),
+        blueprint.layer("Conv", first, second, 4, stride=2),
+        blueprint.layer("MaxPool", 2, stride=1),
         activation(),
         nn.Flatten(),
-        nn.Linear(second * height * width, hidden),
+        nn.Linear(second * positions, hidden),
         activation(),
         nn.Linear(hidden, blueprint.classes),
     )
@@ -67,7 +68,7 @@ def nin(blueprint: Blueprint) -> nn.Module:
         nonlocal channels
         layers: list[nn.Module] = []
         for outputs in map(blueprint.scaled, widths):
-            conv = nn.Conv2d(channels, outputs, kernel, padding=kernel // 2)
+            conv = blueprint.conv(channels, outputs, kernel)
             nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
             layers += [conv, nn.ReLU()]
             channels, kernel = outputs, 1
@@ -75,14 +76,14 @@ def nin(blueprint: Blueprint) -> nn.Module:
 
     return nn.Sequential(
         *stack(5, 192, 160, 96),
-        nn.MaxPool2d(3, stride=2, ceil_mode=True),
+        blueprint.layer("MaxPool", 3, stride=2, ceil_mode=True),
         nn.Dropout(),
         *stack(5, 192, 192, 192),
-        nn.AvgPool2d(3, stride=2, ceil_mode=True),
+        blueprint.layer("AvgPool", 3, stride=2, ceil_mode=True),
         nn.Dropout(),
         *stack(3, 192, 192),
-        nn.Conv2d(channels, blueprint.classes, 1),
-        nn.AdaptiveAvgPool2d(1),
+        blueprint.layer("Conv", channels, blueprint.classes, 1),
+        blueprint.layer("AdaptiveAvgPool", 1),
         nn.Flatten(),
     )
 
@@ -98,7 +99,11 @@ def resnet18(blueprint: Blueprint) -> nn.Module:
             _Residual(blueprint, outputs, outputs, 1),
         ]
         channels = outputs
-    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, blueprint.classes)]
+    head = [
+        blueprint.layer("AdaptiveAvgPool", 1),
+        nn.Flatten(),
+        nn.Linear(channels, blueprint.classes),
+    ]
     return nn.Sequential(*layers, *head)
 
 
@@ -119,7 +124,7 @@ class _Residual(nn.Module):
 
 
 def _conv(blueprint: Blueprint, inputs: int, outputs: int, kernel: int, stride: int) -> nn.Module:
-    conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
+    conv = blueprint.conv(inputs, outputs, kernel, stride, bias=False)
     return nn.Sequential(conv, blueprint.norm(outputs))
 
 
@@ -132,16 +137,16 @@ def laptop_cnn(
 
     The first is pooled at once, which leaves its norm and activation a quarter of the work.
     """
-    blueprint.require_side(2 ** len(stages))
-    channels, height, width = blueprint.shape
+    channels, (pools, sides) = blueprint.shape[0], blueprint.pools(len(stages))
     layers: list[nn.Module] = []
-    for stage in stages:
+    for stage, pool in zip(stages, pools, strict=True):
         for place, outputs in enumerate(map(blueprint.scaled, stage)):
-            layers.append(nn.Conv2d(channels, outputs, 3, padding=1, bias=False))
-            layers += [nn.MaxPool2d(2)] if place == 0 else []
+            layers.append(blueprint.conv(channels, outputs, 3, bias=False))
+            layers += [pool] if place == 0 else []
             layers += [blueprint.norm(outputs), activation()]
             channels = outputs
-        height, width = height // 2, width // 2
-    features = channels * ((height + 1) // 2) * ((width + 1) // 2)
-    head = [nn.AvgPool2d(2, ceil_mode=True), nn.Flatten(), nn.Linear(features, blueprint.classes)]
-    return nn.Sequential(*layers, *head)
+    features = channels * math.prod((side + 1) // 2 for side in sides)
+    # torch's 3-D pool takes no window that is larger than its input.
+    window = tuple(min(2, side) for side in sides) if len(sides) == 3 else 2
+    layers += [blueprint.layer("AvgPool", window, ceil_mode=True), nn.Flatten()]
+    return nn.Sequential(*layers, nn.Linear(features, blueprint.classes))

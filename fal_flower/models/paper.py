@@ -1,5 +1,7 @@
 """The paper's three networks."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
@@ -36,19 +38,14 @@ class TwoLayer(nn.Module):
 
 
 def _cnn(blueprint: Blueprint, convolutions: int) -> nn.Module:
-    blueprint.require_side(8)
-    channels, height, width = blueprint.shape
+    channels, (pools, sides) = blueprint.shape[0], blueprint.pools(3)
     layers: list[nn.Module] = []
-    for outputs in map(blueprint.scaled, (64, 128, 196)):
+    for outputs, pool in zip(map(blueprint.scaled, (64, 128, 196)), pools, strict=True):
         for _ in range(convolutions):
-            layers += [
-                nn.Conv2d(channels, outputs, 3, padding=1),
-                blueprint.norm(outputs),
-                nn.ReLU(),
-            ]
+            layers += [blueprint.conv(channels, outputs, 3), blueprint.norm(outputs), nn.ReLU()]
             channels = outputs
-        layers.append(nn.MaxPool2d(2))
-    features, hidden = channels * (height // 8) * (width // 8), blueprint.scaled(256)
+        layers.append(pool)
+    features, hidden = channels * math.prod(sides), blueprint.scaled(256)
     head = [
         nn.Flatten(),
         nn.Linear(features, hidden),

@@ -11,7 +11,7 @@ import numpy as np
 
 from fal_flower.config.values import match
 from fal_flower.data.examples import Labelled, Source
-from fal_flower.data.labels import text_labels
+from fal_flower.data.labels import ONE_LABEL, text_labels
 from fal_flower.data.readers.decoding import File
 from fal_flower.data.readers.image_files import GREY_TO_COLOUR, decode_all
 from fal_flower.data.readers.reading import Reading, training_part
@@ -48,6 +48,8 @@ def _read(split: Any, where: str, reading: Reading) -> Labelled | None:
     features, config = split.features, reading.config
     label = _label_column(features, config.label_column, where)
     raw = split.data.column(label).to_pylist()
+    if len({len(value) for value in raw if isinstance(value, list)}) > 1:
+        raise InputError(f"the column {label} of {where} holds lists. {ONE_LABEL}")
     if isinstance(features[label], ClassLabel):
         raw = [None if value == -1 else value for value in raw]
         names = {str(number): name for number, name in enumerate(features[label].names)}

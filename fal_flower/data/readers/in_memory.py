@@ -7,13 +7,14 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from fal_flower.data.doubts import smooth_rows
 from fal_flower.data.examples import Source
-from fal_flower.data.labels import text_label, text_labels
+from fal_flower.data.labels import ONE_LABEL, text_label, text_labels
 from fal_flower.data.readers.dataset_classes import Numbered, numbered, numbered_differently
 from fal_flower.data.readers.named_arrays import read_named_arrays
 from fal_flower.data.readers.reading import Reading, training_part
 from fal_flower.data.readers.split_names import role, without_role
-from fal_flower.data.readers.tables.reader import read_sheet
+from fal_flower.data.readers.tables.reader import read_features, read_sheet
 from fal_flower.data.readers.tables.sheet import Sheet
 from fal_flower.support.errors import InputError
 
@@ -71,7 +72,7 @@ def _gathered(data: Any, where: str, named: dict[str, Numbered]) -> InMemory:
     if _is_pair(data):
         x, y = data
         x = x if isinstance(x, pd.DataFrame) else _array(x, f"x of {where}")
-        return Pair(x, _array(y, f"y of {where}"))
+        return Pair(x, _labels(y, f"y of {where}"))
     from torch.utils.data import Dataset
 
     if isinstance(data, Dataset):
@@ -107,12 +108,13 @@ def read_in_memory(data: InMemory, reading: Reading, where: str = "dataset") -> 
 
 
 def _read_pair(pair: Pair, reading: Reading, where: str) -> Source:
-    if pair.x.ndim != 2:
+    if pair.x.ndim != 2 or (reading.config.input_kind == "signal" and _is_array(pair.x)):
         return read_named_arrays({"x": np.asarray(pair.x), "y": pair.y}, where, reading)
     if len(pair.x) != len(pair.y):
         raise InputError(f"{where} has {len(pair.x)} rows but {len(pair.y)} labels")
-    frame = pd.DataFrame(pair.x).assign(**{reading.config.label_column: text_labels(pair.y, where)})
-    return read_sheet(Sheet.in_memory(frame, where), reading)
+    if reading.config.input_kind == "auto" and isinstance(pair.x, np.ndarray):
+        reading.warnings += smooth_rows(pair.x, where)
+    return read_features(pair.x, text_labels(pair.y, where), where, reading)
 
 
 def _read_arrays(arrays: dict[str, Any], reading: Reading, where: str) -> Source:
@@ -157,10 +159,20 @@ def _array(value: Any, where: str) -> NDArray[Any]:
     except (ValueError, TypeError) as error:
         raise InputError(f"{where} is not one array of a single shape: {error}") from None
     if array.dtype.hasobject and array.ndim == 1:
+        if any(isinstance(item, list | tuple | set | np.ndarray) for item in array):
+            return _array(list(map(list, array)), where)
         if pd.isna(array).any():
             raise InputError(f"{where} has an empty label; label that example or remove it")
         return np.array(array.tolist())
     return array
+
+
+def _labels(value: Any, where: str) -> NDArray[Any]:
+    items = value if isinstance(value, list | tuple | pd.Series) else ()
+    sizes = {len(item) for item in items if isinstance(item, set) or np.ndim(item)}
+    if len(sizes) > 1:
+        raise InputError(f"{where} gives some examples {max(sizes)} labels. {ONE_LABEL}")
+    return _array(value, where)
 
 
 def _stacked(dataset: Any, where: str) -> Pair:
@@ -173,4 +185,4 @@ def _stacked(dataset: Any, where: str) -> Pair:
     if not items or not all(isinstance(item, tuple | list) and len(item) == 2 for item in items):
         raise InputError(f"{where} must give pairs of an input and its label")
     x, y = ([_array(item[part], where) for item in items] for part in (0, 1))
-    return Pair(_array(x, f"the inputs of {where}"), _array(y, f"the labels of {where}"))
+    return Pair(_array(x, f"the inputs of {where}"), _labels(y, f"the labels of {where}"))

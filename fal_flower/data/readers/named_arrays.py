@@ -1,4 +1,4 @@
-"""Arrays of images, labels and sites, under the names that people give them."""
+"""Arrays of inputs, labels and sites, under the names that people give them."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,19 +7,21 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from fal_flower.config.input_kinds import RANGED
 from fal_flower.config.values import squeezed
 from fal_flower.data.examples import Labelled, Source
-from fal_flower.data.image_arrays import clean
 from fal_flower.data.labels import text_labels
+from fal_flower.data.readers.arrays import read_array
 from fal_flower.data.readers.reading import Reading
 from fal_flower.support.errors import InputError
 
-_IMAGES, _LABELS = ("x", "images", "data"), ("y", "labels", "targets", "target")
+_INPUTS, _LABELS = ("x", "images", "data"), ("y", "labels", "targets", "target")
 _HELD_OUT = ("test", "val", "valid", "validation", "eval", "dev")
 
 
 def read_named_arrays(arrays: Mapping[str, NDArray[Any]], where: str, reading: Reading) -> Source:
     config, unread = reading.config, dict.fromkeys(arrays)
+    inputs = (*_INPUTS, f"{config.input_kind}s") if config.input_kind in RANGED else _INPUTS
     reading.headings += unread
 
     def find(split: str, words: tuple[str, ...]) -> str | None:
@@ -30,10 +32,10 @@ def read_named_arrays(arrays: Mapping[str, NDArray[Any]], where: str, reading: R
         return found[0] if found else None
 
     def load(split: str) -> Labelled | None:
-        x, y = find(split, _IMAGES), find(split, _LABELS) or find(split, (config.label_column,))
+        x, y = find(split, inputs), find(split, _LABELS) or find(split, (config.label_column,))
         if x is None or y is None:
             return None
-        part = clean(arrays[x], arrays[y], f"{x} in {where}", config.pixel_max)
+        part = read_array(arrays[x], arrays[y], f"{x} in {where}", reading)
         if owners := find(split, (config.site_column, f"{config.site_column}s")):
             part = replace(part, sites=text_labels(arrays[owners], f"{owners} in {where}"))
             if part.sites is None or len(part.sites) != len(part):
@@ -43,14 +45,14 @@ def read_named_arrays(arrays: Mapping[str, NDArray[Any]], where: str, reading: R
         return part
 
     for split in ("train", *_HELD_OUT[:3]):
-        if (labels := find(split, _LABELS)) and not find(split, _IMAGES):
+        if (labels := find(split, _LABELS)) and not find(split, inputs):
             raise InputError(f"{labels} in {where} has no matching array of images")
     if (train := load("train") or load("")) is None:
         raise InputError(
             f"{where} holds {', '.join(list(arrays)[:12]) or 'nothing'}; name its arrays x_train, "
             f"y_train, x_test and y_test, or train_images, train_labels and so on, or x and y"
         )
-    others = {name: partial(load, split) for split in _HELD_OUT if (name := find(split, _IMAGES))}
+    others = {name: partial(load, split) for split in _HELD_OUT if (name := find(split, inputs))}
     test = reading.held_out(others)
     reading.unread += [name for name in unread if name not in others]
     return Source(train, test)

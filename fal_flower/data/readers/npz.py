@@ -18,6 +18,7 @@ from fal_flower.data.labels import text_labels
 from fal_flower.data.limits import check_size
 from fal_flower.data.readers.named_arrays import read_named_arrays
 from fal_flower.data.readers.reading import Reading
+from fal_flower.data.signal_arrays import Range
 from fal_flower.support.errors import InputError
 from fal_flower.support.files import replacing
 
@@ -30,6 +31,7 @@ class _Exported(BaseModel):
     site: str
     class_names: dict[str, str]
     columns: tuple[Column, ...]
+    value_range: Range | None = None
 
 
 def read_npz(path: Path, reading: Reading) -> Source:
@@ -37,7 +39,7 @@ def read_npz(path: Path, reading: Reading) -> Source:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             _check(archive, path)
             if _MARK in archive:
-                return _read_exported(archive, reading)
+                return _read_exported(archive, path, reading)
             return read_named_arrays(archive, str(path), reading)
     except InputError:
         raise
@@ -60,7 +62,12 @@ def read_npz(path: Path, reading: Reading) -> Source:
 
 def write_npz(path: Path, data: Splits) -> None:
     about = data.about
-    mark = _Exported(site=about.site, class_names={**about.class_names}, columns=data.train.columns)
+    mark = _Exported(
+        site=about.site,
+        class_names={**about.class_names},
+        columns=data.train.columns,
+        value_range=about.value_range,
+    )
     arrays: dict[str, Any] = {_MARK: np.array(mark.model_dump_json())}
     for split, part in (("train", data.train), ("test", data.test)):
         arrays |= {f"x_{split}": part.inputs, f"y_{split}": part.labels}
@@ -79,17 +86,20 @@ def _check(archive: Any, path: Path) -> None:
         check_size(f"{member.filename} in {path}", [member.file_size])
 
 
-def _read_exported(arrays: Mapping[str, NDArray[Any]], reading: Reading) -> Source:
+def _read_exported(arrays: Mapping[str, NDArray[Any]], path: Path, reading: Reading) -> Source:
     mark = _Exported.model_validate_json(str(arrays[_MARK]))
     reading.exported = True
     reading.class_names |= mark.class_names
     reading.test_origins.append("x_test")
+    if mark.value_range:
+        reading.ranges[str(path)] = mark.value_range
 
     def part(split: str) -> Labelled | None:
         x, y, name = arrays[f"x_{split}"], arrays[f"y_{split}"], f"x_{split}"
         if not len(y):
             return None
-        found = Labelled(x, text_labels(y, name)) if mark.columns else clean(x, y, name)
+        is_image = not (mark.columns or mark.value_range)
+        found = clean(x, y, name) if is_image else Labelled(x, text_labels(y, name))
         found = replace(found, columns=mark.columns)
         return found.at_site(mark.site) if mark.site else found
 

@@ -10,6 +10,7 @@ from fal_flower.data.columns import Column
 from fal_flower.data.examples import Labelled, joined
 from fal_flower.data.image_arrays import resized, resizing
 from fal_flower.data.readers.split_names import preference, role, without_role
+from fal_flower.data.signal_arrays import Range
 from fal_flower.support.errors import InputError
 
 _Part = TypeVar("_Part")
@@ -32,6 +33,8 @@ class Reading:
     changes: Counter[str] = field(default_factory=Counter)
     """How many images each change, as a phrase, was made to."""
     warnings: list[str] = field(default_factory=list)
+    ranges: dict[str, Range] = field(default_factory=dict)
+    """The raw values that became 0 and 1, in each array of signals or volumes."""
 
     def pooled(self, sites: Mapping[str, Labelled]) -> Labelled:
         """Join the named parts. Images of different sizes are first brought to `image-size`."""

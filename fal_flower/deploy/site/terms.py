@@ -26,7 +26,14 @@ _MOST_BYTES = 2**20
 # With these a server could make a plug-in read a path, or a site name the values of any column.
 _PINNED = ("plugin-options", "label-column", "site-column", "drop-columns", "category-columns")
 # With these it could have training examples scored exactly, or learn from what a site refuses.
-_PINNED_IF_PRIVATE = ("validation-share", "image-size", "pixel-max", "folders")
+_PINNED_IF_PRIVATE = (
+    "validation-share",
+    "image-size",
+    "pixel-max",
+    "folders",
+    "input-kind",
+    "value-range",
+)
 _PRIVACY_HEADING = """
 # All runs together may spend this much privacy on this site's training examples. While this table
 # is here, the site joins only runs with privacy=example. Set the cap that your own rules require.

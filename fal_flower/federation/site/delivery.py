@@ -31,7 +31,7 @@ def keep_model(request: Request, data_path: str, fingerprint: str) -> RecordDict
         **dict(task),
         **dict(told),
         **dict(request.run.roles),
-        image_shape=None if task.input.columns else task.input.shape,
+        image_shape=task.input.shape if task.input.kind == "image" else None,
         sites=[request.site.name if c == request.client else str(c) for c in clients],
         fingerprints=[fingerprint * (c == request.client) for c in clients],
         own_site=request.client,

@@ -1,5 +1,6 @@
 """From a sheet to labelled rows, or to the images that it lists."""
 
+import re
 from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
@@ -9,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fal_flower.config.values import suggestion
-from fal_flower.data.columns import column_key
+from fal_flower.data.columns import Cells, column_key
 from fal_flower.data.examples import Labelled, Source
-from fal_flower.data.labels import Names, text_label
+from fal_flower.data.labels import ONE_LABEL, Names, combined_labels, text_label
 from fal_flower.data.limits import MAX_CLASSES
 from fal_flower.data.missing import may_be_missing, missing_among
+from fal_flower.data.readers.arrays import read_inputs
 from fal_flower.data.readers.image_files import decode_all, is_picture
 from fal_flower.data.readers.reading import Reading, training_part
 from fal_flower.data.readers.split_names import role
@@ -33,6 +35,7 @@ from fal_flower.support.errors import InputError
 from fal_flower.support.wording import counted, listed
 
 _TOTALS = ("total", "totals", "grand total", "sum")
+_ONE_HOT = re.compile(r"\[(0(\.0)?, )*1(\.0)?(, 0(\.0)?)*\]")
 
 
 class NoLabelsError(InputError):
@@ -41,6 +44,14 @@ class NoLabelsError(InputError):
 
 def read_table(path: Path, reading: Reading) -> Source:
     return read_sheet(Sheet.open(path, [reading.config.label_column]), reading)
+
+
+def read_features(x: Any, labels: Names, name: str, reading: Reading) -> Source:
+    """Read the rows of an array or a DataFrame, whose labels come apart from them."""
+    import pandas as pd
+
+    frame = pd.DataFrame(x).assign(**{reading.config.label_column: labels})
+    return read_sheet(Sheet.in_memory(frame, name), reading)
 
 
 def read_sheet(sheet: Sheet, reading: Reading, label_column: str = "") -> Source:
@@ -67,7 +78,10 @@ def read_sheet(sheet: Sheet, reading: Reading, label_column: str = "") -> Source
         inputs = _images(
             sheet, files if paths else [nearby.path(f, sheet.name) for f in files], reading
         )
-    rows = Labelled(inputs, texts["label"], texts.get("site"), read.columns)
+    elif signals := reading.config.input_kind == "signal":
+        inputs = read_inputs(_samples(sheet, read), sheet.name, reading)
+    columns = () if "path" in special or signals else read.columns
+    rows = Labelled(inputs, texts["label"], texts.get("site"), columns)
     return (
         _by_split(rows, texts["split"], sheet, reading) if "split" in texts else Source(rows, None)
     )
@@ -80,6 +94,26 @@ def read_unlabelled(sheet: Sheet, reading: Reading) -> tuple[Labelled, NDArray[n
     return Labelled(read.cells, np.zeros(len(read.cells), str), None, read.columns), read.places
 
 
+def read_unlabelled_signals(sheet: Sheet, reading: Reading) -> tuple[Cells, NDArray[np.intp]]:
+    """Read each row as a raw signal of one channel, and return the rows' places too."""
+    config, sample = reading.config, sample_of(sheet, None)
+    taken = {sheet.place(name) for name in (config.label_column, config.site_column, "split")}
+    places = _feature_places(sheet, {p for p in taken if p is not None}, sample, reading)
+    read = read_rows(sheet, features(sheet, places, sample, reading), {}, reading)
+    return _samples(sheet, read), read.places
+
+
+def _samples(sheet: Sheet, read: Rows) -> Cells:
+    """Return the numbers of each row, in the order of their columns. Ids are left out."""
+    for column, cells in zip(read.columns, read.cells.T, strict=True):
+        if column.kind == "category" or (column.kind != "id" and np.isnan(cells).any()):
+            raise InputError(
+                f"with input-kind=signal, each row of {sheet.name} is a signal, but its column "
+                f"{column.name} has text or empty cells; mend it, or name it in drop-columns"
+            )
+    return read.cells[:, [column.kind == "number" for column in read.columns]]
+
+
 def _label(sheet: Sheet, heading: str, reading: Reading) -> Field:
     if (place := sheet.place(heading)) is None:
         among = f". Its headings are {', '.join(sheet.headings[:60])[:1000]}"
@@ -88,6 +122,10 @@ def _label(sheet: Sheet, heading: str, reading: Reading) -> Field:
             f"the heading of the classes{suggestion(heading, sheet.headings) or among}"
         )
     label, texts = Field.of_text(sheet, place), sheet.distinct(place, 2 * MAX_CLASSES)
+    if sheet.is_nested(place) and any("," in t and not _ONE_HOT.fullmatch(t) for t in texts):
+        raise InputError(f"the column {heading} of {sheet.name} holds lists. {ONE_LABEL}")
+    if joint := combined_labels(texts):
+        reading.warnings.append(f"{joint[0]!r} is taken as a class of its own. {ONE_LABEL}")
     label.missing = missing_among(texts)
     reading.warnings += _taken_as("class", texts - label.missing)
     for text in sorted(texts):

@@ -1,0 +1,46 @@
+"""The keys that do not go with an `input-kind`."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fal_flower.config.schema import Config
+
+RANGED = ("signal", "volume")
+"""The kinds whose raw values are scaled by `value-range`."""
+
+
+def stated_range(config: "Config") -> tuple[float, float] | None:
+    if not config.value_range:
+        return None
+    low, high = map(float, config.value_range.split(","))
+    return low, high
+
+
+def conflicts(config: "Config") -> Iterator[str]:
+    """Yield each with its fix."""
+    kind = config.input_kind
+    if kind not in RANGED:
+        if config.value_range:
+            yield (
+                "value-range is for signals and volumes; add input-kind=signal or volume. Images "
+                "take pixel-max, and tables column-ranges"
+            )
+        return
+    given = {
+        "image-size is for images; crop or resample them before the run": config.image_size,
+        "pixel-max is for images; set value-range=LOW,HIGH": config.pixel_max,
+        "category-columns is for tables; drop it": config.category_columns,
+        "fixed-columns is for tables; drop it": config.fixed_columns,
+        "column-ranges is for tables; set value-range=LOW,HIGH": config.column_ranges != "{}",
+        f"model={config.model} is for images; use a built-in network": (
+            config.model.startswith("timm:")
+        ),
+        "a flip would reverse time; use augment=crop, which shifts": (
+            kind == "signal" and any("flip" in c.augment for c in (config, *config.site_configs()))
+        ),
+        "privacy=example needs value-range=LOW,HIGH, chosen without looking at the examples": (
+            config.private and not config.value_range
+        ),
+    }
+    yield from (f"with input-kind={kind}, {conflict}" for conflict, found in given.items() if found)
