@@ -1,7 +1,7 @@
 """The client that a config makes of a shard."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -43,6 +43,7 @@ def build_client(
     round_number: int | None,
     model: nn.Module | None = None,
     noise: Noise | None = None,
+    poison: Callable[[Examples], Examples] | None = None,
 ) -> AdversarialClient:
     """Without a round the client only scores, and none of the training parts is made."""
     shard = task.relabelled(shard)
@@ -55,6 +56,8 @@ def build_client(
             kept[:1], inputs=np.zeros_like(kept.inputs[:1]), labels=np.array(task.labels[:1])
         )
     train = to_examples(kept, task)
+    if poison:
+        train = poison(train)
     model = model_for(config, task) if model is None else model
     if next(model.parameters()).device != device:
         model.to(device)

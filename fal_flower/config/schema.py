@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from fal_flower.config import privacy, secure, values
+from fal_flower.config import input_kinds, privacy, secure, values
 from fal_flower.config.parts import KINDS, Part
 from fal_flower.config.values import choice, part
 
@@ -266,6 +266,11 @@ class Config(BaseModel):
                     "range of each column of a table"
                 )
         elif self.norm == "linf" and self.rho >= 1:
+            if ends := input_kinds.stated_range(self):
+                raise ValueError(
+                    f"rho={self.rho:g} is a share of value-range, and must be below 1; did you "
+                    f"mean {self.rho:g}/{ends[1] - ends[0]:g}?"
+                )
             raise ValueError(
                 f"rho={self.rho:g} is beyond the pixel range [0, 1]; did you mean {self.rho:g}/255?"
             )
@@ -307,6 +312,12 @@ class Config(BaseModel):
         if self.attack_step_size == 0 or self.server_lr == 0:
             key = "attack-step-size" if self.attack_step_size == 0 else "server-lr"
             raise ValueError(f"{key}=0 must be above 0, or auto")
+        return self
+
+    @model_validator(mode="after")
+    def _suits_the_input(self) -> Self:
+        if conflicts := list(input_kinds.conflicts(self)):
+            raise ValueError("\n".join(conflicts))
         return self
 
     @model_validator(mode="after")

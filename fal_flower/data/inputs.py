@@ -61,6 +61,8 @@ class Input(BaseModel):
     columns: tuple[Column, ...] = ()
     fixed: tuple[str, ...] = ()
     """The columns of numbers that an attacker cannot change. Categories never can be changed."""
+    unused: tuple[str, ...] = ()
+    """The other columns of the training table, which an array to classify still has."""
 
     @model_validator(mode="before")
     @classmethod
@@ -210,7 +212,8 @@ def table_input(columns: Sequence[Column], fixed: Sequence[str], dropped: Sequen
         )
     keys = set(map(column_key, fixed))
     names = tuple(c.name for c in used if c.key in keys and c.kind == "number")
-    return Input(kind="table", shape=(width,), columns=used, fixed=names)
+    unused = tuple(column.name for column in columns if why_unused(column))
+    return Input(kind="table", shape=(width,), columns=used, fixed=names, unused=unused)
 
 
 def why_unused(column: Column) -> str:

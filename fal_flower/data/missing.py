@@ -4,14 +4,14 @@ import re
 from collections.abc import Collection
 
 AMONG_NUMBERS = ("", "-", "?", "na", "n/a", "#n/a", "nan", "none", "null")
-_SPELLINGS = {*AMONG_NUMBERS, ".", "--", "<na>", "n.a.", "\\n", "#null!"}
+SPELLINGS = {*AMONG_NUMBERS, ".", "--", "<na>", "n.a.", "\\n", "#null!"}
 _ALSO_WORDS = {"-", "--", ".", "none", "None", "NONE", "Na", "Nan"}
 _NO_WORD = re.compile(r"[-+]?[0-9][0-9.,]*|true|false", re.I)
 _CODE = re.compile(r"(?!YES$|NO$)[A-Z]{2,5}")
 
 
 def may_be_missing(text: str) -> bool:
-    return text.lower() in _SPELLINGS
+    return text.lower() in SPELLINGS
 
 
 def missing_among(texts: Collection[str]) -> set[str]:
