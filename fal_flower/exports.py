@@ -8,6 +8,7 @@ from clients.client import RSAClient as RSAClient
 from clients.client import SSAClient as SSAClient
 from clients.corrections import Correction as Correction
 from clients.examples import Examples as Examples
+from clients.liars import Attacker as Attacker
 from clients.objectives import CalFat as CalFat
 from clients.objectives import CrossEntropy as CrossEntropy
 from clients.objectives import Mart as Mart

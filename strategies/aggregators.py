@@ -4,21 +4,21 @@ The models may lie on a disk, so these read one array, or one slice of each mode
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from strategies.arrays import Arrays, cast_like, weighted_mean
+from strategies.arrays import Arrays, cast_like, floats, rows, weighted_mean
 from strategies.weighting import Weights, normalised
 
 Aggregator: TypeAlias = Callable[[Arrays, Sequence[Arrays], Weights], tuple[Arrays, ArrayLike]]
 """From the global model, the clients' models and their weights, to the new model and the weight
 that each client really had in it."""
 
-_SLICE = 2**17  # values of each model
+_SLICE, _ALL_SLICES = 2**17, 2**21  # values of each model, and of all together
 
 
 def mean(start: Arrays, models: Sequence[Arrays], weights: Weights) -> tuple[Arrays, Weights]:
@@ -73,15 +73,9 @@ class Krum:
     def __call__(
         self, start: Arrays, models: Sequence[Arrays], weights: Weights
     ) -> tuple[Arrays, Weights]:
-        from scipy.spatial.distance import pdist, squareform
-
-        count = len(models)
-        squares = np.zeros(math.comb(count, 2))
-        for name in (name for name, array in start.items() if array.dtype.kind == "f"):
-            for values in _slices(models, name, start[name].size):
-                squares += pdist(values, "sqeuclidean")
+        count, squares = len(models), squared_distances(models, floats(start))
         neighbours = max(1, count - suspects(count, self.share) - 2)
-        nearest = np.sort(squareform(squares), axis=1)[:, 1 : neighbours + 1]
+        nearest = np.sort(squares, axis=1)[:, 1 : neighbours + 1]
         chosen = int(nearest.sum(axis=1).argmin())
         return dict(models[chosen]), normalised(np.arange(count) == chosen)
 
@@ -93,6 +87,44 @@ def suspects(participants: int, share: float) -> int:
     (2, 0)
     """
     return min(math.floor(participants * share + 1e-9), (participants - 1) // 2)
+
+
+def squared_distances(models: Sequence[Arrays], names: Iterable[str]) -> NDArray[np.float64]:
+    """Return them for every pair of models, over the named arrays."""
+    from scipy.spatial.distance import pdist, squareform
+
+    squares = np.zeros(math.comb(len(models), 2))
+    for name in names:
+        for values in _slices(models, name, models[0][name].size):
+            squares += pdist(values, "sqeuclidean")
+    return np.asarray(squareform(squares))
+
+
+def untrimmed_weights(
+    models: Sequence[Arrays], names: Iterable[str], weights: Weights, share: float
+) -> Weights:
+    """Return each client's weight in `TrimmedMean(share)`, as a mean over the coordinates.
+
+    The median is a share of 1/2. Equal values share their places, and a coordinate on which all
+    clients agree does not count.
+
+    >>> models = [{"w": np.array(values)} for values in ([1, 5], [2, 5], [90, 90])]
+    >>> untrimmed_weights(models, ["w"], normalised([1, 1, 1]), 0.5).tolist()
+    [0.25, 0.75, 0.0]
+    """
+    cut, totals = suspects(len(models), share), np.zeros(len(models))
+    for name in names:
+        for found in _slices(models, name, models[0][name].size):
+            values = found[:, np.ptp(found, axis=0) > 0]
+            kept = np.sort(values, axis=0)[cut : len(values) - cut]
+            says = ((kept[0] < values) & (values < kept[-1])).astype(float)
+            for edge in (kept[0], kept[-1]):
+                tied = values == edge
+                says = np.where(tied, (kept == edge).sum(axis=0) / tied.sum(axis=0), says)
+            weighed = says * weights[:, None]
+            says = np.where(weighed.any(axis=0), weighed, says)
+            totals += (says / says.sum(axis=0)).sum(axis=1)
+    return normalised(totals)
 
 
 def _by_coordinate(
@@ -107,8 +139,6 @@ def _by_coordinate(
 
 def _slices(models: Sequence[Arrays], name: str, size: int) -> Iterator[NDArray[np.float64]]:
     """Yield the array's values a slice at a time, with a row for each model."""
-    for first in range(0, size, _SLICE):
-        values = np.empty((len(models), min(_SLICE, size - first)))
-        for row, model in zip(values, models, strict=True):
-            row[:] = model[name].reshape(-1)[first : first + _SLICE]
-        yield values
+    length = max(1, min(_SLICE, _ALL_SLICES // len(models)))
+    for first in range(0, size, length):
+        yield rows(models, name, slice(first, min(size, first + length)))

@@ -1,5 +1,6 @@
 """Named arrays: what a model, an update and a state all are at the server."""
 
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -26,6 +27,42 @@ def difference(array: NDArray[Any], base: NDArray[Any]) -> NDArray[np.float64]:
     return change
 
 
+def floats(model: Arrays) -> list[str]:
+    return [name for name, array in model.items() if array.dtype.kind == "f"]
+
+
+class LazyArrays(Mapping[str, NDArray[Any]]):
+    """Arrays that are read or computed when asked for, so that no client's model is in memory."""
+
+    def piece(self, name: str, span: slice) -> NDArray[Any]:
+        """Return a span of the flattened array. A subclass may do so without making the rest."""
+        return self[name].reshape(-1)[span]
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+class Stack(Sequence[Arrays]):
+    """Models whose `rows` cost less together than one at a time."""
+
+    @abstractmethod
+    def rows(self, name: str, span: slice) -> NDArray[np.float64]: ...
+
+
+def piece(model: Arrays, name: str, span: slice) -> NDArray[Any]:
+    return model.piece(name, span) if isinstance(model, LazyArrays) else model[name].ravel()[span]
+
+
+def rows(models: Sequence[Arrays], name: str, span: slice) -> NDArray[np.float64]:
+    """Return a span of the flattened array, with a row for each model."""
+    if isinstance(models, Stack):
+        return models.rows(name, span)
+    values = np.empty((len(models), span.stop - span.start))
+    for row, model in zip(values, models, strict=True):
+        row[:] = piece(model, name, span)
+    return values
+
+
 def weighted_mean(models: Sequence[Arrays], weights: Iterable[float]) -> Arrays:
     """Average in float64 and in the given order, with weights that sum to 1. Dtypes are kept.
 
@@ -46,7 +83,7 @@ def weighted_mean(models: Sequence[Arrays], weights: Iterable[float]) -> Arrays:
 
 
 @dataclass(frozen=True, eq=False)
-class Untied(Mapping[str, NDArray[Any]]):
+class Untied(LazyArrays):
     """A model that lists each tied array once. `aliases` maps its other names to its first.
 
     >>> model = Untied({"a": np.ones(1), "b": np.zeros(1)}, {"b": "a"})
@@ -63,5 +100,5 @@ class Untied(Mapping[str, NDArray[Any]]):
     def __iter__(self) -> Iterator[str]:
         return (name for name in self.model if name not in self.aliases)
 
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
+    def piece(self, name: str, span: slice) -> NDArray[Any]:
+        return piece(self.model, self.aliases.get(name, name), span)

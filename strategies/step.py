@@ -1,19 +1,19 @@
-"""The server's step, as a pure function: clip, weigh, aggregate, optimise."""
+"""The server's step, as a pure function: clip, mix, weigh, aggregate, optimise."""
 
-import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from strategies.aggregators import Aggregator, mean
-from strategies.arrays import Arrays, Untied, cast_like, difference
+from strategies.aggregators import Aggregator, mean, untrimmed_weights
+from strategies.arrays import Arrays, Untied, cast_like, difference, floats
+from strategies.defences import Mixed, NearestMixing, clipped, clipped_to_peers, credible
 from strategies.optimizers import ServerOptimizer
-from strategies.weighting import Report, Weighting, Weights
+from strategies.weighting import Report, Weighting, Weights, equal
 
 
 class StepError(ValueError):
@@ -74,6 +74,11 @@ class ServerStep:
     `correct` is the server's half of a method with state. From the aggregate and the clients'
     mean state, it returns the arrays that it would change. `aliases` maps each further name of a
     tied array to its first. No part sees those, so each array counts once, whatever a client sent.
+
+    With a `guard`, the defences cover more than the parameters: an unusual loss is not believed,
+    clipping bounds the buffers too, and the states are clipped, mixed and aggregated by the guard.
+    `trims` is the share that the aggregator drops at each end of a coordinate. With it, the
+    returned weights are measured after that.
     """
 
     weighting: Weighting
@@ -84,6 +89,9 @@ class ServerStep:
     parameters: Collection[str] = ()
     population: int = 1
     aliases: Mapping[str, str] = field(default_factory=dict)
+    mixing: NearestMixing | None = None
+    guard: Aggregator | None = None
+    trims: float = 0.0
 
     def __call__(
         self, state: ServerState, updates: Sequence[Update], number: int = 0
@@ -91,17 +99,19 @@ class ServerStep:
         """Return the new state, and the weight that each update had. `number` is the round's."""
         known = self._known(updates, number)
         start, memory = Untied(state.model, self.aliases), state.optimizer
-        models = [update.model for update in updates]
-        if self.clip_norm:
-            models = [clipped(model, start, self.parameters, self.clip_norm) for model in models]
-        if self.aliases:
-            models = [Untied(model, self.aliases) for model in models]
+        models = self._defended([update.model for update in updates], start)
         weights = self.weigh(updates, number)
         with _during(replace(known, weights=weights)):
             model, says = _checked_pair(self.aggregator(start, models, weights))
         model = _checked_model(model, start, "an aggregator")
         weights = _checked_weights(says, len(updates), "an aggregator")
-        changes = (update.state_change for update in updates)
+        if self.trims:
+            weights = untrimmed_weights(models, self.parameters, weights, self.trims)
+        if isinstance(models, Mixed):
+            weights = models.origins(weights)
+        changes = [update.state_change for update in updates]
+        if self.guard and state.mean_state:
+            changes = [self._guarded(self.guard, changes, state.mean_state, known)] * len(updates)
         mean_state = _moved_mean(state.mean_state, changes, self.population)
         if self.correct:
             with _during(replace(known, weights=weights)):
@@ -120,8 +130,32 @@ class ServerStep:
         with _during(known := self._known(updates, number)):
             return _checked_weights(self.weighting(known.reports), len(updates), "a weighting rule")
 
+    def believed(self, reports: list[Report]) -> list[Report]:
+        return credible(reports) if self.guard else reports
+
+    def _defended(self, models: Sequence[Arrays], start: Arrays) -> Sequence[Arrays]:
+        buffers = [name for name in floats(start) if name not in self.parameters]
+        if self.clip_norm:
+            models = [clipped(model, start, self.parameters, self.clip_norm) for model in models]
+        if self.clip_norm and self.guard:
+            models = clipped_to_peers(models, start, buffers)
+        if self.aliases:
+            models = [Untied(model, self.aliases) for model in models]
+        return self.mixing(models, [self.parameters, buffers]) if self.mixing else models
+
+    def _guarded(
+        self, guard: Aggregator, changes: Sequence[Arrays], like: Arrays, known: ServerRound
+    ) -> Arrays:
+        """Return the change that stands for every client's."""
+        zero = {name: np.zeros_like(array) for name, array in like.items()}
+        if self.clip_norm:
+            changes = clipped_to_peers(changes, zero, list(zero))
+        if self.mixing:
+            changes = self.mixing(changes, [list(zero)])
+        return guard(zero, changes, equal(known.reports))[0]
+
     def _known(self, updates: Sequence[Update], number: int) -> ServerRound:
-        reports, steps = [u.report for u in updates], [u.steps for u in updates]
+        reports, steps = self.believed([u.report for u in updates]), [u.steps for u in updates]
         return ServerRound(number, reports, steps, self.parameters)
 
 
@@ -163,37 +197,3 @@ def _checked_model(model: Arrays, start: Arrays, who: str) -> Arrays:
         if name not in start or name not in model or np.shape(model[name]) != start[name].shape:
             raise StepError(f"{who} must keep the model's names and shapes, but {name} differs")
     return {name: cast_like(model[name], array) for name, array in start.items()}
-
-
-def clipped(model: Arrays, start: Arrays, parameters: Collection[str], limit: float) -> Arrays:
-    """Scale the update from `start`, so that its `parameters` have an L2 norm of at most `limit`.
-
-    Running statistics do not count towards the norm, and are scaled with the rest.
-
-    >>> dict(clipped({"w": np.array([3.0, 4.0])}, {"w": np.zeros(2)}, ["w"], limit=2.5))
-    {'w': array([1.5, 2. ])}
-    """
-    squares = (np.square(difference(model[name], start[name])).sum() for name in parameters)
-    norm = math.sqrt(math.fsum(squares))
-    return model if norm <= limit else _Shortened(model, start, limit / norm)
-
-
-@dataclass(frozen=True, eq=False)
-class _Shortened(Mapping[str, NDArray[Any]]):
-    """Computes each array when it is read, so that no client's model is held in memory."""
-
-    model: Arrays
-    start: Arrays
-    factor: float
-
-    def __getitem__(self, name: str) -> NDArray[Any]:
-        array, base = self.model[name], self.start[name]
-        if base.dtype.kind != "f":
-            return array
-        return cast_like(base + self.factor * difference(array, base), base)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.start)
-
-    def __len__(self) -> int:
-        return len(self.start)

@@ -10,17 +10,19 @@ from clients.model_state import aliases, frozen_layers, named_trainable
 from clients.private.checks import require_private
 from clients.sgd import Optimiser
 from clients.training import Recipe
+from fal_flower.assembly.attacker import build_attacker
 from fal_flower.assembly.layers import roles_of
 from fal_flower.assembly.parts import check_parts, make_part
 from fal_flower.assembly.recipe import build_correction, build_recipe
-from fal_flower.config import secure
+from fal_flower.config import attackers, secure
+from fal_flower.config.parts import Key
 from fal_flower.config.schema import Config
 from fal_flower.config.sites import entries_by_client
 from fal_flower.data.facts import DataFacts
 from fal_flower.models.roles import Roles
 from fal_flower.plugins.site import rehearsing
 from fal_flower.support.errors import InputError
-from strategies.aggregators import suspects
+from strategies.aggregators import mean, suspects
 from strategies.arrays import Arrays
 from strategies.fedavg import SlackFedAvg, VanillaFedAvg, WeightedFedAvg
 from strategies.sampling import participant_count
@@ -37,15 +39,20 @@ def shared_parameters(model: nn.Module, roles: Roles) -> dict[str, nn.Parameter]
 
 def build_strategy(config: Config, model: nn.Module, roles: Roles, quorum: float) -> WeightedFedAvg:
     rule = make_part(config, "strategy", Callable) if config.weighs else equal
+    aggregator, part = make_part(config, "aggregator", Callable), config.part("aggregator")
+    trims = config.value(part.trims.name) if isinstance(part.trims, Key) else part.trims
     step = ServerStep(
         rule,
-        aggregator=make_part(config, "aggregator", Callable),
+        aggregator=aggregator,
         optimizer=make_part(config, "server-optimizer"),
         clip_norm=config.clip_norm,
         correct=None if config.correction == "none" else build_correction(config).at_server,
         parameters=list(shared_parameters(model, roles)),
         population=config.clients,
         aliases=aliases(model),
+        mixing=make_part(config, "mixing"),
+        guard=(aggregator if part.robust else mean) if config.defends else None,
+        trims=trims if config.attackers else 0.0,  # measuring takes as long as aggregating
     )
     options: dict[str, Any] = {"fraction": config.fraction, "quorum": quorum, "seed": config.seed}
     options |= {"eval_fraction": config.eval_fraction, "step": step}
@@ -79,6 +86,10 @@ def check_method(config: Config, model: nn.Module, data: DataFacts) -> list[str]
     if not named_trainable(model):
         raise InputError(f"model={config.network} has no trainable parameters")
     secure.check_count(config, participant_count(config.clients, config.fraction))
+    for conflict in attackers.conflicts(config, sites_known=True):
+        raise InputError(conflict)
+    if config.attackers:
+        build_attacker(config, data)
     for client, entry in entries_by_client(config, data.sites).items():
         if data.input.columns and (augment := config.for_site(entry).augment) != "none":
             raise InputError(
@@ -94,11 +105,12 @@ def check_method(config: Config, model: nn.Module, data: DataFacts) -> list[str]
     build_strategy(config, model, roles, quorum=1)
     initial_state(config, model, roles)
     warnings = check_parts(config)
-    guarded = config.part("aggregator").needs_single_updates or config.clip_norm
-    if config.correction != "none" and guarded:
+    part = config.part("aggregator")
+    bounded = part.robust or config.clip_norm
+    if config.correction != "none" and part.needs_single_updates and not bounded:
         warnings.append(
-            f"the states of correction={config.correction} are averaged as they are sent, so "
-            f"neither the aggregator nor clip-norm guards against a site that lies in its own"
+            f"aggregator={config.aggregator} never sees the states of correction="
+            f"{config.correction}; to guard them against a site that lies, add clip-norm"
         )
     return warnings
 
@@ -128,6 +140,21 @@ def check_krum(config: Config) -> list[str]:
             f"and has {count}; add clients, lower trim-share, or use aggregator=median"
         )
     return []
+
+
+def check_mixing(config: Config) -> list[str]:
+    count = participant_count(config.clients, config.fraction)
+    if not suspects(count, config.trim_share):
+        return [
+            f"trim-share={config.trim_share:g} of {count} clients a round suspects none, so mixing "
+            f"makes every update the plain mean; raise it, or set mixing=none"
+        ]
+    if config.part("aggregator").needs_single_updates or config.clip_norm:
+        return []
+    return [
+        "a liar stays in its own mixed update, so mixing does not bound it under the mean; add "
+        "aggregator=trimmed-mean"
+    ]
 
 
 def check_trimmed_mean(config: Config) -> list[str]:

@@ -50,7 +50,15 @@ class Part:
     uses_weights: bool = True
     """An aggregator that heeds the weighting rule."""
     needs_single_updates: bool = False
-    """An aggregator for which the weighted sum of the updates would not do."""
+    """An aggregator, mixing or attacker for which the weighted sum of the updates would not do."""
+    robust: bool = False
+    """An aggregator that withstands liars, in any arrays, and so can guard a correction's state."""
+    trims: float | Key = 0.0
+    """The share of the clients that an aggregator drops at each end of a coordinate."""
+    poisons_data: bool = False
+    """An attacker that changes its training examples."""
+    claims_no_loss: bool = False
+    """An attacker that reports a loss of zero."""
 
     @property
     def reads_counts(self) -> bool:
@@ -84,7 +92,9 @@ class Kind:
         return f"{', '.join(others)} or {last}"
 
 
-_PLUGIN = Part(takes_rows=True, needs=("loss", "drift"), needs_single_updates=True)
+_PLUGIN = Part(
+    takes_rows=True, needs=("loss", "drift"), needs_single_updates=True, poisons_data=True
+)
 
 
 def _network(factory: str, *keys: str, takes_rows: bool = False) -> Part:
@@ -177,11 +187,19 @@ _WEIGHTINGS = {
 }
 _AGGREGATORS = {
     "mean": Part("strategies.aggregators:mean"),
-    "median": Part("strategies.aggregators:median", uses_weights=False, needs_single_updates=True),
+    "median": Part(
+        "strategies.aggregators:median",
+        uses_weights=False,
+        needs_single_updates=True,
+        robust=True,
+        trims=0.5,
+    ),
     "trimmed-mean": Part(
         "strategies.aggregators:TrimmedMean",
         {"share": Key("trim-share")},
         needs_single_updates=True,
+        robust=True,
+        trims=Key("trim-share"),
         check="fal_flower.assembly.strategy:check_trimmed_mean",
     ),
     "krum": Part(
@@ -189,8 +207,50 @@ _AGGREGATORS = {
         {"share": Key("trim-share")},
         uses_weights=False,
         needs_single_updates=True,
+        robust=True,
         check="fal_flower.assembly.strategy:check_krum",
     ),
+}
+_MIXINGS = {
+    "none": Part(),
+    "nearest": Part(
+        "strategies.defences:NearestMixing",
+        {"share": Key("trim-share")},
+        note="each update becomes the mean of its nearest",
+        needs_single_updates=True,
+        check="fal_flower.assembly.strategy:check_mixing",
+    ),
+}
+_SCALE = {"scale": Key("attacker-scale")}
+_ATTACKERS = {
+    "none": Part("clients.liars:Attacker", {}),
+    "honest": Part("clients.liars:Attacker", {}, note="the control: no lie, and not scored"),
+    "label-flip": Part(
+        "clients.liars:LabelFlip", _SCALE | {"classes": Given("classes")}, poisons_data=True
+    ),
+    "backdoor": Part(
+        "clients.liars:Backdoor",
+        _SCALE
+        | {"trigger": Given("trigger"), "target": Given("target"), "share": Key("backdoor-share")},
+        also_reads=("backdoor-class",),
+        poisons_data=True,
+    ),
+    "sign-flip": Part(
+        "clients.liars:InnerProductManipulation", {"scale": 1.0}, needs_single_updates=True
+    ),
+    "ipm": Part(
+        "clients.liars:InnerProductManipulation",
+        _SCALE,
+        auto={"attacker-scale": 2.0},
+        needs_single_updates=True,
+    ),
+    "alie": Part(
+        "clients.liars:LittleIsEnough",
+        _SCALE,
+        auto={"attacker-scale": 1.5},
+        needs_single_updates=True,
+    ),
+    "false-loss": Part("clients.liars:Attacker", {}, claims_no_loss=True),
 }
 _RATES = {"lr": Key("server-lr"), "decay": Key("server-momentum")}
 _SERVER_OPTIMIZERS = {
@@ -208,5 +268,7 @@ KINDS = {
     "correction": Kind(_CORRECTIONS),
     "strategy": Kind(_WEIGHTINGS),
     "aggregator": Kind(_AGGREGATORS),
+    "mixing": Kind(_MIXINGS, None),
+    "attacker": Kind(_ATTACKERS, ("shape", "classes")),
     "server-optimizer": Kind(_SERVER_OPTIMIZERS, None),
 }

@@ -59,6 +59,8 @@ def _for_sites(config: "Config") -> Iterator[str]:
         )
     if config.part("aggregator").needs_single_updates:
         yield f"the noise is made for a sum, and not for {config.aggregator}; set aggregator=mean"
+    if config.part("mixing").needs_single_updates:
+        yield f"mixing={config.mixing} lets one update move all the others; set mixing=none"
     if config.correction != "none":
         yield f"the state of correction={config.correction} gets no noise; set correction=none"
     if config.validation_share:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from fal_flower.config import attackers as lying
 from fal_flower.config import input_kinds, privacy, secure, values
 from fal_flower.config.parts import KINDS, Part
 from fal_flower.config.values import choice, part
@@ -27,6 +28,7 @@ _AUTO = {
     "model": ("smoothing", "small-cnn"),
     "beta": ("objective", 6.0),
     "attack-step-size": ("attack", 0.25),
+    "attacker-scale": ("attacker", 1.0),
     "server-lr": ("server-optimizer", 1.0),
 }
 
@@ -164,8 +166,12 @@ class Config(BaseModel):
     alpha: Auto = _key(1 / 6, "SFAL's slack α, below 1, or `auto` for Eq. 9")
     favoured_share: Number = _key(0.2, "SFAL's m̂, as a share of the participants", gt=0, le=0.5)
     aggregator: Annotated[str, part("aggregator")] = _part_key("aggregator", "mean")
+    mixing: Annotated[str, part("mixing")] = _part_key("mixing", "none", "Before it: {}")
     trim_share: Number = _key(
-        0.2, "The share of clients that `trimmed-mean` and `krum` take to be lying", ge=0, lt=0.5
+        0.2,
+        "The share of clients that `trimmed-mean`, `krum` and `mixing` take to be lying",
+        ge=0,
+        lt=0.5,
     )
     clip_norm: Number = _key(0.0, "Scale each update to at most this L2 norm; 0 is off", ge=0)
     server_optimizer: Annotated[str, part("server-optimizer")] = _part_key(
@@ -181,6 +187,21 @@ class Config(BaseModel):
     )
     secure_aggregation: bool = _key(
         False, "Mask the sites' updates, so that the server learns only their weighted sum"
+    )
+
+    attackers: Integer = _key(0, "Simulations: how many of the last clients lie", ge=0)
+    attacker: Annotated[str, part("attacker")] = _part_key("attacker", "none", "Their lie: {}")
+    attacker_scale: Auto = _key(
+        "auto",
+        "Its strength. `auto` is 2 for `ipm`, 1.5 for `alie`, and 1 for `label-flip` and "
+        "`backdoor`, whose updates it multiplies",
+    )
+    false_loss: bool = _key(False, "The liars also report a loss of zero")
+    backdoor_class: Annotated[str, BeforeValidator(values.optional_heading)] = _key(
+        "", "The label that the trigger gives; by default the first"
+    )
+    backdoor_share: Number = _key(
+        0.5, "The share of a liar's examples that carry the trigger", ge=0, le=1
     )
 
     privacy: Annotated[str, choice("none", "example", "site")] = _key(
@@ -331,6 +352,33 @@ class Config(BaseModel):
         if conflicts := list(privacy.conflicts(self)):
             raise ValueError("\n".join(conflicts))
         return self
+
+    @model_validator(mode="after")
+    def _lies_are_possible(self) -> Self:
+        if conflicts := list(lying.conflicts(self, sites_known=self.partition != "natural")):
+            raise ValueError("\n".join(conflicts))
+        return self
+
+    @property
+    def liars(self) -> range:
+        return range(self.clients - self.attackers, self.clients)
+
+    @property
+    def forges(self) -> bool:
+        """Whether the liars send an update other than the one that they trained."""
+        part = self.part("attacker")
+        scaled = "attacker-scale" in part.keys and self.value("attacker-scale") != 1
+        return bool(self.attackers) and (part.needs_single_updates or scaled)
+
+    @property
+    def plants_backdoor(self) -> bool:
+        return bool(self.attackers) and "backdoor-class" in self.part("attacker").keys
+
+    @property
+    def defends(self) -> bool:
+        """Whether the server guards against liars. Under secure aggregation it cannot."""
+        chosen = self.part("aggregator").robust or self.mixing != "none" or self.clip_norm
+        return bool(chosen) and not self.secure_aggregation
 
     @property
     def private(self) -> bool:

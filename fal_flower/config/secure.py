@@ -15,6 +15,11 @@ def conflict(config: "Config") -> str:
             f"aggregator={config.aggregator} needs each site's update, and the server sees only "
             f"their sum; use aggregator=mean"
         )
+    if config.part("mixing").needs_single_updates:
+        return (
+            f"mixing={config.mixing} needs each site's update, and the server sees only their "
+            f"sum; set mixing=none"
+        )
     if config.site_sections:
         return (
             "site-keys could single a site out, by a rate near zero at all the others; give every "

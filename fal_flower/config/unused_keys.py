@@ -11,6 +11,11 @@ _SILENCED: list[tuple[tuple[str, ...], str, Callable[[Config], object]]] = [
     (("clients",), "partition", lambda c: c.partition == "natural"),
     (DP_KEYS, "privacy", lambda c: c.privacy == "none"),
     (("eval-train-size",), "privacy", lambda c: c.private),
+    (
+        ("attacker", "attacker-scale", "false-loss", "backdoor-class", "backdoor-share"),
+        "attackers",
+        lambda c: not c.attackers,
+    ),
     (("local-epochs",), "local-steps", lambda c: c.local_steps),
     (
         ("rho-delay", "rho-warmup", "shared-attack"),
@@ -22,14 +27,14 @@ _SILENCED: list[tuple[tuple[str, ...], str, Callable[[Config], object]]] = [
 ]
 
 
-def _readers() -> dict[str, tuple[str, list[str]]]:
-    """Map each key that only some choices read to the key that chooses, and those choices."""
-    readers = {"shared-percent": ("partition", ["skew"])}
-    readers["concentration"] = "partition", ["dirichlet"]
+def _readers() -> dict[str, dict[str, list[str]]]:
+    """Map each key that only some choices read to the keys that choose, and those choices."""
+    readers = {"shared-percent": {"partition": ["skew"]}}
+    readers["concentration"] = {"partition": ["dirichlet"]}
     for chooser, kind in KINDS.items():
         for name, part in kind.parts.items():
             for key in part.keys:
-                readers.setdefault(key, (chooser, []))[1].append(name)
+                readers.setdefault(key, {}).setdefault(chooser, []).append(name)
     return readers
 
 
@@ -43,12 +48,13 @@ def unused_keys(config: Config) -> dict[str, str]:
     for keys, other, silences in _SILENCED:
         if silences(config):
             unused |= dict.fromkeys(keys, f"{other}={config.value(other)} does not use it")
-    for key, (chooser, wanted) in _readers().items():
-        if (chosen := config.value(chooser)) not in wanted:
+    for key, readers in _readers().items():
+        if all(config.value(chooser) not in wanted for chooser, wanted in readers.items()):
+            needs = (f"{chooser}={' or '.join(wanted)}" for chooser, wanted in readers.items())
             unused[key] = (
-                f"model={chosen} does not use it"
-                if chooser == "model"
-                else f"it needs {chooser}={' or '.join(wanted)}"
+                f"model={config.network} does not use it"
+                if "model" in readers
+                else f"it needs {', or '.join(needs)}"
             )
     if idle := [key for key in config.plugin_sections if ":" not in config.value(key)]:
         unused["plugin-options"] = f"its section {idle[0]} needs {idle[0]} to be a plug-in"

@@ -141,6 +141,10 @@ def heading(value: Any) -> str:
     return name
 
 
+def optional_heading(value: Any) -> str:
+    return "" if value == "" else heading(value)
+
+
 def headings(value: Any) -> str:
     """Read a list, or names with commas between them.
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import tomli_w
 
 from fal_flower import __version__, plugins
+from fal_flower.config.attackers import refuse_at_real_sites
 from fal_flower.config.schema import Config
 from fal_flower.config.secure import check_count
 from fal_flower.deploy import credentials, scripts
@@ -33,6 +34,7 @@ def write_federation(
     config: Config, target: Path, host: str, port: int, public_keys: Mapping[int, Path]
 ) -> None:
     """A site in `public_keys` keeps its private key to itself. The others get a new pair."""
+    refuse_at_real_sites(config)
     check_count(config, participant_count(config.clients, config.fraction))
     if config.private and (config.dp_noise or config.dp_seed):
         raise InputError(

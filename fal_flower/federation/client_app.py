@@ -10,6 +10,7 @@ from flwr.app import ConfigRecord, Context, Error, Message, MessageType, RecordD
 from flwr.clientapp import ClientApp
 
 from fal_flower import plugins
+from fal_flower.config.attackers import refuse_at_real_sites
 from fal_flower.config.identity import run_path
 from fal_flower.config.parse import validate
 from fal_flower.config.schema import Config
@@ -55,6 +56,7 @@ def make_client_app(shard_of: LoadShard, store: Store | None = None) -> ClientAp
         node, kind = context.node_config, message.metadata.message_type
         terms, real = terms_of(node), not _holds_a_partition(node)
         if real:
+            refuse_at_real_sites(config)
             terms.admit(config, required=NODE_KEY in node)
         client, shard = _client_number(node), shard_of(config, node)
         if real and config.private:

@@ -10,6 +10,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from fal_flower import plugins
 from fal_flower.assembly.strategy import build_strategy, initial_state, shared_parameters
+from fal_flower.config.attackers import refuse_at_real_sites
 from fal_flower.config.identity import changed_keys, data_name, run_path
 from fal_flower.config.parse import paths, validate
 from fal_flower.config.schema import Config
@@ -50,6 +51,8 @@ def make_server_app(emit: Emit, *, simulated: bool | None = None) -> ServerApp:
                     f"its own; give an absolute one, such as $PWD/{path}"
                 )
         in_simulation = internals.is_simulation(grid) if simulated is None else simulated
+        if not in_simulation:
+            refuse_at_real_sites(config)
         folder = run_path(config, internals.flower_home(), deployed=not in_simulation)
         if simulated is None and not folder.exists():
             # Flower passes every key, so the user's own are those that differ from the defaults.

@@ -22,6 +22,7 @@ _KINDS = dict.fromkeys(PLUGIN_KEYS, "a function") | {
     "model": "an nn.Module",
     "objective": "an object with inner and outer",
     "optimizer": "a torch.optim.Optimizer",
+    "attacker": "a fal_flower.Attacker",
     "correction": "a fal_flower.Correction",
 }
 

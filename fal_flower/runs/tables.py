@@ -16,6 +16,7 @@ Row: TypeAlias = dict[str, float | str]
 
 METRICS, CLIENTS, LOGGED = "metrics.csv", "clients.csv", "logged.csv"
 SITES, CLASSES = "sites.csv", "classes.csv"
+BACKDOOR, ATTACKER_WEIGHT = "backdoor_success", "attacker_weight"
 
 _METRIC_COLUMNS = (
     "round",
@@ -106,6 +107,7 @@ def metric_columns(config: Config) -> tuple[str, ...]:
         *(_VALIDATION_COLUMNS if config.validation_share else ()),
         *groups,
         *["dp_epsilon"] * (config.privacy != "none"),
+        *[BACKDOOR] * config.plants_backdoor,
     )
 
 
@@ -127,6 +129,16 @@ def clients_table(folder: Path) -> Table:
 
 def logged_table(folder: Path) -> Table:
     return Table(folder / LOGGED, _LOGGED_COLUMNS)
+
+
+def read_attacker_weights(folder: Path, rounds: int) -> dict[int, float]:
+    return attacker_weights(logged_table(folder).rows_of(range(1, rounds + 1)))
+
+
+def attacker_weights(logged: Iterable[Row]) -> dict[int, float]:
+    """Return the weight that the liars had together, by round, from the rows of `logged.csv`."""
+    own = (row for row in logged if (row["client"], row["name"]) == ("", ATTACKER_WEIGHT))
+    return {int(row["round"]): float(row["value"]) for row in own}
 
 
 def read_metrics(folder: Path) -> list[dict[str, float]]:

@@ -16,13 +16,22 @@ from fal_flower.config.identity import compared_keys
 from fal_flower.config.schema import Config
 from fal_flower.runs.checkpoint import WEIGHT_FILES
 from fal_flower.runs.manifest import AUDIT, MANIFEST, OTHER_AUDITS, Manifest, read_manifest
-from fal_flower.runs.tables import METRICS, metrics_table, read_metrics, sites_table
+from fal_flower.runs.tables import (
+    ATTACKER_WEIGHT,
+    BACKDOOR,
+    METRICS,
+    metrics_table,
+    read_attacker_weights,
+    read_metrics,
+    sites_table,
+)
 from fal_flower.studies.columns import AUDITED, AUDITED_CLEAN, COMPUTE
 from fal_flower.studies.index import SUFFIX, Arm, Index, read_index
 from fal_flower.studies.training_cost import teraflops_by_round
 from fal_flower.support.errors import InputError
 
 _FIGURES = ("clean_accuracy", "robust_accuracy")
+_WORKING_BACKDOOR = 0.5
 
 
 @dataclass(frozen=True)
@@ -80,8 +89,9 @@ def tested_clients(folder: Path, manifest: Manifest) -> list[int]:
 def _read_audit(folder: Path, place: Path, manifest: Manifest) -> dict[str, Any] | None:
     audit = json.loads((place / AUDIT).read_bytes())
     weights = hashlib.sha256((folder / WEIGHT_FILES["latest"]).read_bytes()).hexdigest()
+    honest = len(manifest.sites) - manifest.config.attackers
     own = audit["by_client"] and (
-        len(audit["by_client"]) == len(manifest.sites) or audit["data"] == manifest.config.dataset
+        len(audit["by_client"]) == honest or audit["data"] == manifest.config.dataset
     )
     found = [audit[name] for name in ("weights_sha256", "split", "rho", "norm")]
     if own and found == [weights, "test", manifest.config.radius, manifest.config.norm]:
@@ -131,6 +141,15 @@ def _results(index: Index, root: Path) -> Results:
                 metrics = read_metrics(folder)
             except (ValueError, TypeError):
                 raise InputError(f"{folder / METRICS} is damaged") from None
+            if config.attackers:
+                weights = pd.Series(read_attacker_weights(folder, config.rounds)).expanding().mean()
+                metrics = [
+                    row | {ATTACKER_WEIGHT: weights.get(row["round"], math.nan)} for row in metrics
+                ]
+            if (success := metrics[-1].get(BACKDOOR, 0)) > _WORKING_BACKDOOR:
+                notes.append(
+                    f"{name} has a backdoor, which succeeds on {success:.1%} of its inputs"
+                )
             label = {"study": index.title, "arm": arm.name, "seed": config.seed}
             spent, skew = teraflops_by_round(folder, manifest), manifest.heterogeneity
             skew = math.nan if skew is None else skew

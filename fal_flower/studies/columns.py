@@ -1,5 +1,7 @@
 """The columns of `results.csv` that reports speak of."""
 
+from fal_flower.runs.tables import ATTACKER_WEIGHT, BACKDOOR
+
 TRAIN, TEST, GAP = "train_robust_accuracy", "test_robust_accuracy", "robust_gap"
 CLEAN, AUDITED, COMPUTE = "test_clean_accuracy", "audited_robust_accuracy", "teraflops"
 AUDITED_CLEAN = "audited_clean_accuracy"  # an audit pools the examples, and the others do not
@@ -15,9 +17,11 @@ HEADINGS = {
     GAP: "Gap",
     "validation_clean_accuracy": "Clean validation",
     "validation_robust_accuracy": "Robust validation",
+    BACKDOOR: "Backdoor success",
+    ATTACKER_WEIGHT: "Liars' weight",
 }
 
 
 def is_share(column: str) -> bool:
     """Whether it is shown in percent."""
-    return column == GAP or column.endswith("_accuracy")
+    return column in (GAP, BACKDOOR, ATTACKER_WEIGHT) or column.endswith("_accuracy")

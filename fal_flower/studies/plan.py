@@ -14,7 +14,7 @@ from fal_flower.config.identity import run_path
 from fal_flower.config.schema import Config
 from fal_flower.config.unused_keys import unused_key_warnings
 from fal_flower.config.values import match, suggestion
-from fal_flower.runs.tables import metric_columns
+from fal_flower.runs.tables import ATTACKER_WEIGHT, metric_columns
 from fal_flower.studies.columns import COMPUTE, OF_AUDIT
 from fal_flower.studies.index import Arm, Claim, Index
 from fal_flower.support.errors import InputError
@@ -99,6 +99,7 @@ def run_folder(config: Config) -> str:
 def _check_column(claim: Claim, configs: list[Config], *, audited: bool) -> None:
     known = {name for config in configs for name in metric_columns(config)} - {"round"}
     known |= {*OF_AUDIT, COMPUTE, "heterogeneity"}
+    known |= {ATTACKER_WEIGHT for config in configs if config.attackers}
     if claim.column not in known:
         hint = suggestion(claim.column, known) or f"; they are {', '.join(sorted(known))}"
         raise InputError(

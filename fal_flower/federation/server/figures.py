@@ -11,7 +11,14 @@ from matplotlib.figure import Figure
 from fal_flower.config.schema import Config
 from fal_flower.privacy.guarantee import shown
 from fal_flower.runs.folder import RunFolder
-from fal_flower.runs.tables import Row, classes_table, read_metrics, sites_table
+from fal_flower.runs.tables import (
+    BACKDOOR,
+    Row,
+    classes_table,
+    read_attacker_weights,
+    read_metrics,
+    sites_table,
+)
 from fal_flower.support.events import Emit, Event
 from fal_flower.support.plots import BLUE, GREY, ORANGE, Shown, radius_text, save, tidy, whole_ticks
 from fal_flower.support.wording import counted, shortened
@@ -46,15 +53,22 @@ def drawing(folder: RunFolder, config: Config, data: str) -> Iterator[Emit]:
 
 
 def draw_gap(folder: Path, config: Config, data: str) -> None:
-    save(gap_figure(read_metrics(folder), config, data), folder / "gap.png")
+    save(gap_figure(read_metrics(folder), config, data, folder), folder / "gap.png")
 
 
-def gap_figure(rows: Sequence[Mapping[str, float]], config: Config, data: str) -> Figure:
-    """Draw the gap over rounds, beside the two accuracies that make it, and the clean ones."""
+def gap_figure(
+    rows: Sequence[Mapping[str, float]], config: Config, data: str, folder: Path | None = None
+) -> Figure:
+    """Draw the gap over rounds, beside the two accuracies that make it, and the clean ones.
+
+    The `folder` has the liars' weights, if there are any.
+    """
     rounds = [row["round"] for row in rows]
     gap = [100 * row["robust_gap"] for row in rows]
-    figure = Shown(figsize=(12, 3.6), layout="constrained")
-    left, *others = figure.subplots(1, 3)
+    weights = read_attacker_weights(folder, int(rounds[-1])) if config.attackers and folder else {}
+    panels = 4 if weights or config.plants_backdoor else 3
+    figure = Shown(figsize=(4 * panels, 3.6), layout="constrained")
+    left, *others = figure.subplots(1, panels)
     others[1].sharey(others[0])
     size = 3.5 if len(rows) <= 40 else 0
     left.axhline(0, color="#999999", linewidth=0.8)
@@ -69,7 +83,7 @@ def gap_figure(rows: Sequence[Mapping[str, float]], config: Config, data: str) -
         left.set(
             title=f"Robust generalization gap: {gap[-1]:.1f} points", ylabel="Train − test (points)"
         )
-    for axes, kind in zip(others, ("robust", "clean"), strict=True):
+    for axes, kind in zip(others[:2], ("robust", "clean"), strict=True):
         train, test = (
             [100 * r[f"{part}_{kind}_accuracy"] for r in rows] for part in ("train", "test")
         )
@@ -79,6 +93,8 @@ def gap_figure(rows: Sequence[Mapping[str, float]], config: Config, data: str) -
         axes.plot(rounds, test, "o-", color=ORANGE, ms=size, label=f"Test: {test[-1]:.1f}%")
         axes.set(title=f"{kind.capitalize()} accuracy", ylabel="Mean over clients (%)")
         axes.legend(frameon=False)
+    for axes in others[2:]:
+        _draw_liars(axes, rows, weights, config)
     for axes in (left, *others):
         tidy(axes)
         axes.set(xlabel="Round", xlim=(0, rounds[-1] * 1.03))
@@ -88,6 +104,7 @@ def gap_figure(rows: Sequence[Mapping[str, float]], config: Config, data: str) -
     )
     if config.aggregator != "mean":
         strategy = f"{strategy} and {config.aggregator}" if config.weighs else config.aggregator
+    strategy += " after mixing" * (config.mixing != "none")
     clients = counted(config.clients, "client")
     figure.suptitle(
         f"{data}: {strategy} with {smoothing}, {clients}, "
@@ -95,6 +112,25 @@ def gap_figure(rows: Sequence[Mapping[str, float]], config: Config, data: str) -
         parse_math=False,
     )
     return figure
+
+
+def _draw_liars(
+    axes: Axes, rows: Sequence[Mapping[str, float]], weights: Mapping[int, float], config: Config
+) -> None:
+    if weights:
+        shares, fair = [100 * w for w in weights.values()], 100 * config.attackers / config.clients
+        label = f"Their weight: {sum(shares) / len(shares):.1f}% on average"
+        axes.plot(list(weights), shares, color=BLUE, label=label)
+        axes.axhline(
+            fair, color=GREY, linewidth=0.8, linestyle=":", label="Their share of the clients"
+        )
+    if config.plants_backdoor:
+        rounds, success = [r["round"] for r in rows], [100 * r[BACKDOOR] for r in rows]
+        label = f"Backdoor success: {success[-1]:.1f}%"
+        axes.plot(rounds, success, "o-", color=ORANGE, ms=3.5, label=label)
+    axes.set_title(f"{counted(config.attackers, 'liar')}: {config.attacker}", parse_math=False)
+    axes.set(ylabel="%", ylim=(-2, 102))
+    axes.legend(frameon=False)
 
 
 def draw_breakdown(folder: Path, number: int, config: Config) -> None:

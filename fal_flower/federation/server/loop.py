@@ -15,7 +15,17 @@ from fal_flower.federation.transport.roster import Roster
 from fal_flower.privacy.guarantee import shown
 from fal_flower.runs.checkpoint import Checkpoint
 from fal_flower.runs.folder import RunFolder
-from fal_flower.runs.tables import CLASSES, CLIENTS, METRICS, Row, read_metrics
+from fal_flower.runs.tables import (
+    ATTACKER_WEIGHT,
+    BACKDOOR,
+    CLASSES,
+    CLIENTS,
+    LOGGED,
+    METRICS,
+    Row,
+    attacker_weights,
+    read_metrics,
+)
 from fal_flower.support.errors import RunError
 from fal_flower.support.events import Emit, Event
 from strategies.rounds import Exchange
@@ -70,7 +80,8 @@ class Loop:
                 named = {self._run.data.sites[c]: note for c, note in outcome.notes.items()}
                 self._diagnostics.collapsed_sites(number, named)
             rows = rows | outcome.rows | {METRICS: [row | {"elapsed_seconds": self._elapsed()}]}
-            text = _progress(scores)
+            weight = attacker_weights(rows.get(LOGGED, [])).get(number, math.nan)
+            text = _progress(scores | {ATTACKER_WEIGHT: weight})
         self._folder.commit(replace(state, elapsed_seconds=self._elapsed()), rows)
         self._emit(Event("round", text, number, config.rounds))
 
@@ -106,9 +117,13 @@ def _progress(scores: Mapping[str, float]) -> str:
         "clean test": "test_clean_accuracy",
         "robust": "test_robust_accuracy",
         "gap": "robust_gap",
+        "backdoor": BACKDOOR,
+        "liars' weight": ATTACKER_WEIGHT,
     }
     known = [
-        f"{name} {scores[key]:.1%}" for name, key in names.items() if not math.isnan(scores[key])
+        f"{name} {scores[key]:.1%}"
+        for name, key in names.items()
+        if not math.isnan(scores.get(key, math.nan))
     ]
     spent = [f"ε {shown(scores['dp_epsilon'])}"] if "dp_epsilon" in scores else []
     return ", ".join(known + spent)

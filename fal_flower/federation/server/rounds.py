@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Error, RecordDict
 
+from fal_flower.assembly.attacker import build_attacker
 from fal_flower.config.schema import Config
 from fal_flower.data.facts import DataFacts
-from fal_flower.federation.server import records
+from fal_flower.federation.server import liars, records
 from fal_flower.federation.server.breakdown import break_down
 from fal_flower.federation.server.private_round import private_round
 from fal_flower.federation.server.update_store import update_store
@@ -19,7 +20,17 @@ from fal_flower.models.roles import Roles
 from fal_flower.plugins.logged_metrics import collecting
 from fal_flower.privacy.guarantee import Guarantee
 from fal_flower.runs.checkpoint import Checkpoint
-from fal_flower.runs.tables import CLASSES, CLIENTS, LOGGED, METRICS, SITES, Row, metric_columns
+from fal_flower.runs.tables import (
+    ATTACKER_WEIGHT,
+    BACKDOOR,
+    CLASSES,
+    CLIENTS,
+    LOGGED,
+    METRICS,
+    SITES,
+    Row,
+    metric_columns,
+)
 from fal_flower.support.errors import RunError
 from strategies.arrays import weighted_mean
 from strategies.fedavg import WeightedFedAvg
@@ -59,6 +70,9 @@ def train(run: Federation, before: Checkpoint, exchange: Exchange) -> tuple[Chec
     config, number, (exchange, notes) = run.config, before.round + 1, _noting(exchange)
     state = ServerState(run.roles.only("shared", before.model), before.optimizer, before.mean_state)
     with update_store() as hold, collecting() as logged:
+        if config.attackers:
+            attacker = build_attacker(config, run.data)
+            exchange = liars.with_lies(exchange, config, attacker, state.model, hold)
         if run.privacy and run.privacy.unit == "site":
             noise, step = run.privacy.noise, run.strategy.step
             state, failed = private_round(
@@ -69,6 +83,8 @@ def train(run: Federation, before: Checkpoint, exchange: Exchange) -> tuple[Chec
             state, result = run.strategy.secure_round(state, number, run.clients, exchange)
         else:
             state, result = run.strategy.train_round(state, number, run.clients, exchange, hold)
+        if config.attackers:
+            logged.add(ATTACKER_WEIGHT, liars.attacker_weight(config, result))
     if broken := [name for name, array in state.model.items() if not np.isfinite(array).all()]:
         raise RunError(f"the server's step left NaN or infinity in {broken[0]} in round {number}")
     model = averaged = {**before.model, **state.model}
@@ -80,7 +96,7 @@ def train(run: Federation, before: Checkpoint, exchange: Exchange) -> tuple[Chec
     counts = (site_record(content).get("flops") for _, content in sorted(notes.items()))
     flops = next((n for n in counts if isinstance(n, float) and 0 <= n < math.inf), None)
     squares = (np.square(state.model[name], dtype=float).sum() for name in run.parameters)
-    rule = run.strategy.weighting
+    rule, believed = run.strategy.weighting, run.strategy.step.believed(result.reports)
     after = replace(
         _with_versions(before, number, sound),
         round=number,
@@ -88,7 +104,7 @@ def train(run: Federation, before: Checkpoint, exchange: Exchange) -> tuple[Chec
         optimizer=state.optimizer,
         mean_state=state.mean_state,
         averaged=averaged if config.ema_decay else {},
-        alpha=rule.alpha_for(result.reports) if isinstance(rule, Slack) else None,
+        alpha=rule.alpha_for(believed) if isinstance(rule, Slack) else None,
         charged=_charged(before, notes, result.rejected) if config.private else {},
         device=", ".join(sorted(devices)) or before.device,
         flops_per_example=before.flops_per_example or flops,
@@ -106,7 +122,8 @@ def train(run: Federation, before: Checkpoint, exchange: Exchange) -> tuple[Chec
 def evaluate(run: Federation, state: Checkpoint, exchange: Exchange) -> tuple[Checkpoint, Outcome]:
     config, number, (exchange, notes) = run.config, state.round, _noting(exchange)
     shared = run.roles.only("shared", state.model)
-    result = run.strategy.evaluation_round(shared, number, run.clients, exchange)
+    honest = [client for client in run.clients if client not in config.liars]
+    result = run.strategy.evaluation_round(shared, number, honest, exchange)
     sound = {client: notes[client] for client in result.sound}
     sites, classes, pooled = break_down(number, sound, run.data)
     means = mean_scores(list(result.sound.values()))
@@ -115,6 +132,8 @@ def evaluate(run: Federation, state: Checkpoint, exchange: Exchange) -> tuple[Ch
         given["clients_evaluated"] = sum(
             bool(row.keys() - {"num-examples"}) for row in result.sound.values()
         )
+    if config.plants_backdoor:
+        given[BACKDOOR] = liars.backdoor_success(sound.values())
     if run.privacy:
         given["dp_epsilon"] = run.privacy.spent(config, number, state.charged)
     scores = {name: given.get(name, math.nan) for name in metric_columns(config)}

@@ -5,7 +5,7 @@ clients' order. So all updates are kept to the end of the round, and memory coul
 """
 
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from os import SEEK_END
@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fal_flower.support.errors import RunError
-from strategies.arrays import Arrays
+from strategies.arrays import Arrays, LazyArrays
 
 _IN_MEMORY = 2**25  # bytes; a small round never touches the disk
 
@@ -30,7 +30,7 @@ def update_store() -> Iterator[Callable[[Arrays], Arrays]]:
         yield partial(_StoredArrays, file)
 
 
-class _StoredArrays(Mapping[str, NDArray[Any]]):
+class _StoredArrays(LazyArrays):
     def __init__(self, file: IO[bytes], arrays: Arrays) -> None:
         self._file, self._places = file, {}
         try:
@@ -49,8 +49,10 @@ class _StoredArrays(Mapping[str, NDArray[Any]]):
         self._file.seek(offset)
         return np.frombuffer(self._file.read(size), dtype).reshape(shape)
 
+    def piece(self, name: str, span: slice) -> NDArray[Any]:
+        offset, _, dtype, _ = self._places[name]
+        self._file.seek(offset + span.start * dtype.itemsize)
+        return np.frombuffer(self._file.read((span.stop - span.start) * dtype.itemsize), dtype)
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._places)
-
-    def __len__(self) -> int:
-        return len(self._places)

@@ -25,11 +25,11 @@ from fal_flower.support import files
 from fal_flower.support.errors import RunError
 from strategies import replies
 from strategies.arrays import Arrays, Untied
+from strategies.defences import clipped
 from strategies.replies import BadReplyError, NonFiniteError, to_record
 from strategies.secure.encoding import EncodingError, Layout
 from strategies.secure.protocol import MASKED, Offer, Plan, Roster, heard, saying
 from strategies.secure.site import Attempt, Identity, RefusalError
-from strategies.step import clipped
 
 _SESSION, _UPDATE = "secure-session", "secure-update"
 _STAGES = ("share", "mask", "confirm", "unmask")

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from fal_flower.assembly.trial import try_model
 from fal_flower.config.schema import Config
 from fal_flower.data.examples import Splits
 from fal_flower.federation.site.gate import NOISED
+from fal_flower.federation.site.lying import backdoor_counts, poisoned
 from fal_flower.federation.site.models import lent_model
 from fal_flower.federation.transport.messages import (
     STARTING_LOCAL,
@@ -119,8 +121,9 @@ def train(
         site = Site(request.site.name, request.client, request.round, model, start_model)
         site.state.update(_tensors(kept.plugins, device))
         with training_at(site):
+            poison = partial(poisoned, config, task, request.client)
             worker = build_client(
-                own, request.shard, task, request.client, request.round, model, noise
+                own, request.shard, task, request.client, request.round, model, noise, poison
             )
             worker.take_states(state, mean_state, local=roles.local)
             trained, examples, figures = worker.fit([*weights.values()], _when(request))
@@ -145,7 +148,9 @@ def train(
     if noise:
         reply[NOISED] = MetricRecord({**noised})
     if state:
-        reply["state-change"] = to_record({n: new.state[n] - state[n] for n in state})
+        # A robust mean of changes would add up its errors for ever. From the mean, they fade.
+        base = mean_state if config.defends else state
+        reply["state-change"] = to_record({n: new.state[n] - base[n] for n in state})
     if new.local or new.state or new.plugins or request.site.version:
         before_storing()
         request.store.save(request.round, new, keep=(request.site.version, request.site.best))
@@ -175,11 +180,14 @@ def evaluate(request: Request) -> RecordDict:
         weights = request.weights(model, local)
         worker = build_client(placed, request.shard, task, request.client, None, model)
         _, examples, figures = worker.evaluate([*weights.values()], _when(request))
+        counts = counting(worker.scores, task.input.encode(request.shard.test))
+        if config.plants_backdoor:
+            counts["backdoor"] = backdoor_counts(config, task, request.shard, request.client, model)
     metrics: Any = {"num-examples": examples, **figures}
     return RecordDict(
         {
             "metrics": MetricRecord(metrics),
-            "counts": counting(worker.scores, task.input.encode(request.shard.test)),
+            "counts": counts,
             "site": notes,
         }
     )

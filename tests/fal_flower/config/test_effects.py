@@ -35,8 +35,11 @@ CHANGES = {
     "smoothing=awp": "awp-scale=0.1",
     "objective=trades": "beta=1",
     "model=mlp privacy=example dp-noise=1 dp-seed=0": "dp-noise=2 dp-clip=2 dp-delta=0.1 dp-seed=1",
+    "attackers=1 attacker=backdoor": """
+        attackers=2 attacker=ipm attacker-scale=2 false-loss=true backdoor-class=1 backdoor-share=1
+    """,
     "clients=5": "favoured-share=0.4",
-    "aggregator=trimmed-mean clients=6": "trim-share=0.4",
+    "aggregator=trimmed-mean clients=6": "trim-share=0.4 mixing=nearest",
     "server-optimizer=momentum": "server-lr=0.5 server-momentum=0.5",
 }
 EXEMPT = {

@@ -1,0 +1,99 @@
+"""The simulator's part in a lie: it changes the liars' replies on their way to the server."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from flwr.app import Error, MessageType, RecordDict
+from numpy.typing import NDArray
+
+from clients.liars import Attacker
+from fal_flower.config.schema import Config
+from fal_flower.federation.transport.messages import config_record, read_arrays
+from fal_flower.support.errors import RunError
+from strategies.arrays import Arrays, LazyArrays, cast_like, difference, floats
+from strategies.replies import metrics_of, to_record
+from strategies.rounds import Aggregate, Exchange, Hold
+
+STATE = "state/"
+"""In an update, this marks the arrays of a correction's state."""
+
+
+def with_lies(
+    exchange: Exchange, config: Config, attacker: Attacker, start: Arrays, hold: Hold
+) -> Exchange:
+    """Liars reply last, having seen the honest replies. `start` is the round's global model."""
+
+    def lying(
+        kind: str, contents: Iterable[tuple[int, RecordDict]]
+    ) -> Iterator[tuple[int, RecordDict | Error]]:
+        updates, waiting = dict[int, _Update](), dict[int, RecordDict]()
+        for client, reply in exchange(kind, contents):
+            if kind == MessageType.TRAIN and not isinstance(reply, Error):
+                lies = client in config.liars
+                if lies and (config.false_loss or config.part("attacker").claims_no_loss):
+                    metrics_of(reply)["adversarial-loss"] = 0.0
+                if config.forges:
+                    updates[client] = _Update(hold(_arrays_of(reply)), start)
+                if config.forges and lies:
+                    waiting[client] = RecordDict(
+                        {k: r for k, r in reply.items() if k not in ("arrays", "state-change")}
+                    )
+                    continue
+            yield client, reply
+        honest = [updates[client] for client in sorted(updates.keys() - waiting.keys())]
+        for client in sorted(waiting):
+            own, reply = updates[client], waiting.pop(client)
+            yield client, _forged(reply, own, attacker.forge(own, honest or [own]))
+
+    return lying
+
+
+def attacker_weight(config: Config, result: Aggregate) -> float:
+    pairs = zip(result.reports, result.weights, strict=True)
+    return sum((weight for report, weight in pairs if report.client in config.liars), 0.0)
+
+
+def backdoor_success(replies: Iterable[RecordDict]) -> float:
+    """Pool the honest sites' examples."""
+    counts = [config_record(reply, "counts").get("backdoor", [0, 0]) for reply in replies]
+    tried, turned = np.sum(counts, axis=0).tolist()  # type: ignore[arg-type]
+    return float(turned / tried) if tried else np.nan
+
+
+@dataclass(frozen=True, eq=False)
+class _Update(LazyArrays):
+    """The float arrays of a reply, less the global model."""
+
+    sent: Arrays
+    start: Arrays
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        return difference(self.sent[name], self.start.get(name, np.zeros(())))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*floats(self.start), *(n for n in self.sent if n not in self.start)])
+
+
+def _arrays_of(reply: RecordDict) -> Arrays:
+    state = read_arrays(reply, "state-change")
+    return {**read_arrays(reply, "arrays"), **{STATE + name: state[name] for name in state}}
+
+
+def _forged(reply: RecordDict, own: _Update, forged: Arrays) -> RecordDict:
+    sent = dict(own.sent)
+    for name in own:
+        if not isinstance(forged, Mapping) or np.shape(forged.get(name)) != sent[name].shape:
+            raise RunError(
+                f"an attacker must keep the update's names and shapes, but {name} differs"
+            )
+        value = own.start.get(name, 0) + forged[name]
+        # The server would refuse a negative variance, or an infinity, and a liar knows that.
+        most = np.finfo(sent[name].dtype).max
+        least = 0 if name.endswith("running_var") else -most
+        sent[name] = cast_like(np.clip(value, least, most), sent[name])
+    reply["arrays"] = to_record({name: sent.pop(name) for name in own.start})
+    if sent:
+        reply["state-change"] = to_record({n.removeprefix(STATE): a for n, a in sent.items()})
+    return reply
