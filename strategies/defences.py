@@ -75,7 +75,8 @@ class NearestMixing:
     share: float = 0.2
 
     def __call__(self, models: Sequence[Arrays], groups: Sequence[Collection[str]]) -> "Mixed":
-        kept, shares = len(models) - suspects(len(models), self.share), {}
+        kept = len(models) - suspects(len(models), self.share)
+        shares: dict[str, NDArray[np.float64]] = {}
         for names in filter(None, groups):
             distances = squared_distances(models, names)
             np.fill_diagonal(distances, -1)

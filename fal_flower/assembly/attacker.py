@@ -17,7 +17,7 @@ _TRIGGER_COLUMNS = 3
 def build_attacker(config: Config, task: Task) -> Attacker:
     given = {"shape": task.input.shape, "classes": len(task.labels)}
     if config.plants_backdoor:
-        given |= {"trigger": _trigger(task.input), "target": _target(config, task)}  # type: ignore[dict-item]
+        given |= {"trigger": _trigger(task.input), "target": _target(config, task)}
     attacker: Attacker = make_part(config, "attacker", Attacker, **given)
     return attacker
 

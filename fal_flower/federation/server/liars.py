@@ -58,7 +58,7 @@ def attacker_weight(config: Config, result: Aggregate) -> float:
 def backdoor_success(replies: Iterable[RecordDict]) -> float:
     """Pool the honest sites' examples."""
     counts = [config_record(reply, "counts").get("backdoor", [0, 0]) for reply in replies]
-    tried, turned = np.sum(counts, axis=0).tolist()  # type: ignore[arg-type]
+    tried, turned = np.sum(counts, axis=0).tolist()
     return float(turned / tried) if tried else np.nan
 
 
@@ -84,7 +84,8 @@ def _arrays_of(reply: RecordDict) -> Arrays:
 def _forged(reply: RecordDict, own: _Update, forged: Arrays) -> RecordDict:
     sent = dict(own.sent)
     for name in own:
-        if not isinstance(forged, Mapping) or np.shape(forged.get(name)) != sent[name].shape:
+        given = isinstance(forged, Mapping) and name in forged
+        if not given or np.shape(forged[name]) != sent[name].shape:
             raise RunError(
                 f"an attacker must keep the update's names and shapes, but {name} differs"
             )

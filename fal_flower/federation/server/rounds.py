@@ -83,7 +83,7 @@ def train(run: Federation, before: Checkpoint, exchange: Exchange) -> tuple[Chec
             state, result = run.strategy.secure_round(state, number, run.clients, exchange)
         else:
             state, result = run.strategy.train_round(state, number, run.clients, exchange, hold)
-        if config.attackers:
+        if config.attackers and result.reports:  # privacy=site withholds who took part
             logged.add(ATTACKER_WEIGHT, liars.attacker_weight(config, result))
     if broken := [name for name, array in state.model.items() if not np.isfinite(array).all()]:
         raise RunError(f"the server's step left NaN or infinity in {broken[0]} in round {number}")
