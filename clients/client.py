@@ -199,14 +199,14 @@ class AdversarialClient(NumPyClient):
         return Sampler(train, self.recipe.sgd.batch_size, replace(self._secret, round=round_number))
 
     def _scoring_batch_size(self) -> int:
-        return max(1, _SCORING_VALUES // self._splits["train"].images[0].numel())
+        return max(1, _SCORING_VALUES // self._splits["train"].values)
 
     def _sample(self, size: int, streams: Streams) -> Examples:
         train, rng = self._splits["train"], streams.generator("scored")
         if not 0 < size < len(train):
             return train
         rows = torch.randperm(len(train), generator=rng, device=rng.device)[:size]
-        return Examples(train.images[rows], train.labels[rows])
+        return train.subset(rows)
 
     def _begin(self, parameters: NDArrays, config: dict[str, Scalar]) -> Streams:
         state = zip(self.model.state_dict(), map(torch.as_tensor, parameters), strict=True)

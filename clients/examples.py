@@ -1,12 +1,14 @@
-"""Labelled inputs, held as two tensors."""
+"""Labelled inputs, held as two tensors or read a batch at a time."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 _ROUNDING = 1e-5
+_CPU = torch.device("cpu")
 
 
 def check_bounds(x: Tensor) -> None:
@@ -27,10 +29,38 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True)
+class LazyInputs:
+    """Stands in for a tensor that is too large to hold. Its values are taken to be in bounds.
+
+    Indexing the `array` must select examples without reading them, and `np.asarray` read them.
+    """
+
+    array: Any
+    device: torch.device = _CPU
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self.array.shape)
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __getitem__(self, rows: Tensor | slice) -> Tensor:
+        return torch.from_numpy(np.asarray(self.subset(rows).array)).to(self.device)
+
+    def subset(self, rows: Tensor | slice) -> "LazyInputs":
+        chosen = rows.cpu().numpy() if isinstance(rows, Tensor) else rows
+        return LazyInputs(self.array[chosen], self.device)
+
+    def to(self, device: torch.device) -> "LazyInputs":
+        return LazyInputs(self.array, device)
+
+
+@dataclass(frozen=True)
 class Examples:
     """Inputs of any kind (uint8, or floats in [0, 1]), channels first, and their class indices."""
 
-    images: Tensor
+    images: Tensor | LazyInputs
     labels: Tensor
 
     def __post_init__(self) -> None:
@@ -39,7 +69,7 @@ class Examples:
                 f"need one label per image, and at least one of each; "
                 f"got {len(self.images)} images and {len(self.labels)} labels"
             )
-        if self.images.dtype != torch.uint8:
+        if isinstance(self.images, Tensor) and self.images.dtype != torch.uint8:
             check_bounds(self.images)
 
     def __len__(self) -> int:
@@ -48,6 +78,16 @@ class Examples:
     def __getitem__(self, rows: Tensor | slice) -> Batch:
         x = self.images[rows]
         return Batch(x / 255 if x.dtype == torch.uint8 else x, self.labels[rows].long())
+
+    @property
+    def values(self) -> int:
+        """How many values one input has."""
+        return self.images.shape[1:].numel()
+
+    def subset(self, rows: Tensor) -> "Examples":
+        if isinstance(self.images, LazyInputs):
+            return Examples(self.images.subset(rows), self.labels[rows])
+        return Examples(self.images[rows], self.labels[rows])
 
     def to(self, device: torch.device) -> "Examples":
         return Examples(self.images.to(device), self.labels.to(device))

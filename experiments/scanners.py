@@ -29,7 +29,7 @@ _SCANNERS: dict[str, Callable[[NDArray[Any], np.random.Generator], NDArray[Any]]
 
 def scanned(digits: Labelled, each: int, rng: np.random.Generator) -> dict[str, NDArray[Any]]:
     chosen = digits[rng.permutation(len(digits))[: each * len(_SCANNERS)]]
-    parts = np.split(resized(chosen.inputs, 14) / 255, len(_SCANNERS))
+    parts = np.split(resized(np.asarray(chosen.inputs), 14) / 255, len(_SCANNERS))
     x = np.concatenate([scan(x, rng) for scan, x in zip(_SCANNERS.values(), parts, strict=True)])
     pixels = np.rint(255 * x.clip(0, 1)).astype(np.uint8)
     return {"x": pixels, "y": chosen.labels, "site": np.repeat(list(_SCANNERS), each)}

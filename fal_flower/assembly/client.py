@@ -11,7 +11,7 @@ from torch import nn
 
 from clients.attacks import PGD, confined
 from clients.client import AdversarialClient
-from clients.examples import Examples
+from clients.examples import Examples, LazyInputs
 from clients.private.mechanism import DPSGD
 from clients.sgd import LocalSGD
 from clients.training import Recipe
@@ -20,6 +20,7 @@ from fal_flower.assembly.recipe import build_eval_attack, build_recipe
 from fal_flower.config.schema import Config
 from fal_flower.data.examples import Labelled, Splits
 from fal_flower.data.inputs import Task
+from fal_flower.data.mapped import Mapped
 from fal_flower.data.shards import take_validation
 from fal_flower.support.compute import pick_device
 from fal_flower.support.errors import InputError, RunError
@@ -86,6 +87,7 @@ def build_client(
 
 
 def to_examples(data: Labelled, task: Task) -> Examples:
+    values = task.input.encode(data).values
     # A copy, since Ray's arrays are read-only and torch has no read-only tensors.
-    inputs = torch.tensor(task.input.encode(data).values)
+    inputs = LazyInputs(values) if isinstance(values, Mapped) else torch.tensor(values)
     return Examples(inputs, torch.from_numpy(data.indices(task.labels)))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fal_flower.data import sources
 from fal_flower.data.examples import Labelled, Source, Splits, joined
 from fal_flower.data.facts import fingerprints_of
-from fal_flower.data.image_arrays import resized
+from fal_flower.data.image_arrays import resized_all
 from fal_flower.data.labels import alike, first_spellings, folded, renamed
 from fal_flower.data.shards import make_shards, site_shard, take_validation
 from fal_flower.runs.manifest import Manifest
@@ -113,11 +113,13 @@ def _foreign(manifest: Manifest, name: str) -> Labelled:
     wanted, source = manifest.input, read_other(manifest, name)
     found = source.test or source.train
     if not (wanted.columns or found.columns):
-        found = replace(found, inputs=resized(found.inputs, wanted.image_size))
+        found = replace(found, inputs=resized_all(found.inputs, wanted.image_size))
     if not (wanted.columns and found.columns) and found.shape != wanted.shape:
         raise InputError(
             f"{name} has inputs of shape {found.shape}, and the model takes {wanted.shape}"
         )
+    if (ends := source.about.value_range) and ends != wanted.value_range:
+        raise InputError(f"{name} is in another unit than the run's data; save it in the same type")
     labels = _model_labels(manifest, source)
     if unknown := sorted(found.counts().keys() - labels.keys()):
         raise InputError(

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from clients.examples import Examples
 from clients.streams import Streams
 from fal_flower.audit.attacks.pgd_variants import FGSM, MARGIN, PGD_20, Method
 from fal_flower.audit.attacks.search import search_of
@@ -47,8 +46,8 @@ class Probes(NamedTuple):
 def probe(target: Target, rho: float, streams: Streams) -> Probes:
     rng = streams.generator("masking")
     rows = torch.randperm(len(target.examples), generator=rng, device=streams.device)[:_SAMPLE]
-    sample = replace(target, examples=Examples(*target.examples[rows]))
-    values = sample.examples.images[0].numel()
+    sample = replace(target, examples=target.examples.subset(rows))
+    values = sample.examples.values
     diameter = {"linf": 1, "l2": values**0.5, "l1": values}[target.norm]
     with streams.as_global("verdict"):
         right: Tensor = sample.predict() == sample.examples.labels

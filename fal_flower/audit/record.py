@@ -57,7 +57,7 @@ def record_of(
     target = verdict.search.target
     labels = target.examples.labels.cpu().numpy()
     by_class = by_group(verdict, labels, "class", classes)
-    reaches_all = target.movable is None or len(target.movable) == len(target.examples.images[0])
+    reaches_all = target.movable is None or len(target.movable) == target.examples.values
     useless = list(_uselessness(verdict.predicted.cpu().numpy(), labels, classes))
     signs = verdict.probes.warnings(can_reach_all=reaches_all and not useless)
     square = verdict.coverage.get(SQUARE)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from fal_flower.data.columns import Column
 from fal_flower.data.examples import Labelled
 from fal_flower.data.image_arrays import SET_PIXEL_MAX
+from fal_flower.data.mapped import extremes
 from fal_flower.support.wording import joined
 
 _DARK = 1 / 8
@@ -22,8 +23,7 @@ def value_ranges(parts: Mapping[str, Labelled]) -> dict[str, tuple[float, float]
     ranges = {}
     for name, part in parts.items():
         white = 255 if part.inputs.dtype == np.uint8 else 1
-        values = part.inputs.reshape(len(part), -1)
-        lows, highs = values.min(axis=1), values.max(axis=1)
+        lows, highs = extremes(part.inputs)
         for site, rows in part.site_rows():
             where = f"{name} of site {site}" if site else name
             ranges[where] = (lows[rows].min() / white, highs[rows].max() / white)

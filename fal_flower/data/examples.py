@@ -12,9 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fal_flower.data import columns as tables
+from fal_flower.data.cache import concatenated, converted
 from fal_flower.data.columns import Column
 from fal_flower.data.labels import LabelGroups, Names, sorted_classes
+from fal_flower.data.limits import check_size
 from fal_flower.data.majority import disagreement
+from fal_flower.data.mapped import Inputs, Mapped, blocks
 from fal_flower.data.signal_arrays import Range, kind_of
 from fal_flower.support.errors import InputError
 
@@ -28,10 +31,10 @@ class Labelled:
     """Examples, with each one's label as text and, if the data says, its site.
 
     `inputs` is images, signals or volumes with the channels first (uint8, or float32 in [0, 1]), or
-    the raw cells of a table's `columns`.
+    the raw cells of a table's `columns`. Large inputs stay on disk, so go through them by `blocks`.
     """
 
-    inputs: NDArray[Any]
+    inputs: Inputs
     labels: Names
     sites: Names | None = None
     columns: tuple[Column, ...] = ()
@@ -46,6 +49,11 @@ class Labelled:
     @property
     def shape(self) -> Shape:
         return self.inputs.shape[1:]
+
+    @property
+    def cells(self) -> tables.Cells:
+        """A table's inputs, which are always in memory."""
+        return np.asarray(self.inputs)
 
     def counts(self) -> dict[str, int]:
         names, counts = np.unique(self.labels, return_counts=True)
@@ -67,7 +75,7 @@ class Labelled:
         return replace(self, sites=np.full(len(self), name))
 
     def as_columns(self, columns: tuple[Column, ...]) -> "Labelled":
-        cells = tables.recoded(self.inputs, self.columns, columns)
+        cells = tables.recoded(self.cells, self.columns, columns)
         return replace(self, inputs=cells, columns=columns)
 
     def cut(self, count: int) -> "Source":
@@ -81,7 +89,7 @@ class Labelled:
         """
         cells, seen, hashes = self.inputs, Counter[bytes](), []
         if self.columns:  # a category's code depends on the other rows
-            cells = np.column_stack([*map(_by_name, cells.T, self.columns)])
+            cells = np.column_stack([*map(_by_name, self.cells.T, self.columns)])
         for row, label in zip(cells, self.labels.tolist(), strict=True):
             seen[
                 own := hashlib.sha256(f"{purpose} {label} ".encode() + row.tobytes()).digest()
@@ -139,7 +147,8 @@ class Splits:
         digest = hashlib.sha256()
         for part in (self.train, self.test):
             digest.update(repr((part.inputs.shape, part.labels.tolist())).encode())
-            digest.update(np.ascontiguousarray(part.inputs).reshape(-1).data)
+            for block in blocks(part.inputs):
+                digest.update(np.ascontiguousarray(block).reshape(-1).data)
             for column in part.columns:
                 digest.update(repr((column.key, column.categories)).encode())
         return digest.hexdigest()[:32]
@@ -148,17 +157,28 @@ class Splits:
     def observed(self) -> tuple[Column, ...]:
         """A table's columns, as the training rows have them."""
         train = self.train
-        return tables.observed(train.inputs, train.columns) if train.columns else ()
+        return tables.observed(train.cells, train.columns) if train.columns else ()
 
     @cached_property
     def test_fingerprint(self) -> str:
         """A table's lists of categories, and so its codes, also depend on the training rows."""
         test = (
-            self.test.as_columns(tables.with_used_categories([self.test.inputs], self.test.columns))
+            self.test.as_columns(tables.with_used_categories([self.test.cells], self.test.columns))
             if self.test.columns
             else self.test
         )
         return Splits(test, test[:0]).fingerprint
+
+    def in_memory(self) -> "Splits":
+        """For a process that may share no disk with this one."""
+        if not any(isinstance(part.inputs, Mapped) for part in (self.train, self.test)):
+            return self
+        size = self.train.inputs.nbytes + self.test.inputs.nbytes
+        check_size("a client's data, which a cluster's workers hold in memory,", [size])
+        train, test = (replace(p, inputs=np.asarray(p.inputs)) for p in (self.train, self.test))
+        loaded = Splits(train, test, self.about)
+        vars(loaded)["fingerprint"] = self.fingerprint  # or every message would compute it
+        return loaded
 
     @property
     def classes(self) -> list[str]:
@@ -213,11 +233,15 @@ def joined(parts: Mapping[str, Labelled]) -> Labelled:
         return same[0]
     inputs = [part.inputs for part in same]
     if len({array.dtype for array in inputs}) > 1:
-        inputs = [array / np.float32(255) if array.dtype == np.uint8 else array for array in inputs]
+        inputs = [_as_floats(array) if array.dtype == np.uint8 else array for array in inputs]
     sites = [part.sites for part in same if part.sites is not None]
     return Labelled(
-        np.concatenate(inputs),
+        concatenated(inputs),
         np.concatenate([part.labels for part in same]),
         np.concatenate(sites) if len(sites) == len(same) else None,
         same[0].columns,
     )
+
+
+def _as_floats(inputs: Inputs) -> Inputs:
+    return converted(inputs, "the data as floats", lambda block: block / np.float32(255))

@@ -23,6 +23,7 @@ from fal_flower.data.labels import (
     spellings,
 )
 from fal_flower.data.majority import disagreement
+from fal_flower.data.mapped import extremes
 from fal_flower.data.partition import heterogeneity
 from fal_flower.data.shards import check_class_count
 from fal_flower.data.signal_arrays import agreed_range, kind_of
@@ -61,12 +62,12 @@ class SiteFacts(BaseModel):
     def of(cls, shard: Splits, client: int) -> Self:
         train, about = shard.train, shard.about
         white = 255 if train.inputs.dtype == np.uint8 else 1
-        extremes = (0, 1) if train.columns else (train.inputs.min(), train.inputs.max())
+        ends = np.array([0, 1]) if train.columns else extremes(train.inputs)
         return cls(
             client=client,
             name=about.site or str(client),
             shape=train.shape,
-            value_range=(extremes[0] / white, extremes[1] / white),
+            value_range=(ends.min() / white, ends.max() / white),
             raw_range=about.value_range,
             columns=shard.observed,
             train_counts=train.counts(),

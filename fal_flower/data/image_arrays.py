@@ -1,20 +1,23 @@
 """Bring arrays of images and labels into the clean form, or say why that would be a guess."""
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from fal_flower.data.cache import converted
 from fal_flower.data.examples import Labelled, Pixels, Shape
 from fal_flower.data.labels import labels_of
 from fal_flower.data.limits import check_size
+from fal_flower.data.mapped import Inputs, blocks, stacked
 from fal_flower.support.errors import InputError
 
 SET_PIXEL_MAX = "set pixel-max to the value that means white"
 
 _ROUNDING = 1e-6
-_CHUNK = 1024
 _RESIZED_AT_ONCE = 2**18  # values
 
 
@@ -25,7 +28,18 @@ def clean(pixels: NDArray[Any], labels: NDArray[Any], name: str, pixel_max: floa
 
 
 def clean_images(pixels: NDArray[Any], name: str, pixel_max: float) -> Pixels:
-    return np.ascontiguousarray(_scaled(_channels_first(pixels, name), name, pixel_max))
+    return stacked(len(pixels), image_blocks(pixels, name, pixel_max))
+
+
+def image_blocks(pixels: NDArray[Any], name: str, pixel_max: float) -> Iterator[Pixels]:
+    return _scaled(_channels_first(pixels, name), name, pixel_max)
+
+
+def resized_all(pixels: Inputs, side: int) -> Inputs:
+    """As `resized`, for images that may be on disk, or grow too large for memory."""
+    if not side or pixels.shape[2:] == (side, side):
+        return pixels
+    return converted(pixels, f"the data at image-size={side}", partial(resized, side=side))
 
 
 def resized(pixels: Pixels, side: int) -> Pixels:
@@ -74,9 +88,9 @@ def _channels_first(pixels: NDArray[Any], name: str) -> NDArray[Any]:
     )
 
 
-def _scaled(pixels: NDArray[Any], name: str, pixel_max: float) -> Pixels:
+def _scaled(pixels: NDArray[Any], name: str, pixel_max: float) -> Iterator[Pixels]:
     if pixels.dtype.kind == "b":
-        return pixels.astype(np.uint8) * np.uint8(255)
+        return (block.astype(np.uint8) * np.uint8(255) for block in blocks(pixels))
     if pixels.dtype.kind not in "iuf":
         raise InputError(f"{name} holds {pixels.dtype}; images must be uint8, or floats in [0, 1]")
     low, high = pixels.min(), pixels.max()
@@ -86,12 +100,16 @@ def _scaled(pixels: NDArray[Any], name: str, pixel_max: float) -> Pixels:
     if pixel_max and low >= 0:
         if high > pixel_max:
             raise InputError(f"{span}, beyond pixel-max={pixel_max:g}")
-        return _as_bytes_if_exact(np.divide(pixels, pixel_max, dtype=np.float32))
+        return _as_bytes_if_exact(
+            pixels, lambda block: np.divide(block, pixel_max, dtype=np.float32)
+        )
     if pixels.dtype.kind != "f":
         if low < 0 or high > 255 or high == 1:
             fix = "scale them to floats in [0, 1]" if low < 0 else SET_PIXEL_MAX
             raise InputError(f"{span}, not 0 to 255; {fix}")
-        return pixels.astype(np.uint8, copy=False)
+        if pixels.dtype == np.uint8:
+            return iter([pixels])
+        return (block.astype(np.uint8) for block in blocks(pixels))
     if low < -_ROUNDING:
         raise InputError(
             f"{span}, so it looks already normalised. rho is in pixel units: undo the "
@@ -99,17 +117,18 @@ def _scaled(pixels: NDArray[Any], name: str, pixel_max: float) -> Pixels:
         )
     if high > 1 + _ROUNDING:
         raise InputError(f"{span}, beyond [0, 1]; {SET_PIXEL_MAX} (255, for most images)")
-    return _as_bytes_if_exact(pixels)
+    return _as_bytes_if_exact(pixels, lambda block: block)
 
 
-def _as_bytes_if_exact(pixels: NDArray[Any]) -> Pixels:
+def _as_bytes_if_exact(pixels: NDArray[Any], scale: Callable[[Pixels], Pixels]) -> Iterator[Pixels]:
     """Floats that are bytes divided by 255 become those bytes, and so the same data."""
-    tolerance = 255 * max(float(np.finfo(pixels.dtype).eps) / 2, _ROUNDING)
-    result = np.empty(pixels.shape, np.uint8)
-    for first in range(0, len(pixels), _CHUNK):
-        scaled = pixels[first : first + _CHUNK].astype(np.float32) * 255
-        whole = np.rint(scaled)
-        if np.abs(scaled - whole).max() > tolerance:
-            return np.asarray(pixels.clip(0, 1), np.float32)
-        result[first : first + _CHUNK] = whole
-    return result
+
+    def is_exact(shares: Pixels) -> bool:
+        tolerance = 255 * max(float(np.finfo(shares.dtype).eps) / 2, _ROUNDING)
+        levels = shares.astype(np.float32) * 255
+        return bool(np.abs(levels - np.rint(levels)).max() <= tolerance)
+
+    shares = map(scale, blocks(pixels))
+    if all(map(is_exact, map(scale, blocks(pixels)))):
+        return (np.rint(block.astype(np.float32) * 255).astype(np.uint8) for block in shares)
+    return (np.asarray(block.clip(0, 1), np.float32) for block in shares)

@@ -22,7 +22,8 @@ _WIDE = 8  # a range beside which values in [0, 1] are most likely scaled alread
 
 
 class Encoded(NamedTuple):
-    values: NDArray[Any]
+    values: Any
+    """An array, or `Mapped` if the examples stay on disk."""
     clipped: int = 0
     """Numbers outside their training range."""
     unseen: int = 0
@@ -111,8 +112,8 @@ class Input(BaseModel):
                 f"{self.shape}, with the channels first"
             )
         extremes, (low, high) = signal_arrays.finite_extremes(raw, name), self.value_range
-        outside = signal_arrays.count_outside(raw, self.value_range)
-        for warning in signal_arrays.clipping_warnings(outside, raw.size, extremes, name):
+        (tally := signal_arrays.Tally()).add(raw, self.value_range)
+        for warning in tally.warnings(name):
             warn(warning)
         if raw.dtype.kind == "f" and 0 <= extremes[0] < extremes[1] <= 1 and high - low > _WIDE:
             warn(f"{name} looks scaled already, but raw values from {low:g} to {high:g} are wanted")
@@ -128,7 +129,7 @@ class Input(BaseModel):
         for (place, column), source in zip(
             layout.categories, sources[~layout.numeric], strict=True
         ):
-            codes = codes_in(data.inputs[:, source], data.columns[source], column)
+            codes = codes_in(data.cells[:, source], data.columns[source], column)
             known = np.flatnonzero(codes >= 0)
             result[known, place + codes[known].astype(int)] = 1
             unseen += int((codes < 0).sum())
@@ -139,7 +140,7 @@ class Input(BaseModel):
         low, high, gaps, step = layout.low, layout.high, layout.gaps, _BLOCK_CELLS // len(sources)
         for start in range(0, len(data), step):
             rows = slice(start, start + step)
-            values = data.inputs[rows, sources[layout.numeric]].astype(np.float64)
+            values = data.cells[rows, sources[layout.numeric]].astype(np.float64)
             scaled, empty = (values - low) / np.where(high > low, high - low, 1), np.isnan(values)
             result[rows, layout.places] = np.where(empty, 0, scaled).clip(0, 1)
             result[rows, layout.places[gaps] + 1] = empty[:, gaps]

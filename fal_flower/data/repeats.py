@@ -34,14 +34,14 @@ def repeat_warnings(shards: Sequence[Splits]) -> Iterator[str]:
 
 
 def _values(data: Labelled) -> NDArray[Any]:
-    """Return what the model sees. An id does not make a row different."""
+    """Return what the model sees of a table. An id does not make a row different."""
     if any(column.kind == "id" for column in data.columns):
-        return data.inputs[:, [column.kind != "id" for column in data.columns]]
-    return data.inputs
+        return data.cells[:, [column.kind != "id" for column in data.columns]]
+    return data.cells
 
 
 def _hashes(data: Labelled, *, as_bytes: bool) -> NDArray[np.int64]:
-    rows: Any = _values(data)
+    rows: Any = _values(data) if data.columns else data.inputs
     if as_bytes and not data.columns and rows.dtype != np.uint8:
         rows = (np.rint(row * 255).astype(np.uint8) for row in rows)
     return np.fromiter((hash(row.tobytes()) for row in rows), np.int64, len(data))

@@ -11,7 +11,7 @@ from fal_flower.config.schema import MAX_CLIENTS, Config
 from fal_flower.data import partition, sources
 from fal_flower.data.columns import with_used_categories
 from fal_flower.data.examples import Labelled, Source, Splits, aligned, rows_by_owner
-from fal_flower.data.image_arrays import resized
+from fal_flower.data.image_arrays import resized_all
 from fal_flower.data.labels import sorted_classes
 from fal_flower.data.limits import MAX_CLASSES
 from fal_flower.data.readers.split_names import natural_order, readable
@@ -105,7 +105,7 @@ def _prepared(source: Source, config: Config, train_size: int = 0, test_size: in
     test = _subset(test, test_size, "test", config)
     if not train.columns:
         train, test = (
-            replace(p, inputs=resized(p.inputs, config.image_size)) for p in (train, test)
+            replace(p, inputs=resized_all(p.inputs, config.image_size)) for p in (train, test)
         )
         aligned({"the training data": train, "the test data": test})
     return Splits(train, test, about)
@@ -136,7 +136,7 @@ def _own(shard: Splits) -> Splits:
     """Drop what a shard knows of others: who holds what, and categories that it lacks."""
     parts = [replace(part, sites=None) for part in (shard.train, shard.test)]
     if shard.train.columns:
-        own = with_used_categories([part.inputs for part in parts], shard.train.columns)
+        own = with_used_categories([part.cells for part in parts], shard.train.columns)
         parts = [part.as_columns(own) for part in parts]
     return Splits(parts[0], parts[1], shard.about)
 

@@ -93,17 +93,25 @@ def scaled(raw: NDArray[Any], value_range: Range) -> NDArray[Any]:
     return shares.clip(0, 1, out=shares).astype(np.float32)
 
 
-def count_outside(raw: NDArray[Any], value_range: Range) -> int:
-    low, high = value_range
-    return int(np.count_nonzero((raw < low) | (raw > high)))
+class Tally:
+    """Counts the raw values that scaling clips."""
 
+    def __init__(self) -> None:
+        self._outside, self._size, self._low, self._high = 0, 0, math.inf, -math.inf
 
-def clipping_warnings(outside: int, size: int, extremes: Range, name: str) -> Iterator[str]:
-    if outside:
-        yield (
-            f"{outside:,} of the {size:,} values of {name} ({outside / size:.2%}) lie outside "
-            f"value-range, and are clipped to it. They run from {extremes[0]:g} to {extremes[1]:g}"
-        )
+    def add(self, raw: NDArray[Any], value_range: Range) -> None:
+        low, high = value_range
+        self._outside += int(np.count_nonzero((raw < low) | (raw > high)))
+        self._size += raw.size
+        self._low, self._high = min(self._low, raw.min()), max(self._high, raw.max())
+
+    def warnings(self, name: str) -> Iterator[str]:
+        if self._outside:
+            yield (
+                f"{self._outside:,} of the {self._size:,} values of {name} lie outside "
+                f"value-range, and are clipped to it. They run from {self._low:g} to "
+                f"{self._high:g}"
+            )
 
 
 def _rounded_out(low: float, high: float) -> str:

@@ -97,7 +97,7 @@ def _read(dataset: str, reading: Reading) -> Source:
         return data_files.read_file(path, reading)
     if source := read_official(path, reading):
         return source
-    root = scan(path)
+    root = scan(path, reading.config.input_kind)
     return read_folders(root, reading) if root.folders else data_files.read_files(root, reading)
 
 

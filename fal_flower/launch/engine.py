@@ -28,6 +28,7 @@ from fal_flower.runs.folder import LOG
 from fal_flower.support import siblings
 from fal_flower.support.errors import InputError, RunError
 from fal_flower.support.events import Emit, Event
+from fal_flower.support.progress import emitting_tasks
 
 
 def serve(afterwards: Callable[[Config, Emit], None] | None = None) -> NoReturn:
@@ -67,7 +68,8 @@ def _serve(afterwards: Callable[[Config, Emit], None] | None) -> None:
 
 
 def _run(config: Config, pool: RayPool | None, emit: Emit) -> None:
-    shards = make_shards(config)
+    with emitting_tasks(emit):
+        shards = make_shards(config)
     if pool:
         pool.prepare_for(with_clients(config, shards))
     simulate(config, pool or in_this_process, emit, shards)

@@ -86,14 +86,18 @@ class RayPool:
             raise EngineError(f"a Ray worker died ({type(error).__name__})") from error
 
     def _shipped(self, job: Job) -> Any:
-        """A large shard goes into Ray's object store once. A small one is cheaper to send."""
+        """A large shard goes into Ray's object store once. A small one is cheaper to send.
+
+        Of data on this machine's disk, its own workers are sent only the paths and row numbers.
+        """
         import ray
 
         shard: Any = job.shard
-        if shard.train.inputs.nbytes + shard.test.inputs.nbytes > _SMALL_SHARD:
-            if job.client not in self._shards:
-                self._shards[job.client] = ray.put(shard)
-            shard = self._shards[job.client]
+        if job.client not in self._shards:
+            shard = shard.in_memory() if self._placement.ray_address else shard
+            large = shard.train.inputs.nbytes + shard.test.inputs.nbytes > _SMALL_SHARD
+            self._shards[job.client] = ray.put(shard) if large else shard
+        shard = self._shards[job.client]
         return job._replace(shard=shard, frozen=None, store=CarriedStore.of(job))
 
     def _hire(self) -> None:

@@ -5,9 +5,12 @@ from typing import Literal, NamedTuple, TypeAlias
 
 
 class Event(NamedTuple):
-    """`opened` carries the run folder's path; it and `round` count the rounds done."""
+    """`opened` carries the run folder's path; it and `round` count the rounds done.
 
-    kind: Literal["note", "warning", "opened", "round"]
+    `task` names long work before the rounds, and counts the percent of it that is done.
+    """
+
+    kind: Literal["note", "warning", "opened", "round", "task"]
     text: str
     done: int = 0
     total: int = 0

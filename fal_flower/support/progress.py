@@ -3,14 +3,17 @@
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
 from fal_flower.support.events import Emit, Event, Show
 from fal_flower.support.wording import duration
 
 _PRINT_EVERY = 15  # seconds
+_WATCHER: ContextVar[Show | None] = ContextVar("watcher", default=None)
 
 
 def warn(warnings: Iterable[str]) -> None:
@@ -38,7 +41,7 @@ def showing_progress() -> Iterator[Emit]:
         disable=not console.is_interactive,
     )
     task = bar.add_task("Loading", total=None, left="", scores="")
-    clock = _Clock()
+    clock, task_clock = _Clock(), _TaskClock(bar)
 
     def show(event: Event) -> None:
         if event.kind == "round":
@@ -48,42 +51,85 @@ def showing_progress() -> Iterator[Emit]:
                 bar.update(task, scores=event.text)
                 if bar.disable:
                     console.print(f"{event} ({left})" if left else str(event))
+        elif event.kind == "task":
+            left, name = task_clock.left(event.text, event.done / event.total), escape(event.text)
+            bar.update(task, description=name, completed=event.done, total=event.total, left=left)
         elif event.kind == "warning":
             console.print(f"Warning: {event}", style="yellow")
         else:
             if event.text:
                 console.print(str(event))
             if event.kind == "opened":
-                bar.update(task, description="Round", completed=event.done, total=event.total)
+                bar.reset(task, description="Round", completed=event.done, total=event.total)
+                bar.update(task, left="")
                 clock.left(event)
 
-    with nullcontext() if bar.disable else bar:
+    with nullcontext() if bar.disable else bar, emitting_tasks(show):
         yield show
 
 
 @contextmanager
 def showing_tasks() -> Iterator[Show]:
-    """Yield a function that shows the share done of a named task, and its time left."""
+    """Yield a function that shows the share done of a named task, and its time left.
+
+    Within another display, the task takes over its bar.
+    """
+    if outer := _WATCHER.get():
+        yield outer
+        return
     console = _console()
     columns = TextColumn("{task.description}"), BarColumn(20), TextColumn("{task.fields[left]}")
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_interactive)
-    task, current = bar.add_task("Loading", total=1, left=""), ""
-    began = printed = time.monotonic()
+    task, clock = bar.add_task("Loading", total=1, left=""), _TaskClock(bar)
 
     def show(name: str, done: float) -> None:
-        nonlocal current, began, printed
-        now = time.monotonic()
-        if name != current:
-            current, began = name, now
-        known = done > 0 and now - began > 1
-        left = f"{done:.0%}, {duration((now - began) * (1 - done) / done)} left" if known else ""
-        bar.update(task, description=name, completed=done, left=left)
-        if bar.disable and known and now - printed > _PRINT_EVERY:
-            console.print(f"{name}: {left}")
-            printed = now
+        bar.update(task, description=escape(name), completed=done, left=clock.left(name, done))
 
-    with nullcontext() if bar.disable else bar:
+    with nullcontext() if bar.disable else bar, _watched_by(show):
         yield show
+
+
+@contextmanager
+def emitting_tasks(emit: Emit) -> Iterator[None]:
+    """Turn what is given to `showing_tasks` into an event for each percent."""
+    last = None
+
+    def show(name: str, done: float) -> None:
+        nonlocal last
+        if (event := Event("task", name, int(100 * done), 100)) != last:
+            emit(last := event)
+
+    with _watched_by(show):
+        yield
+
+
+@contextmanager
+def _watched_by(show: Show) -> Iterator[None]:
+    token = _WATCHER.set(show)
+    try:
+        yield
+    finally:
+        _WATCHER.reset(token)
+
+
+class _TaskClock:
+    """The time left of a named task, which is printed now and then if there is no bar."""
+
+    def __init__(self, bar: Progress) -> None:
+        self._bar, self._name = bar, ""
+        self._began = self._printed = time.monotonic()
+
+    def left(self, name: str, done: float) -> str:
+        now = time.monotonic()
+        if name != self._name:
+            self._name, self._began = name, now
+        if not done or now - self._began <= 1:
+            return ""
+        left = f"{done:.0%}, {duration((now - self._began) * (1 - done) / done)} left"
+        if self._bar.disable and now - self._printed > _PRINT_EVERY:
+            self._bar.console.print(f"{name}: {left}")
+            self._printed = now
+        return left
 
 
 class _Clock:

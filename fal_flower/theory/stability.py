@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 import torch
 from matplotlib.figure import Figure
@@ -65,8 +66,9 @@ def neighbours(config: Config, twins: int) -> tuple[list[Splits], list[Neighbour
     found = []
     for client, spare in spares:
         train, changed = shards[client].train, list(shards)
-        inputs, labels, row = train.inputs.copy(), train.labels.copy(), rng.integers(len(train))
-        inputs[row], labels[row] = spare.inputs[0], spare.labels[0]
+        inputs, labels = np.array(train.inputs), train.labels.copy()
+        row = rng.integers(len(train))
+        inputs[row], labels[row] = np.asarray(spare.inputs)[0], spare.labels[0]
         changed[client] = replace(
             shards[client], train=replace(train, inputs=inputs, labels=labels)
         )

@@ -8,7 +8,7 @@ import pytest
 from experiments import cifar10_subset, scanners
 from fal_flower.config.schema import Config
 from fal_flower.data import sources
-from fal_flower.data.readers.built_in import cache_folder
+from fal_flower.data.cache import cache_folder
 from fal_flower.studies.plan import plan_study
 from tests.helpers import ROOT
 

@@ -42,7 +42,7 @@ def escalate(search: Search, attack: Costly, streams: Streams, *, everywhere: bo
 
 
 def _attack(search: Search, attack: Costly, among: Tensor) -> None:
-    count, values = int(among.sum()), search.target.examples.images[0].numel()
+    count, values = int(among.sum()), search.target.examples.values
     search.target.progress.begin(f"{attack.name} on {count:,} examples", attack.steps * count)
     batches = math.ceil(count / max(32, _BATCH_VALUES // values))
     for each in attack.passes if count else ():

@@ -1,15 +1,20 @@
 """One array of inputs, read as the kind that `input-kind` states."""
 
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from fal_flower.config.input_kinds import RANGED, stated_range
+from fal_flower.config.schema import Config
 from fal_flower.data import signal_arrays
+from fal_flower.data.cache import Decoded
 from fal_flower.data.examples import Labelled, Shape
-from fal_flower.data.image_arrays import clean_images
+from fal_flower.data.image_arrays import image_blocks
 from fal_flower.data.labels import labels_of
-from fal_flower.data.readers.reading import Reading
+from fal_flower.data.mapped import Inputs, blocks
+from fal_flower.data.readers.reading import Origin, Reading, Remarks
 from fal_flower.support.errors import InputError
 
 _ELONGATED = 8
@@ -21,42 +26,67 @@ _OTHER_KINDS = {
 }
 
 
-def read_array(raw: NDArray[Any], labels: NDArray[Any], name: str, reading: Reading) -> Labelled:
+class Stored(NamedTuple):
+    """An array in a file, which is not loaded if the cache has what is made of it."""
+
+    origin: Origin
+    load: Callable[[], NDArray[Any]]
+
+
+def read_array(
+    raw: NDArray[Any] | Stored, labels: NDArray[Any], name: str, reading: Reading
+) -> Labelled:
     """`name` says in messages where the arrays came from."""
     if reading.config.input_kind == "table":
-        return _read_table(raw, labels, name, reading)
+        return _read_table(_loaded(raw), labels, name, reading)
     inputs = read_inputs(raw, name, reading)
     kind = signal_arrays.kind_of(inputs.shape[1:])
     return Labelled(inputs, labels_of(len(inputs), kind, labels, name))
 
 
-def read_inputs(raw: NDArray[Any], name: str, reading: Reading) -> NDArray[Any]:
-    config = reading.config
-    if config.input_kind in RANGED:
-        return _read_ranged(raw, name, reading)
-    doubt = _other_kind(raw.shape) if config.input_kind == "auto" else ""
+def read_inputs(raw: NDArray[Any] | Stored, name: str, reading: Reading) -> Inputs:
+    def decode(remarks: Remarks) -> Decoded:
+        array, config = _loaded(raw), reading.config
+        blocks_of = _ranged_blocks if config.input_kind in RANGED else _image_blocks
+        return Decoded.of(len(np.atleast_1d(array)), blocks_of(array, name, config, remarks))
+
+    return reading.collected(name, raw.origin if isinstance(raw, Stored) else None, decode)
+
+
+def _loaded(raw: NDArray[Any] | Stored) -> NDArray[Any]:
+    return raw.load() if isinstance(raw, Stored) else raw
+
+
+def _image_blocks(
+    raw: NDArray[Any], name: str, config: Config, remarks: Remarks
+) -> Iterator[NDArray[Any]]:
+    guessing = config.input_kind == "auto"
+    doubt = _other_kind(raw.shape) * guessing
     try:
-        images = clean_images(raw, name, config.pixel_max)
+        images = image_blocks(raw, name, config.pixel_max)
     except InputError as error:
-        if not (doubt := doubt or _OTHER_KINDS.get(raw.ndim, "") * (raw.ndim == 3)):
+        if not (doubt := doubt or _OTHER_KINDS[3] * (guessing and raw.ndim == 3)):
             raise
         raise InputError(f"{error}. {doubt}") from None
     if doubt:
-        size = " x ".join(map(str, images.shape[2:]))
-        reading.warnings.append(
-            f"The inputs are read as images of {size}. {doubt}; otherwise, set input-kind=image"
+        remarks.warnings.append(
+            f"The inputs are read as images of {raw.shape[1]} x {raw.shape[2]}. {doubt}; "
+            f"otherwise, set input-kind=image"
         )
     return images
 
 
-def _read_ranged(raw: NDArray[Any], name: str, reading: Reading) -> NDArray[Any]:
-    raw = signal_arrays.channels_first(raw, reading.config.input_kind, name)
-    extremes = signal_arrays.finite_extremes(raw, name)
-    ends = stated_range(reading.config) or signal_arrays.range_of_type(raw.dtype, extremes, name)
-    reading.ranges[name] = ends
-    outside = signal_arrays.count_outside(raw, ends)
-    reading.warnings += signal_arrays.clipping_warnings(outside, raw.size, extremes, name)
-    return signal_arrays.scaled(raw, ends)
+def _ranged_blocks(
+    raw: NDArray[Any], name: str, config: Config, remarks: Remarks
+) -> Iterator[NDArray[Any]]:
+    raw, tally = signal_arrays.channels_first(raw, config.input_kind, name), signal_arrays.Tally()
+    found = signal_arrays.finite_extremes(raw, name)
+    ends = stated_range(config) or signal_arrays.range_of_type(raw.dtype, found, name)
+    remarks.ranges[name] = ends
+    for block in blocks(raw):
+        tally.add(block, ends)
+        yield signal_arrays.scaled(block, ends)
+    remarks.warnings += tally.warnings(name)
 
 
 def _read_table(raw: NDArray[Any], labels: NDArray[Any], name: str, reading: Reading) -> Labelled:

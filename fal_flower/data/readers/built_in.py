@@ -1,14 +1,13 @@
 """Data sets known by name: the embedded digits, and torchvision's downloads."""
 
-import os
 import socket
-from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
 
 from clients.seeds import stream
 from fal_flower.config.schema import Config
+from fal_flower.data.cache import cache_folder
 from fal_flower.data.examples import Labelled, Source, Splits
 from fal_flower.data.image_arrays import clean
 from fal_flower.data.readers.npz import read_npz, write_npz
@@ -23,11 +22,6 @@ _TORCHVISION = {
     "mnist": "MNIST",
     "fashion-mnist": "FashionMNIST",
 }
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fal-flower"
-    return Path(os.environ.get("FAL_FLOWER_DATA") or default).expanduser().absolute()
 
 
 def read_built_in(name: str) -> Source:

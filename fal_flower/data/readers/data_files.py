@@ -15,15 +15,21 @@ from fal_flower.support.errors import InputError
 _TABLES = (".csv", ".tsv", ".txt", ".parquet", ".pq")
 _ADVICE = {
     (".npy",): "a single array, with no labels; save np.savez(FILE, x=images, y=labels)",
+    (".wav",): "a single sound; give a folder for each class, with input-kind=signal",
+    (".nii", ".nrrd", ".mha"): "a volume; save each as CLASS/NAME.npy, and set input-kind=volume",
     (".xls", ".xlsx", ".ods"): "a spreadsheet; save it as CSV",
     (".tar", ".tgz", ".7z", ".rar"): "an archive of other files; unpack it, and give the folder",
     (".pt", ".pth", ".pkl", ".pickle"): "a pickle, which is never loaded; save it as an .npz",
 }
 
 
+def is_table(path: Path) -> bool:
+    return _suffix(path) in _TABLES
+
+
 def read_file(path: Path, reading: Reading) -> Source:
     suffix = _suffix(path)
-    if suffix in _TABLES:
+    if is_table(path):
         from fal_flower.data.readers.tables.reader import read_table
 
         return read_table(path, reading)
@@ -42,7 +48,8 @@ def read_files(root: Folder, reading: Reading) -> Source:
     if not found:
         raise InputError(
             f"found no data in {root.path}: it needs a folder of images for each class, .npz, CSV "
-            f"or Parquet files, SVHN's .mat files or IDX files. Pickled batches are not read"
+            f"or Parquet files, SVHN's .mat files or IDX files. Pickled batches are not read. A "
+            f"folder of .wav or .npy files for each class needs input-kind=signal or volume"
         )
     groups = _wanted(_by_site(found, root.path), root.path, reading)
     used = {path for group in groups.values() for path in group.values()}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fal_flower.data.readers.image_files import is_picture
+from fal_flower.data.readers.example_files import is_example
 from fal_flower.data.readers.split_names import natural_order, readable
 
 _LITTER = {
@@ -30,7 +30,8 @@ class Folder:
     """All else at any depth: other files, empty folders and hidden folders."""
 
 
-def scan(path: Path, above: tuple[Path, ...] = ()) -> Folder:
+def scan(path: Path, kind: str, above: tuple[Path, ...] = ()) -> Folder:
+    """With an `input-kind` of signals or volumes, their files take the place of images."""
     folder, real = Folder(path), path.resolve()
     entries = [] if real in above else list(path.iterdir())  # a link may lead back up the tree
     for entry in sorted(entries, key=_order):
@@ -39,12 +40,12 @@ def scan(path: Path, above: tuple[Path, ...] = ()) -> Folder:
         if entry.name.startswith("."):
             folder.others += [entry] * entry.is_dir()
         elif entry.is_dir():
-            inner = scan(entry, (*above, real))
+            inner = scan(entry, kind, (*above, real))
             folder.images += inner.images
             folder.others += inner.others if inner.others or inner.images else [entry]
             if inner.images:
                 folder.folders[readable(entry)] = inner
-        elif is_picture(entry.name):
+        elif is_example(entry.name, kind):
             folder.loose.append(entry)
             folder.images.append(entry)
         else:

@@ -9,8 +9,8 @@ import numpy as np
 
 from fal_flower.data.examples import Labelled, Source
 from fal_flower.data.labels import class_order, plain, text_label
+from fal_flower.data.readers.example_files import decode_all
 from fal_flower.data.readers.file_tree import Folder, summarised
-from fal_flower.data.readers.image_files import decode_all
 from fal_flower.data.readers.reading import Reading, training_part
 from fal_flower.data.readers.split_names import role, without_role
 from fal_flower.support.errors import InputError
@@ -30,7 +30,8 @@ def read_folders(root: Folder, reading: Reading) -> Source:
     layout = _Layout(reading)
     entries = sorted(layout.entries(root, "", ""), key=lambda entry: entry.split != "train")
     reading.unread += summarised(layout.loose + root.others, root.path)
-    pixels = decode_all(((str(e.path), str(e.path)) for e in entries), len(entries), reading)
+    paths = [str(entry.path) for entry in entries]
+    pixels = decode_all(lambda: zip(paths, paths, strict=True), len(paths), str(root.path), reading)
     sites = np.array([entry.site for entry in entries]) if reading.by_site else None
     images = Labelled(pixels, np.array([entry.label for entry in entries]), sites)
     return images.cut(sum(entry.split == "train" for entry in entries))

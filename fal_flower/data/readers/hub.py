@@ -3,17 +3,21 @@
 import io
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 from zipfile import ZipFile
 
 import numpy as np
 
+from fal_flower.config.input_kinds import RANGED
 from fal_flower.config.values import match
+from fal_flower.data.cache import converted
 from fal_flower.data.examples import Labelled, Source
 from fal_flower.data.labels import ONE_LABEL, text_labels
 from fal_flower.data.readers.decoding import File
-from fal_flower.data.readers.image_files import GREY_TO_COLOUR, decode_all
+from fal_flower.data.readers.example_files import decode_all
+from fal_flower.data.readers.image_files import GREY_TO_COLOUR
 from fal_flower.data.readers.reading import Reading, training_part
 from fal_flower.support.errors import InputError
 
@@ -36,13 +40,13 @@ def read_hub(reference: str, reading: Reading) -> Source:
     first = training_part(splits, where) if len(splits) > 1 else next(iter(splits))
     if first is None:
         raise InputError(f"{where} has the splits {', '.join(splits)}, and none is for training")
-    if (train := _read(splits.pop(first), where, reading)) is None:
+    if (train := _read(splits.pop(first), first, where, reading)) is None:
         raise InputError(f"{where} has no labelled examples to train on")
-    others = {n: partial(_read, split, where, reading) for n, split in splits.items()}
+    others = {n: partial(_read, split, n, where, reading) for n, split in splits.items()}
     return _same_channels(train, reading.held_out(others), reading)
 
 
-def _read(split: Any, where: str, reading: Reading) -> Labelled | None:
+def _read(split: Any, name: str, where: str, reading: Reading) -> Labelled | None:
     from datasets import ClassLabel, Image
 
     features, config = split.features, reading.config
@@ -52,8 +56,8 @@ def _read(split: Any, where: str, reading: Reading) -> Labelled | None:
         raise InputError(f"the column {label} of {where} holds lists. {ONE_LABEL}")
     if isinstance(features[label], ClassLabel):
         raw = [None if value == -1 else value for value in raw]
-        names = {str(number): name for number, name in enumerate(features[label].names)}
-        reading.class_names |= {number: name for number, name in names.items() if name != number}
+        names = {str(number): own for number, own in enumerate(features[label].names)}
+        reading.class_names |= {number: own for number, own in names.items() if own != number}
     if not (rows := [row for row, value in enumerate(raw) if value is not None]):
         return None
     if len(rows) < len(raw):
@@ -66,6 +70,8 @@ def _read(split: Any, where: str, reading: Reading) -> Labelled | None:
 
         sheet = Sheet.in_memory(split.to_pandas(), where)
         return read_sheet(sheet, reading, label_column=label).train
+    if config.input_kind in RANGED:
+        raise InputError(f"{where} holds images, and input-kind is {config.input_kind}")
     if len(pictures) > 1:
         raise InputError(f"{where} needs one image column, but has {', '.join(pictures)}")
     site = match(config.site_column, features)
@@ -73,12 +79,12 @@ def _read(split: Any, where: str, reading: Reading) -> Labelled | None:
     reading.unread += [
         f"the column {key}" for key in features if key not in (*pictures, label, site)
     ]
-    files = _files(split.cast_column(pictures[0], Image(decode=False))[pictures[0]], where)
+    files = partial(_files, split.cast_column(pictures[0], Image(decode=False))[pictures[0]], where)
     sites = None
     if site:
         sites = text_labels(np.array(split.data.column(site).to_pylist()), f"{site} in {where}")
     labels = text_labels(np.array([raw[row] for row in rows]), where)
-    return Labelled(decode_all(files, len(rows), reading), labels, sites)
+    return Labelled(decode_all(files, len(rows), f"{name} in {where}", reading), labels, sites)
 
 
 def _files(cells: Iterable[Any], where: str) -> Iterator[tuple[str, File]]:
@@ -125,8 +131,11 @@ def _same_channels(train: Labelled, test: Labelled | None, reading: Reading) -> 
     if test is None or train.columns or train.shape[0] == test.shape[0]:
         return Source(train, test)
     reading.changes[GREY_TO_COLOUR] += len(train if train.shape[0] == 1 else test)
-    train, test = (
-        Labelled(part.inputs.repeat(3 // part.shape[0], axis=1), part.labels, part.sites)
-        for part in (train, test)
-    )
-    return Source(train, test)
+    return Source(_in_colour(train), _in_colour(test))
+
+
+def _in_colour(part: Labelled) -> Labelled:
+    if part.shape[0] == 3:
+        return part
+    repeat = partial(np.repeat, repeats=3, axis=1)
+    return replace(part, inputs=converted(part.inputs, "the grey images in colour", repeat))

@@ -1,4 +1,4 @@
-"""Decode pictures of mixed sizes, modes and depths into one array."""
+"""Decode pictures of mixed sizes, modes and depths into blocks of one array."""
 
 import re
 from collections import defaultdict
@@ -8,12 +8,12 @@ from pathlib import PurePath
 
 import numpy as np
 
+from fal_flower.config.schema import Config
 from fal_flower.data.examples import Pixels
 from fal_flower.data.image_arrays import SET_PIXEL_MAX, resized, resizing
-from fal_flower.data.limits import check_size
 from fal_flower.data.majority import disagreement
 from fal_flower.data.readers.decoding import File, Picture, decode
-from fal_flower.data.readers.reading import Reading
+from fal_flower.data.readers.reading import Remarks
 from fal_flower.support.errors import InputError
 from fal_flower.support.wording import listed
 
@@ -29,9 +29,15 @@ def is_picture(name: str) -> bool:
     return bool(_NAME.fullmatch(name))
 
 
-def decode_all(files: Iterable[tuple[str, File]], count: int, reading: Reading) -> Pixels:
-    """Decode `count` named files. The result is grey if they all are, and RGB otherwise."""
-    config, result, files = reading.config, None, iter(files)
+class ColourError(Exception):
+    """An image is in colour, so all need three channels."""
+
+
+def decode_each(
+    files: Iterable[tuple[str, File]], count: int, channels: int, config: Config, remarks: Remarks
+) -> Iterator[Pixels]:
+    """Yield each of `count` named files as a block of one image."""
+    files, size, changes = iter(files), "", remarks.changes
     names, stacks, brightness = list[str](), list[str](), _Brightness()
     greys, greyed = 0, 0
     for row, (name, file) in enumerate(files):
@@ -40,32 +46,26 @@ def decode_all(files: Iterable[tuple[str, File]], count: int, reading: Reading) 
         stacks += [name] * (picture.pages > 1)
         greyed += picture.greyed
         greys += len(picture.pixels) == 1 and not picture.greyed
-        reading.changes.update(picture.changes + resizing(picture.pixels.shape, config.image_size))
-        pixels = resized(picture.pixels[None], config.image_size)[0]
-        if result is None:
-            check_size(f"{count:,} images like {name} (see image-size)", (count, *pixels.shape))
-            result = np.zeros((count, *pixels.shape), np.uint8)
-        if pixels.shape[1:] != result.shape[2:]:
-            sizes = dict.fromkeys(names, _size(result)) | {name: _size(pixels)}
+        changes.update(picture.changes + resizing(picture.pixels.shape, config.image_size))
+        pixels = resized(picture.pixels[None], config.image_size)
+        if _size(pixels) != (size := size or _size(pixels)):
+            sizes = dict.fromkeys(names, size) | {name: _size(pixels)}
             raise _mixed_sizes(sizes, files, count - row - 1, config.pixel_max)
-        if len(pixels) > result.shape[1]:
-            check_size(f"{count:,} images like {name} (see image-size)", (count, *pixels.shape))
-            result = result.repeat(3, axis=1)
-        result[row] = pixels
+        if pixels.shape[1] > channels:
+            raise ColourError
+        yield np.broadcast_to(pixels, (1, channels, *pixels.shape[2:])).copy()
         names.append(name)
     if not config.pixel_max:
-        reading.warnings += brightness.checked()
+        remarks.warnings += brightness.checked()
     if stacks:
-        reading.warnings.append(
+        remarks.warnings.append(
             f"Only the first page of several is read from {listed('file', stacks, most=3)}. To use "
             f"them all, save each as an image of its own"
         )
-    assert result is not None
-    if result.shape[1] == 3:
-        reading.changes[GREY_TO_COLOUR] += greys
+    if channels == 3:
+        changes[GREY_TO_COLOUR] += greys
     else:
-        reading.changes["read as grey, since their three channels are equal"] += greyed
-    return result
+        changes["read as grey, since their three channels are equal"] += greyed
 
 
 def _size(pixels: Pixels) -> str:

@@ -1,6 +1,6 @@
 """Arrays of inputs, labels and sites, under the names that people give them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from fal_flower.config.input_kinds import RANGED
 from fal_flower.config.values import squeezed
 from fal_flower.data.examples import Labelled, Source
 from fal_flower.data.labels import text_labels
-from fal_flower.data.readers.arrays import read_array
+from fal_flower.data.readers.arrays import Stored, read_array
 from fal_flower.data.readers.reading import Reading
 from fal_flower.support.errors import InputError
 
@@ -19,9 +19,19 @@ _INPUTS, _LABELS = ("x", "images", "data"), ("y", "labels", "targets", "target")
 _HELD_OUT = ("test", "val", "valid", "validation", "eval", "dev")
 
 
-def read_named_arrays(arrays: Mapping[str, NDArray[Any]], where: str, reading: Reading) -> Source:
+def input_names(kind: str) -> tuple[str, ...]:
+    return (*_INPUTS, f"{kind}s") if kind in RANGED else _INPUTS
+
+
+def read_named_arrays(
+    arrays: Mapping[str, NDArray[Any]],
+    where: str,
+    reading: Reading,
+    stored: Callable[[str], Stored] | None = None,
+) -> Source:
+    """Arrays in a file come with a way to get their inputs as `stored`."""
     config, unread = reading.config, dict.fromkeys(arrays)
-    inputs = (*_INPUTS, f"{config.input_kind}s") if config.input_kind in RANGED else _INPUTS
+    inputs = input_names(config.input_kind)
     reading.headings += unread
 
     def find(split: str, words: tuple[str, ...]) -> str | None:
@@ -35,7 +45,7 @@ def read_named_arrays(arrays: Mapping[str, NDArray[Any]], where: str, reading: R
         x, y = find(split, inputs), find(split, _LABELS) or find(split, (config.label_column,))
         if x is None or y is None:
             return None
-        part = read_array(arrays[x], arrays[y], f"{x} in {where}", reading)
+        part = read_array(stored(x) if stored else arrays[x], arrays[y], f"{x} in {where}", reading)
         if owners := find(split, (config.site_column, f"{config.site_column}s")):
             part = replace(part, sites=text_labels(arrays[owners], f"{owners} in {where}"))
             if part.sites is None or len(part.sites) != len(part):

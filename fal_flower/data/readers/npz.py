@@ -2,27 +2,34 @@
 
 import zipfile
 import zlib
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from fal_flower.data.cache import Decoded, check_room, file_stamp, writing
 from fal_flower.data.columns import Column
 from fal_flower.data.examples import Labelled, Source, Splits
-from fal_flower.data.image_arrays import clean
-from fal_flower.data.labels import text_labels
+from fal_flower.data.image_arrays import image_blocks
+from fal_flower.data.labels import labels_of
 from fal_flower.data.limits import check_size
+from fal_flower.data.mapped import Inputs, blocks, map_npy, write_npy
+from fal_flower.data.readers.arrays import Stored
 from fal_flower.data.readers.named_arrays import read_named_arrays
-from fal_flower.data.readers.reading import Reading
+from fal_flower.data.readers.reading import Origin, Reading
 from fal_flower.data.signal_arrays import Range
 from fal_flower.support.errors import InputError
 from fal_flower.support.files import replacing
+from fal_flower.support.progress import showing_tasks
 
 _MARK = "fal_flower"
+_CHUNK = 2**22  # bytes
 
 
 class _Exported(BaseModel):
@@ -34,13 +41,64 @@ class _Exported(BaseModel):
     value_range: Range | None = None
 
 
+class Archive(Mapping[str, NDArray[Any]]):
+    """An open file, whose arrays are loaded as they are asked for."""
+
+    def __init__(self, path: Path, stamp: object, npz: Any) -> None:
+        self._path, self._stamp, self._npz = path, stamp, npz
+        self._members = {each.filename.removesuffix(".npy"): each for each in npz.zip.infolist()}
+        names = npz.zip.namelist()
+        if names and not any(name.endswith(".npy") for name in names):
+            raise InputError(
+                f"{path} is a zip archive of other files, such as {names[-1]}; unzip it, and give "
+                f"the folder"
+            )
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members)
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        check_size(f"{name} in {self._path}", [self._members[name].file_size])
+        array: NDArray[Any] = self._npz[name]
+        return array
+
+    @property
+    def is_exported(self) -> bool:
+        return _MARK in self._members
+
+    def stored(self, name: str, reading: Reading) -> Stored:
+        origin = Origin(f"{name} in {self._path.absolute()}", lambda: [self._stamp])
+        large = self._members[name].file_size > max(reading.room, 0)
+        return Stored(origin, partial(self._unpacked if large else self.__getitem__, name))
+
+    def _unpacked(self, name: str) -> NDArray[Any]:
+        """Map a copy that has no name, and so is gone as soon as it is no longer used."""
+        member, title = self._members[name], f"Unpacking {name} in {self._path.name}"
+        with writing() as folder, TemporaryFile(dir=folder) as copy, showing_tasks() as show:
+            check_room(f"{name} in {self._path}, unpacked and cached,", 2 * member.file_size)
+            with self._npz.zip.open(member) as packed:
+                while copy.write(packed.read(_CHUNK)):
+                    show(title, copy.tell() / member.file_size)
+            return np.asarray(map_npy(copy))
+
+
 def read_npz(path: Path, reading: Reading) -> Source:
+    with opened_npz(path) as archive:
+        if archive.is_exported:
+            return _read_exported(archive, path, reading)
+        stored = partial(archive.stored, reading=reading)
+        return read_named_arrays(archive, str(path), reading, stored)
+
+
+@contextmanager
+def opened_npz(path: Path) -> Iterator[Archive]:
+    stamp = file_stamp(path)  # first, so that it is never newer than what is read
     try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            _check(archive, path)
-            if _MARK in archive:
-                return _read_exported(archive, path, reading)
-            return read_named_arrays(archive, str(path), reading)
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as npz:
+            yield Archive(path, stamp, npz)
     except InputError:
         raise
     except (
@@ -68,25 +126,17 @@ def write_npz(path: Path, data: Splits) -> None:
         columns=data.train.columns,
         value_range=about.value_range,
     )
-    arrays: dict[str, Any] = {_MARK: np.array(mark.model_dump_json())}
+    arrays: dict[str, Inputs] = {_MARK: np.array(mark.model_dump_json())}
     for split, part in (("train", data.train), ("test", data.test)):
         arrays |= {f"x_{split}": part.inputs, f"y_{split}": part.labels}
-    with replacing(path) as file:
-        np.savez(file, **arrays)
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                parts = blocks(array) if array.shape else [np.asarray(array)]
+                write_npy(member, array.shape, array.dtype, parts)
 
 
-def _check(archive: Any, path: Path) -> None:
-    members = archive.zip.infolist()
-    if members and not any(member.filename.endswith(".npy") for member in members):
-        raise InputError(
-            f"{path} is a zip archive of other files, such as {members[-1].filename}; unzip it, "
-            f"and give the folder"
-        )
-    for member in members:
-        check_size(f"{member.filename} in {path}", [member.file_size])
-
-
-def _read_exported(arrays: Mapping[str, NDArray[Any]], path: Path, reading: Reading) -> Source:
+def _read_exported(arrays: Archive, path: Path, reading: Reading) -> Source:
     mark = _Exported.model_validate_json(str(arrays[_MARK]))
     reading.exported = True
     reading.class_names |= mark.class_names
@@ -95,14 +145,21 @@ def _read_exported(arrays: Mapping[str, NDArray[Any]], path: Path, reading: Read
         reading.ranges[str(path)] = mark.value_range
 
     def part(split: str) -> Labelled | None:
-        x, y, name = arrays[f"x_{split}"], arrays[f"y_{split}"], f"x_{split}"
+        name, y = f"x_{split}", arrays[f"y_{split}"]
         if not len(y):
             return None
-        is_image = not (mark.columns or mark.value_range)
-        found = clean(x, y, name) if is_image else Labelled(x, text_labels(y, name))
-        found = replace(found, columns=mark.columns)
+        if mark.columns:
+            inputs: Inputs = arrays[name]
+        else:
+            origin, load = arrays.stored(name, reading)
+            inputs = reading.collected(name, origin, lambda _: _as_saved(load(), name, mark))
+        found = Labelled(inputs, labels_of(len(inputs), "example", y, name), None, mark.columns)
         return found.at_site(mark.site) if mark.site else found
 
     if (train := part("train")) is None:
         raise ValueError("x_train is empty")
     return Source(train, part("test"))
+
+
+def _as_saved(x: NDArray[Any], name: str, mark: _Exported) -> Decoded:
+    return Decoded.of(len(x), iter([x]) if mark.value_range else image_blocks(x, name, 0))

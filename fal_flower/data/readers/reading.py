@@ -1,19 +1,39 @@
 """One reading of a source: what was asked for, and what the user must be told."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
+
+from pydantic import BaseModel
 
 from fal_flower.config.schema import Config
+from fal_flower.data.cache import Decoded, Entry, threshold
 from fal_flower.data.columns import Column
 from fal_flower.data.examples import Labelled, joined
-from fal_flower.data.image_arrays import resized, resizing
+from fal_flower.data.image_arrays import resized_all, resizing
+from fal_flower.data.mapped import Inputs, Mapped
 from fal_flower.data.readers.split_names import preference, role, without_role
 from fal_flower.data.signal_arrays import Range
 from fal_flower.support.errors import InputError
 
 _Part = TypeVar("_Part")
+
+
+class Remarks(BaseModel):
+    """What decoding adds to a `Reading`. They are cached with the inputs."""
+
+    changes: Counter[str] = Counter()
+    warnings: list[str] = []
+    ranges: dict[str, Range] = {}
+
+
+class Origin(NamedTuple):
+    """Where inputs are on disk, and what changes whenever they do."""
+
+    place: str
+    stamps: Callable[[], Iterable[object]]
 
 
 @dataclass
@@ -35,6 +55,31 @@ class Reading:
     warnings: list[str] = field(default_factory=list)
     ranges: dict[str, Range] = field(default_factory=dict)
     """The raw values that became 0 and 1, in each array of signals or volumes."""
+    room: int = field(default_factory=threshold)
+    """How many more bytes of inputs may be held in memory."""
+
+    def collected(
+        self, name: str, origin: Origin | None, decode: Callable[[Remarks], Decoded]
+    ) -> Inputs:
+        """Decode inputs into memory or, if they come from files and are large, into the cache."""
+        config, remarks = self.config, Remarks()
+        keys = config.input_kind, config.value_range, config.image_size, config.pixel_max
+        entry = origin and Entry(name, (origin.place, keys), origin.stamps)
+        inputs: Inputs | None = None
+        if not (file := entry and entry.find()):
+            decoded = decode(remarks)
+            if entry and decoded.nbytes > self.room:
+                file = entry.store(decoded, lambda: json.dumps(remarks.model_dump()).encode())
+            else:
+                inputs = decoded.in_memory(name)
+                self.room -= inputs.nbytes
+        if file:
+            inputs, remarks = Mapped.whole(file), Remarks(**json.loads(file.notes))
+        self.changes.update(remarks.changes)
+        self.warnings += remarks.warnings
+        self.ranges |= remarks.ranges
+        assert inputs is not None
+        return inputs
 
     def pooled(self, sites: Mapping[str, Labelled]) -> Labelled:
         """Join the named parts. Images of different sizes are first brought to `image-size`."""
@@ -42,7 +87,7 @@ class Reading:
         if len(shapes) > 1 and not any(part.columns for part in sites.values()):
             for part in sites.values():
                 self.note_resizing(part)
-            sites = {n: replace(p, inputs=resized(p.inputs, side)) for n, p in sites.items()}
+            sites = {n: replace(p, inputs=resized_all(p.inputs, side)) for n, p in sites.items()}
         return joined(sites)
 
     def note_resizing(self, images: Labelled) -> None:

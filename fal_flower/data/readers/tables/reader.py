@@ -14,9 +14,11 @@ from fal_flower.data.columns import Cells, column_key
 from fal_flower.data.examples import Labelled, Source
 from fal_flower.data.labels import ONE_LABEL, Names, combined_labels, text_label
 from fal_flower.data.limits import MAX_CLASSES
+from fal_flower.data.mapped import Inputs
 from fal_flower.data.missing import may_be_missing, missing_among
 from fal_flower.data.readers.arrays import read_inputs
-from fal_flower.data.readers.image_files import decode_all, is_picture
+from fal_flower.data.readers.example_files import decode_all, is_example
+from fal_flower.data.readers.image_files import is_picture
 from fal_flower.data.readers.reading import Reading, training_part
 from fal_flower.data.readers.split_names import role
 from fal_flower.data.readers.tables import numbers
@@ -61,7 +63,8 @@ def read_sheet(sheet: Sheet, reading: Reading, label_column: str = "") -> Source
     special = {"label": label} | _site_and_split(sheet, sample, reading)
     reading.unread += _outside(sheet, sample)
     places = _feature_places(sheet, {each.place for each in special.values()}, sample, reading)
-    paths = [place for place in places if sample[place] and all(map(is_picture, sample[place]))]
+    is_file = partial(is_example, kind=reading.config.input_kind)
+    paths = [place for place in places if sample[place] and all(map(is_file, sample[place]))]
     nearby = ImagesNearby(sheet.folder)
     if not reading.expected and (
         named := paths or _image_names(sheet, places, sample, reading, nearby)
@@ -72,7 +75,8 @@ def read_sheet(sheet: Sheet, reading: Reading, label_column: str = "") -> Source
     if not len(read.cells):
         raise NoLabelsError(f"{sheet.name} has no row with a label and something to learn from")
     reading.warnings += _row_numbers(sheet, read)
-    inputs, texts = read.cells, {p: _names(special[p], c, sheet, p) for p, c in read.codes.items()}
+    inputs: Inputs = read.cells
+    texts = {p: _names(special[p], codes, sheet, p) for p, codes in read.codes.items()}
     if "path" in special:
         files = texts["path"].tolist()
         inputs = _images(
@@ -268,10 +272,10 @@ def _names(read: Field, codes: NDArray[np.int32], sheet: Sheet, purpose: str) ->
     return np.array(texts, str)[codes]
 
 
-def _images(sheet: Sheet, paths: list[str], reading: Reading) -> NDArray[Any]:
+def _images(sheet: Sheet, paths: list[str], reading: Reading) -> Inputs:
     """A relative path starts at the manifest's folder, and may be written as on Windows."""
-    files = (str(sheet.folder / path.replace("\\", "/")) for path in paths)
-    return decode_all(((file, file) for file in files), len(paths), reading)
+    files = [str(sheet.folder / path.replace("\\", "/")) for path in paths]
+    return decode_all(lambda: zip(files, files, strict=True), len(files), sheet.name, reading)
 
 
 def _by_split(rows: Labelled, splits: Names, sheet: Sheet, reading: Reading) -> Source:

@@ -1,0 +1,57 @@
+"""Files that each hold one signal or volume: NumPy's `.npy`, and WAV for sound."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fal_flower.config.input_kinds import stated_range
+from fal_flower.config.schema import Config
+from fal_flower.data import signal_arrays
+from fal_flower.data.majority import disagreement
+from fal_flower.data.readers.reading import Remarks
+from fal_flower.support.errors import InputError
+
+SUFFIXES = {"signal": (".npy", ".wav"), "volume": (".npy",)}
+
+
+class Recording(NamedTuple):
+    values: NDArray[Any]
+    rate: int = 0
+    """Samples a second, if the file says."""
+
+
+def load(path: str) -> Recording:
+    from scipy.io import wavfile
+
+    try:
+        if PurePath(path).suffix.lower() != ".wav":
+            return Recording(np.lib.format.open_memmap(path, "r"))
+        with warnings.catch_warnings(action="ignore"):  # of tags that it skips
+            rate, samples = wavfile.read(path)
+        return Recording(np.atleast_2d(samples.T), rate)
+    except Exception as error:  # the readers fail in many ways on a damaged file
+        raise InputError(f"cannot read {path}: {error}. Convert or remove it") from None
+
+
+def decode_each(
+    paths: Iterable[str], name: str, config: Config, remarks: Remarks
+) -> Iterator[NDArray[Any]]:
+    """Yield each file as a block of one example. `name` is for them all."""
+    first: dict[str, str] = {}
+    tally = signal_arrays.Tally()
+    for path in paths:
+        values, rate = load(path)
+        raw = signal_arrays.channels_first(values[None], config.input_kind, path)
+        phrase = f"has {raw.dtype} of shape {raw.shape[1:]}" + f" at {rate:,} Hz" * bool(rate)
+        if told := disagreement((first := first or {path: phrase}) | {path: phrase}):
+            raise InputError(f"{told}; save all {config.input_kind}s alike")
+        found = signal_arrays.finite_extremes(raw, path)
+        ends = stated_range(config) or signal_arrays.range_of_type(raw.dtype, found, path)
+        remarks.ranges[name] = ends
+        tally.add(raw, ends)
+        yield signal_arrays.scaled(raw, ends)
+    remarks.warnings += tally.warnings(name)
