@@ -123,7 +123,8 @@ class AdversarialClient(NumPyClient):
         for name, examples in scored.items():
             with streams.as_global(f"score {name} dropout"):
                 rng = streams.generator(f"score {name}")
-                result = score(self.model, examples, self._eval_attack, rng, batch_size)
+                attack, held_out = self._eval_attack, name != "train"
+                result = score(self.model, examples, attack, rng, batch_size, detailed=held_out)
             self.scores[name] = result
             metrics[f"{name}-clean-accuracy"] = result.clean_accuracy
             metrics[f"{name}-robust-accuracy"] = result.robust_accuracy

@@ -14,8 +14,9 @@ from fal_flower.launch.placement import Placement
 from fal_flower.plugins.objects import holding
 from fal_flower.studies.collect import Results, collect
 from fal_flower.studies.plan import plan_study
-from fal_flower.studies.report import markup, table_text
+from fal_flower.studies.report import page, table_text
 from fal_flower.studies.report.writing import Tables, together, write_report
+from fal_flower.support import pages
 from fal_flower.support.errors import InputError, RunError
 from fal_flower.support.progress import showing_progress, warn
 from fal_flower.support.signals import unwinding_first
@@ -37,7 +38,7 @@ class StudyResult:
     runs: int = 0
 
     def _repr_html_(self) -> str:
-        return markup.html_table(table_text.summary_cells(self.summary))
+        return pages.table(table_text.summary_cells(self.summary), page.MEASURES)
 
 
 def report(

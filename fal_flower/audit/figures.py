@@ -8,8 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from fal_flower.support.plots import BLUE, GREY, ORANGE, radius_text, save, tidy
-from fal_flower.support.wording import shortened
+from fal_flower.support.plots import BLUE, GREY, ORANGE, save, tidy
+from fal_flower.support.wording import radius_text, shortened
 
 
 class Pair(NamedTuple):

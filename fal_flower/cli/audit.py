@@ -89,7 +89,7 @@ def audit(
 
 
 def _summarise_membership(record: "Membership") -> None:
-    from fal_flower.support.plots import radius_text
+    from fal_flower.support.wording import radius_text
 
     def line(name: str, found: "Estimate", chance: str, form: str = ".1%") -> None:
         low, high = found.confidence_interval
@@ -121,7 +121,7 @@ def _summarise_membership(record: "Membership") -> None:
 
 
 def _list_attacks(record: "Audit") -> None:
-    from fal_flower.support.plots import radius_text
+    from fal_flower.support.wording import radius_text
 
     whose = f" of site {record.site}" if record.site else ""
     console.print(

@@ -1,5 +1,6 @@
 """`fal-flower run`."""
 
+import math
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -26,6 +27,7 @@ from fal_flower.support.progress import showing_progress, warn
 from fal_flower.support.wording import counted, duration, percent
 
 _FILES = {
+    "report.html": "a page with each site's AUC, precision, recall and confusion matrix",
     "gap.png": "the gap over rounds",
     "metrics.csv": "a row per evaluated round",
     "breakdown.png": "accuracy by site and by class, from sites.csv and classes.csv",
@@ -130,6 +132,10 @@ def _summarise(path: Path) -> None:
             "\nBalanced test accuracy: {test_balanced_robust_accuracy:.1%} robust, "
             "{test_balanced_clean_accuracy:.1%} clean".format_map(last)
         )
+        if not math.isnan(last.get("test_auc", math.nan)):
+            console.print(
+                "Test AUC: {test_robust_auc:.3f} robust, {test_auc:.3f} clean".format_map(last)
+            )
         robust, clean = (float(worst[f"{kind}_accuracy"]) for kind in ("robust", "clean"))
         console.print(
             f"Worst site: {worst['site']}, with {robust:.1%} robust and {clean:.1%} clean on "

@@ -76,8 +76,8 @@ def report(
 
 
 def _show(result: "StudyResult") -> None:
+    from fal_flower.runs.page import PAGE
     from fal_flower.studies.report import page, table_text
-    from fal_flower.studies.report.writing import PAGE
 
     for study, tables in result.studies:
         console.print(f"\n{study.index.title}", style="bold")

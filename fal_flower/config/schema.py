@@ -12,6 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from fal_flower.config import attackers as lying
 from fal_flower.config import input_kinds, privacy, secure, values
 from fal_flower.config.parts import KINDS, Part
+from fal_flower.config.scores import VALIDATION_COLUMNS
 from fal_flower.config.values import choice, part
 
 Number = Annotated[float, BeforeValidator(values.number)]
@@ -88,6 +89,11 @@ class Config(BaseModel):
         "The share of each client's training data held out to choose the best model",
         ge=0,
         lt=1,
+    )
+    best_by: Annotated[str, choice(*VALIDATION_COLUMNS)] = _key(
+        "validation_robust_accuracy",
+        "The validation column of `metrics.csv` that chooses the best model, such as "
+        "`validation_robust_auc`",
     )
 
     clients: Integer = _key(10, "The number of clients, m", ge=1, le=MAX_CLIENTS)

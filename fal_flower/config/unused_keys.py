@@ -8,6 +8,7 @@ from fal_flower.config.schema import Config
 
 # Each names the keys, the key that silences them, and when it does.
 _SILENCED: list[tuple[tuple[str, ...], str, Callable[[Config], object]]] = [
+    (("best-by",), "validation-share", lambda c: not c.validation_share),
     (("clients",), "partition", lambda c: c.partition == "natural"),
     (DP_KEYS, "privacy", lambda c: c.privacy == "none"),
     (("eval-train-size",), "privacy", lambda c: c.private),

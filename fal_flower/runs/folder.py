@@ -22,7 +22,7 @@ from fal_flower.runs.checkpoint import CHECKPOINT, Checkpoint, read_checkpoint
 from fal_flower.runs.manifest import MANIFEST, Manifest, library_versions, read_manifest
 from fal_flower.runs.resuming import check_resumable, source_hashes
 from fal_flower.runs.states import prune_states, read_state
-from fal_flower.runs.tables import CLASSES, CLIENTS, LOGGED, METRICS, SITES, Row
+from fal_flower.runs.tables import CLASSES, CLIENTS, CONFUSION, LOGGED, METRICS, SITES, Row
 from fal_flower.runs.tensorboard import Board
 from fal_flower.support import files
 from fal_flower.support.errors import InputError, RunError, cause
@@ -56,6 +56,7 @@ class RunFolder:
             LOGGED: tables.logged_table(path),
             SITES: tables.sites_table(path),
             CLASSES: tables.classes_table(path),
+            CONFUSION: tables.confusion_table(path),
         }
         self._board = Board(path) if config.tensorboard else None
         self.manifest = Manifest(
@@ -113,7 +114,8 @@ class RunFolder:
             "collapsed": state.collapsed,
             "weight_norm": state.weight_norm,
         }
-        self.manifest.model_copy(update=update | self._findings(state)).write(self.path)
+        self.manifest = self.manifest.model_copy(update=update | self._findings(state))
+        self.manifest.write(self.path)
 
     def log(self, entry: Event | str) -> None:
         with suppress(OSError), (self.path / LOG).open("a", encoding="utf-8") as file:
@@ -132,7 +134,7 @@ class RunFolder:
             CLIENTS: self._tables[CLIENTS].committed(dict.fromkeys(done, config.clients)),
         }
         kept = [int(row["round"]) for row in rows[METRICS]]
-        for name, rounds in ((LOGGED, done), (SITES, kept), (CLASSES, kept)):
+        for name, rounds in ((LOGGED, done), (SITES, kept), (CLASSES, kept), (CONFUSION, kept)):
             if (self.path / name).exists():
                 rows[name] = self._tables[name].rows_of(rounds)
         return rows

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
+from fal_flower.config import scores
 from fal_flower.config.schema import Config
 from fal_flower.support import files
 from fal_flower.support.errors import InputError
 
 Row: TypeAlias = dict[str, float | str]
 
+CONFUSION = "confusion.csv"
 METRICS, CLIENTS, LOGGED = "metrics.csv", "clients.csv", "logged.csv"
 SITES, CLASSES = "sites.csv", "classes.csv"
 BACKDOOR, ATTACKER_WEIGHT = "backdoor_success", "attacker_weight"
@@ -31,19 +33,12 @@ _METRIC_COLUMNS = (
     "clients_evaluated",
     "elapsed_seconds",
 )
-_VALIDATION_COLUMNS = (
-    "validation_robust_accuracy",
-    "validation_clean_accuracy",
-    "validation_robust_loss",
-)
-_GROUP_COLUMNS = (
-    "balanced_robust_accuracy",
-    "balanced_clean_accuracy",
-    "worst_site_robust_accuracy",
-    "worst_site_clean_accuracy",
-)
 _CLIENT_COLUMNS = ("round", "client", "status", "examples", "adversarial_loss", "weight", "site")
-_FIGURES = ("split", "examples", "clean_accuracy", "robust_accuracy")
+_FIGURES = (
+    *("split", "examples", "clean_accuracy", "robust_accuracy"),
+    *(prefix + name for name in ("auc", "precision", "recall", "f1") for prefix in ("", "robust_")),
+)
+_CONFUSION_COLUMNS = ("round", "client", "site", "split", "class", "predicted", "clean", "attacked")
 _LOGGED_COLUMNS = ("round", "client", "name", "value")
 
 
@@ -101,11 +96,11 @@ class Table:
 
 def metric_columns(config: Config) -> tuple[str, ...]:
     splits = ("test", "validation") if config.validation_share else ("test",)
-    groups = (f"{split}_{name}" for split in splits for name in _GROUP_COLUMNS)
     return (
         *_METRIC_COLUMNS,
-        *(_VALIDATION_COLUMNS if config.validation_share else ()),
-        *groups,
+        *(f"validation_{name}" for name in scores.MEANS if config.validation_share),
+        *(f"{split}_{name}" for split in splits for name in scores.OF_GROUPS),
+        *(f"{split}_{name}" for split in splits for name in scores.POOLED),
         *["dp_epsilon"] * (config.privacy != "none"),
         *[BACKDOOR] * config.plants_backdoor,
     )
@@ -121,6 +116,10 @@ def sites_table(folder: Path) -> Table:
 
 def classes_table(folder: Path) -> Table:
     return Table(folder / CLASSES, ("round", "class", *_FIGURES))
+
+
+def confusion_table(folder: Path) -> Table:
+    return Table(folder / CONFUSION, _CONFUSION_COLUMNS)
 
 
 def clients_table(folder: Path) -> Table:

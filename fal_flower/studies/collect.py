@@ -43,6 +43,8 @@ class Results:
     """The runs that are left out or suspect, and why."""
     settings: dict[str, dict[str, Any]]
     """The keys of each arm that has a finished run."""
+    only_run: Path | None = None
+    """The folder, if there is one run."""
 
 
 def collect(folders: Iterable[Path]) -> list[Results]:
@@ -169,4 +171,5 @@ def _results(index: Index, root: Path) -> Results:
         kinds = {"round": int, "clients_evaluated": int, COMPUTE: float}
         kinds |= {AUDITED: float, AUDITED_CLEAN: float}
         table = table.astype(kinds)
-    return Results(index, table, notes, settings)
+    runs = [root / run for arm in index.arms for run in arm.runs]
+    return Results(index, table, notes, settings, runs[0] if len(runs) == 1 else None)

@@ -15,7 +15,6 @@ from fal_flower.support.files import replacing
 BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#444444"
 
 _PALETTE = (BLUE, ORANGE, "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito
-_NORMS = {"linf": "L∞", "l2": "L2", "l1": "L1"}
 
 
 class Shown(Figure):
@@ -24,17 +23,6 @@ class Shown(Figure):
     def _repr_png_(self) -> bytes:
         self.savefig(picture := io.BytesIO(), format="png")
         return picture.getvalue()
-
-
-def radius_text(rho: float, norm: str) -> str:
-    """Spell a radius as papers do.
-
-    >>> radius_text(8 / 255, "linf"), radius_text(0.5, "l2")
-    ('L∞ ρ = 8/255', 'L2 ρ = 0.5')
-    """
-    steps = rho * 255
-    whole = norm == "linf" and 0 < steps < 50 and abs(steps - round(steps)) < 1e-6
-    return f"{_NORMS[norm]} ρ = " + (f"{steps:.0f}/255" if whole else f"{rho:.3g}")
 
 
 def tidy(axes: Axes, grid: Literal["x", "y"] = "y") -> None:

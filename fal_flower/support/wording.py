@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 _MOST = 20
+_NORMS = {"linf": "L∞", "l2": "L2", "l1": "L1"}
 
 
 def listed(noun: str, items: Sequence[object], most: int = _MOST) -> str:
@@ -66,3 +67,14 @@ def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def radius_text(rho: float, norm: str) -> str:
+    """Spell a radius as papers do.
+
+    >>> radius_text(8 / 255, "linf"), radius_text(0.5, "l2")
+    ('L∞ ρ = 8/255', 'L2 ρ = 0.5')
+    """
+    steps = rho * 255
+    whole = norm == "linf" and 0 < steps < 50 and abs(steps - round(steps)) < 1e-6
+    return f"{_NORMS[norm]} ρ = " + (f"{steps:.0f}/255" if whole else f"{rho:.3g}")

@@ -21,7 +21,7 @@ from fal_flower.runs.stores import run_folder
 from fal_flower.support.errors import InputError
 from fal_flower.support.events import Show, unseen
 from fal_flower.support.files import check_writable, replace_json, updating_folder
-from fal_flower.support.plots import radius_text
+from fal_flower.support.wording import radius_text
 
 MEMBERSHIP, ROC = "membership.json", "membership-roc.png"
 

@@ -6,7 +6,8 @@ from flwr.app import RecordDict
 
 from fal_flower.config.schema import Config
 from fal_flower.data.summary import strange_cells
-from fal_flower.federation.transport.messages import read_total, site_record
+from fal_flower.federation.transport.counts import read_total
+from fal_flower.federation.transport.messages import site_record
 from fal_flower.runs.tables import Row
 from fal_flower.support.events import Emit, Event
 from strategies.replies import metrics_of

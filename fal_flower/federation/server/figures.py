@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from fal_flower.config.schema import Config
 from fal_flower.privacy.guarantee import shown
 from fal_flower.runs.folder import RunFolder
+from fal_flower.runs.page import write_page
 from fal_flower.runs.tables import (
     BACKDOOR,
     Row,
@@ -20,8 +21,8 @@ from fal_flower.runs.tables import (
     sites_table,
 )
 from fal_flower.support.events import Emit, Event
-from fal_flower.support.plots import BLUE, GREY, ORANGE, Shown, radius_text, save, tidy, whole_ticks
-from fal_flower.support.wording import counted, shortened
+from fal_flower.support.plots import BLUE, GREY, ORANGE, Shown, save, tidy, whole_ticks
+from fal_flower.support.wording import counted, radius_text, shortened
 
 _DRAW_EVERY = 60  # seconds
 _MOST_BARS = 20
@@ -37,6 +38,7 @@ def drawing(folder: RunFolder, config: Config, data: str) -> Iterator[Emit]:
         if folder.last_evaluated:
             draw_gap(folder.path, config, data)
             draw_breakdown(folder.path, folder.last_evaluated, config)
+            write_page(folder.path, folder.manifest, folder.last_evaluated, data)
         drawn = time.monotonic()
 
     def redraw(event: Event) -> None:

@@ -23,11 +23,9 @@ from fal_flower.runs.checkpoint import Checkpoint
 from fal_flower.runs.tables import (
     ATTACKER_WEIGHT,
     BACKDOOR,
-    CLASSES,
     CLIENTS,
     LOGGED,
     METRICS,
-    SITES,
     Row,
     metric_columns,
 )
@@ -125,7 +123,7 @@ def evaluate(run: Federation, state: Checkpoint, exchange: Exchange) -> tuple[Ch
     honest = [client for client in run.clients if client not in config.liars]
     result = run.strategy.evaluation_round(shared, number, honest, exchange)
     sound = {client: notes[client] for client in result.sound}
-    sites, classes, pooled = break_down(number, sound, run.data)
+    breakdown, pooled = break_down(number, sound, run.data)
     means = mean_scores(list(result.sound.values()))
     given = {name.replace("-", "_"): value for name, value in means.items()} | pooled
     if config.private:  # a site may withhold its scores
@@ -139,12 +137,12 @@ def evaluate(run: Federation, state: Checkpoint, exchange: Exchange) -> tuple[Ch
     scores = {name: given.get(name, math.nan) for name in metric_columns(config)}
     # An off-schedule last evaluation must not choose, or extending a run would change it.
     if config.validation_share and number % config.eval_every == 0:
-        score = scores["validation_robust_accuracy"]
-        if score > (-1 if state.best_score is None else state.best_score):
+        score = scores[config.best_by] * (-1 if config.best_by.endswith("loss") else 1)
+        if score > (-math.inf if state.best_score is None else state.best_score):
             state = replace(state, best=state.model, best_round=number, best_score=score)
             state = replace(state, best_versions=state.versions if run.roles.local else {})
     row: Row = {**scores, "round": number}
-    return state, Outcome({SITES: sites, CLASSES: classes, METRICS: [row]}, sound, result.failures)
+    return state, Outcome(breakdown | {METRICS: [row]}, sound, result.failures)
 
 
 def hand_over(state: Checkpoint, exchange: Exchange) -> Checkpoint:

@@ -15,6 +15,7 @@ WITHHELD = "it failed. The cause is in its own log, since a message could descri
 
 _HELD_OUT = ("test", "validation")
 _SCORES = ("clean-accuracy", "robust-accuracy", "robust-loss")
+_COUNTS = ("", "-confusion", "-histograms")
 # What follows from noised gradients alone, as the weights do.
 _NOISED_ARRAYS = ("arrays", "state-change")
 # What the keys and the number of examples decide, and a trial's findings on made-up inputs.
@@ -25,7 +26,7 @@ _PUBLIC = {
 # What the guarantee does not cover, and says so.
 _NOT_COVERED = {
     "metrics": {f"{split}-{score}" for split in _HELD_OUT for score in _SCORES},
-    "counts": {*_HELD_OUT, "clipped", "unseen"},
+    "counts": {"clipped", "unseen", *(split + part for split in _HELD_OUT for part in _COUNTS)},
 }
 
 

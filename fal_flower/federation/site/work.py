@@ -24,13 +24,13 @@ from fal_flower.data.examples import Splits
 from fal_flower.federation.site.gate import NOISED
 from fal_flower.federation.site.lying import backdoor_counts, poisoned
 from fal_flower.federation.site.models import lent_model
+from fal_flower.federation.transport.counts import counting
 from fal_flower.federation.transport.messages import (
     STARTING_LOCAL,
     STARTING_STATE,
     RunBrief,
     SiteBrief,
     config_record,
-    counting,
     read_arrays,
 )
 from fal_flower.plugins.logged_metrics import collecting

@@ -1,26 +1,19 @@
 """What our two apps say to each other, beyond what any strategy and client do."""
 
-from collections.abc import Iterable, Mapping
 from enum import IntEnum
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, MessageType, MetricRecord, RecordDict
-from numpy.typing import NDArray
 from pydantic import BaseModel, Field, TypeAdapter
 
 from fal_flower.data.facts import SiteFacts
-from fal_flower.data.inputs import Encoded, Task
+from fal_flower.data.inputs import Task
 from fal_flower.models.roles import Roles
 from fal_flower.plugins.logged_metrics import MAX_NAMES, is_name
 from strategies.arrays import Arrays
 from strategies.replies import records_of, to_arrays
 from strategies.secure.protocol import SECURE
-
-if TYPE_CHECKING:
-    from clients.scoring import Score
-
 
 TRIAL, HANDOVER, DELIVERY = (f"{MessageType.QUERY}.{n}" for n in ("trial", "handover", "delivery"))
 QUERIES = (TRIAL, HANDOVER, DELIVERY, SECURE)
@@ -112,25 +105,6 @@ def describing(facts: SiteFacts) -> RecordDict:
 
 def read_description(content: RecordDict) -> SiteFacts:
     return SiteFacts.model_validate_json(str(site_record(content).get("description")))
-
-
-def counting(scores: "Mapping[str, Score]", test: Encoded) -> ConfigRecord:
-    by_class = {split: np.ravel(score.by_class).tolist() for split, score in scores.items()}
-    return ConfigRecord({**by_class, "clipped": test.clipped, "unseen": test.unseen})
-
-
-def read_counts(content: RecordDict, split: str, classes: int) -> NDArray[np.int64] | None:
-    """Return each class's examples, and its clean and robust successes, if those are possible."""
-    counts = np.array(config_record(content, "counts").get(split, ()))
-    if counts.shape != (3 * classes,) or counts.dtype != np.int64 or not counts.any():
-        return None
-    table = counts.reshape(classes, 3)
-    return table if table.min() >= 0 and (np.diff(table) <= 0).all() else None
-
-
-def read_total(replies: Iterable[RecordDict], name: str) -> int:
-    counts = (config_record(reply, "counts").get(name) for reply in replies)
-    return sum(count for count in counts if isinstance(count, int))
 
 
 def read_logged(content: RecordDict) -> dict[str, float]:

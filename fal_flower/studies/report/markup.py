@@ -1,7 +1,6 @@
-"""A table as HTML, Markdown or LaTeX. In each, a name stays plain text."""
+"""A table as Markdown or LaTeX. In both, a name stays plain text."""
 
 import re
-from html import escape
 
 from fal_flower.studies.report.table_text import Cells
 
@@ -38,15 +37,6 @@ _LATEX = {
         )
     },
 }
-
-
-def html_table(cells: Cells) -> str:
-    tags = ["th"] + ["td"] * (len(cells) - 1)
-    lines = (
-        "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
-        for tag, row in zip(tags, cells, strict=True)
-    )
-    return "<div><table>\n" + "\n".join(lines) + "\n</table></div>"
 
 
 def markdown(text: str) -> str:

@@ -1,47 +1,33 @@
 """The report as one self-contained HTML page."""
 
-import base64
-from collections.abc import Iterable
-from html import escape
+from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
 
+from fal_flower.runs import page as run_page
+from fal_flower.runs.manifest import read_manifest
 from fal_flower.studies.collect import Results
 from fal_flower.studies.report import table_text
-from fal_flower.studies.report.markup import html_table
+from fal_flower.support.pages import element, picture, table, warnings
 
-_HEAD = """<!doctype html>
-<html lang="en"><meta charset="utf-8"><title>fal-flower report</title>
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy"
-      content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<style>
-body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 70rem;
-       margin: 2rem auto; padding: 0 1rem }
-img { max-width: 100% }
-div { overflow-x: auto }
-table { border-collapse: collapse; margin: 1rem 0; font-variant-numeric: tabular-nums }
-th, td { padding: .3rem .7rem; border-bottom: 1px solid #ddd; text-align: right }
-td:not(:last-child) { white-space: nowrap }
-tr > :first-child:is(th, td) { text-align: left; white-space: pre-line }
-code { overflow-wrap: anywhere }
-li { color: #9a3b00 }
-</style>
-<h1>Robust generalization</h1>
-<p>Figures are in percent: means over seeds at the last round. In the plots, a line is the mean and
-its band is the range over seeds. A model that learns little has a small gap, so read the gap beside
-the accuracies. TFLOP counts the convolutions and matrix products of training.</p>
-"""
-_CLAIMS = """<h3>Claims</h3>
-<p>Δ is the first arm minus the second, paired by seed, in the gap or the column in brackets. {}
-An inconclusive claim shows the Δ that its interval rules out, and the seeds that would settle it
-four times in five if the Δ and spread seen here are the true ones.</p>
-"""
-
-
-def page(sections: Iterable[str]) -> str:
-    return _HEAD + "".join(sections) + "</html>\n"
+MEASURES = (
+    "Accuracy in percent at the last round. Robust accuracy is under the run's PGD attack, and "
+    "audited accuracy under the audit's stronger ones. The gap is robust train less robust test; "
+    "a model that learns little has a small one."
+)
+_COST = (
+    "The cost of a run, as a mean over seeds. TFLOP counts the convolutions and matrix products "
+    "of training."
+)
+_CLAIMS = (
+    "Δ is the first arm minus the second, paired by seed, in the gap or the column in brackets. {} "
+    "An inconclusive claim shows the Δ that its interval rules out, and the seeds that would "
+    "settle it four times in five if the Δ and spread seen here are the true ones."
+)
+_BY_ROUND = "The gap, and robust and clean test accuracy, as training goes on."
+_BY_COMPUTE = "Robust and clean test accuracy against the compute spent on training."
+_BANDS = "A line is the mean over seeds, and its band is their range."
 
 
 def correction(claims: pd.DataFrame) -> str:
@@ -51,29 +37,29 @@ def correction(claims: pd.DataFrame) -> str:
     return f"Verdicts are corrected for {tests} tests by Holm's method, at 5%; intervals are not."
 
 
-def section(
-    study: Results, summary: pd.DataFrame, claims: pd.DataFrame, figures: list[Path]
-) -> str:
-    parts = [f"<h2>{escape(study.index.title)}</h2>"]
-    if study.notes:
-        parts.append("<ul>" + "".join(f"<li>{escape(note)}</li>" for note in study.notes) + "</ul>")
+def sections(
+    study: Results, summary: pd.DataFrame, claims: pd.DataFrame, figures: dict[str, Path]
+) -> Iterator[str]:
+    """`figures` are by the names that `study_figures` gives them."""
+    yield element("h2", study.index.title) + warnings(study.notes)
     if len(summary):
-        parts += ["<h3>Mean ± 95% t interval</h3>", html_table(table_text.summary_cells(summary))]
+        yield element("h3", "Mean ± 95% t interval")
+        caption = f"{MEASURES} Each cell is the mean over seeds ± its 95% t interval."
+        yield table(table_text.summary_cells(summary), caption)
         if summary["seeds"].max() > 1:
-            deviations = html_table(table_text.summary_cells(summary, "std"))
-            parts += ["<h3>Mean ± standard deviation</h3>", deviations]
-        shared = escape(table_text.shared_settings(study.settings))
-        parts.append(
-            f"<h3>Settings</h3><p>Every arm has <code>{shared}</code>, and the defaults.</p>"
-        )
+            yield element("h3", "Mean ± standard deviation")
+            caption = "The same figures, with the standard deviation over seeds."
+            yield table(table_text.summary_cells(summary, "std"), caption)
+        shared = element("code", table_text.shared_settings(study.settings))
+        yield f"<h3>Settings</h3><p>Every arm has {shared}, and the defaults.</p>"
         if len((differing := table_text.settings_cells(study.settings))[0]) > 1:
-            parts.append(html_table(differing))
-        parts += ["<h3>Cost</h3>", html_table(table_text.cost_cells(summary))]
+            yield table(differing, "The keys in which the arms differ.")
+        yield element("h3", "Cost") + table(table_text.cost_cells(summary), _COST)
     if len(claims):
-        parts += [_CLAIMS.format(correction(claims)), html_table(table_text.claim_cells(claims))]
-    for path in figures:
-        source = "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode()
-        parts.append(
-            f'<p><img alt="The gap, and the robust and clean accuracy" src="{source}"></p>'
-        )
-    return "\n".join(parts) + "\n"
+        yield element("h3", "Claims")
+        yield table(table_text.claim_cells(claims), _CLAIMS.format(correction(claims)))
+    for name, path in figures.items():
+        yield picture(path, f"{_BY_COMPUTE if name.endswith(' compute') else _BY_ROUND} {_BANDS}")
+    if study.only_run and len(summary):
+        manifest = read_manifest(study.only_run)
+        yield from run_page.sections(study.only_run, manifest, manifest.rounds_completed)

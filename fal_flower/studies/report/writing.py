@@ -8,16 +8,15 @@ from typing import NamedTuple
 import matplotlib
 import pandas as pd
 
+from fal_flower.runs.page import PAGE
 from fal_flower.studies.collect import Results
 from fal_flower.studies.report import markup, page, table_text
 from fal_flower.studies.report.comparisons import summarise, weigh_claims
 from fal_flower.studies.report.figures import study_figures
-from fal_flower.support import files
+from fal_flower.support import files, pages
 from fal_flower.support.errors import InputError
 from fal_flower.support.plots import save
 from fal_flower.support.wording import inert
-
-PAGE = "report.html"
 
 
 class Tables(NamedTuple):
@@ -37,18 +36,19 @@ def write_report(
         notes = [note for study in studies for note in study.notes]
         raise InputError("\n".join(["no run has finished, so there is nothing to report", *notes]))
     files.check_writable(out)
-    reported, sections, drawn = [_tables(study, target) for study in studies], [], set[str]()
+    reported = [_tables(study, target) for study in studies]
+    sections, drawn = list[str](), set[str]()
     with files.updating_folder(out) as folder:
         for study, tables in zip(studies, reported, strict=True):
-            figures = _draw(study, folder, drawn) if len(study.rows) else []
-            sections.append(page.section(study, tables.summary, tables.claims, figures))
+            figures = _draw(study, folder, drawn) if len(study.rows) else {}
+            sections += page.sections(study, tables.summary, tables.claims, figures)
         for name, table in together(reported)._asdict().items():
             if len(table):
                 safe = table.map(lambda cell: inert(cell) if isinstance(cell, str) else cell)
                 text = safe.to_csv(index=False, float_format="%.6g")
                 files.replace(folder / f"{name}.csv", text.encode())
         _write_for_papers(studies, reported, folder)
-        files.replace(folder / PAGE, page.page(sections).encode())
+        files.replace(folder / PAGE, pages.page("Robust generalization", sections).encode())
     return reported
 
 
@@ -64,12 +64,12 @@ def _tables(study: Results, target: float | None) -> Tables:
     return Tables(rows, summarise(rows, target), claims, pd.DataFrame(settings))
 
 
-def _draw(study: Results, folder: Path, taken: set[str]) -> list[Path]:
-    paths = []
+def _draw(study: Results, folder: Path, taken: set[str]) -> dict[str, Path]:
+    paths = {}
     with matplotlib.rc_context({"text.parse_math": False}):  # names are plain text
         for factor, figure in study_figures(study):
             name = _file_name(f"{study.index.title} {factor}", taken)
-            paths.append(folder / f"{name}.png")
+            paths[factor] = folder / f"{name}.png"
             save(figure, folder / f"{name}.png")
             save(figure, folder / f"{name}.pdf")
     return paths
@@ -80,7 +80,7 @@ def _write_for_papers(studies: Sequence[Results], reported: Sequence[Tables], fo
     for study, tables in zip(studies, reported, strict=True):
         if len(tables.summary):
             table = table_text.summary_cells(tables.summary, "std")
-            caption = f"{study.index.title}. In percent: mean ± standard deviation over seeds."
+            caption = f"{study.index.title}. {page.MEASURES} Mean ± standard deviation over seeds."
             caption += "".join(f" Note: {note}." for note in study.notes)
             latex.append(markup.latex_table(table, caption))
             markdown.append(f"Table: {markup.markdown(caption)}\n\n{markup.markdown_table(table)}")

@@ -47,6 +47,7 @@ EXEMPT = {
     "pixel-max": "test_readers",
     **dict.fromkeys(("input-kind", "value-range"), "test_signals"),
     "folders": "test_layouts",
+    "best-by": "test_breakdown",
     **dict.fromkeys(("dp-epsilon", "column-ranges"), "test_privacy"),
     "init": "test_starting",
     **dict.fromkeys(("label-column", "site-column", "drop-columns"), "test_tables"),

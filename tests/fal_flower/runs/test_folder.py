@@ -37,7 +37,7 @@ def test_the_folder_and_its_config_can_be_run_again(train):
     assert set(snapshot(folder)) == {
         *("config.toml", "run.json", "metrics.csv", "clients.csv", "run.log"),
         *("checkpoint.safetensors", "model.safetensors", "gap.png"),
-        *("sites.csv", "classes.csv", "breakdown.png"),
+        *("sites.csv", "classes.csv", "confusion.csv", "breakdown.png", "report.html"),
     }
     result = fal_flower.run(folder / "config.toml", engine="inline")
     assert result.path.parent == Path.cwd() / "runs"

@@ -1,0 +1,125 @@
+"""`report.html`: a run's latest evaluation, for all sites together and for each one."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fal_flower.runs import tables
+from fal_flower.runs.classification import Counts, confusion_figures
+from fal_flower.runs.manifest import Manifest
+from fal_flower.runs.tables import Row
+from fal_flower.support import files, pages
+from fal_flower.support.wording import counted, inert, radius_text
+
+PAGE = "report.html"
+_MOST_CLASSES, _MOST_SITES = 20, 50  # that get a confusion matrix
+_HEADINGS = {"auc": "AUC", "precision": "Precision", "recall": "Recall", "f1": "F1"}
+_BOTH = "Each cell has the clean figure, and then the figure under attack."
+
+
+def write_page(folder: Path, manifest: Manifest, number: int, title: str) -> None:
+    parts = [*sections(folder, manifest, number), *_pictures(folder, manifest)]
+    files.replace(folder / PAGE, pages.page(title, parts).encode())
+
+
+def sections(folder: Path, manifest: Manifest, number: int) -> Iterator[str]:
+    """Describe the test examples of an evaluated round."""
+    config = manifest.config
+    sites, classes, cells = (
+        [row for row in table(folder).rows_of([number]) if row["split"] == "test"]
+        for table in (tables.sites_table, tables.classes_table, tables.confusion_table)
+    )
+    if not sites:
+        return
+    yield pages.element(
+        "p",
+        f"The figures are for test examples, after round {number} of {config.rounds}. The attack "
+        f"is {config.eval_attack_steps} steps of projected gradient descent (PGD) at "
+        f"{radius_text(config.radius, config.norm)}. A stronger attack may lower them: "
+        f"fal-flower audit tries several." + " Each site has its own model." * bool(manifest.local),
+    )
+    yield pages.warnings(["The model predicts one class."] * manifest.collapsed)
+    yield pages.element("h2", "All sites")
+    yield pages.table(
+        _figure_cells("Site", [_pooled(classes), *sites], "Accuracy"),
+        f"Each site's figures, and those of all examples together. {_BOTH} AUC, the area under "
+        f"the ROC curve, is the chance that the model scores an example of a class above one of "
+        f"another; 0.5 is a guess, and a site with one class has none. AUC, precision, recall and "
+        f"F1 are means over the classes that the site has. Few examples give uncertain figures.",
+    )
+    yield pages.table(
+        _figure_cells("Class", classes),
+        f"Each class against the rest, over all sites. {_BOTH} Precision is the share of the "
+        f"class's predictions that are right, recall (sensitivity) is the share of its examples "
+        f"that are found, and F1 is their harmonic mean.",
+    )
+    names = list(map(inert, manifest.class_names))
+    if not cells or len(names) > _MOST_CLASSES:
+        return
+    yield _confusion(cells, names, "all sites")
+    if 1 < len(sites) <= _MOST_SITES:
+        for site in sites:
+            yield pages.element("h2", f"Site {site['site']}")
+            own = [cell for cell in cells if cell["client"] == site["client"]]
+            yield _confusion(own, names, f"site {site['site']}")
+
+
+def _pooled(classes: Sequence[Row]) -> Row:
+    sizes = [int(row["examples"]) for row in classes]
+    pooled: Row = {"site": "All together", "examples": sum(sizes)}
+    for name in classes[0].keys() - {"round", "class", "split", "examples"}:
+        own = np.array([float(row[name] or math.nan) for row in classes])
+        pooled[name] = float(np.average(own, weights=sizes if "accuracy" in name else None))
+    return pooled
+
+
+def _figure_cells(noun: str, rows: Sequence[Row], *more: str) -> list[list[str]]:
+    cells = [[noun, "Examples", *more, *_HEADINGS.values()]]
+    pairs = [("clean_accuracy", "robust_accuracy")] * len(more)
+    pairs += [(name, f"robust_{name}") for name in _HEADINGS]
+    for row in rows:
+        figures = (_both(*(row.get(name, "") for name in pair)) for pair in pairs)
+        cells.append([str(row[noun.lower()]), f"{int(row['examples']):,}", *figures])
+    return cells
+
+
+def _both(clean: float | str, attacked: float | str) -> str:
+    if clean == "" or math.isnan(float(clean)):
+        return "-"
+    return f"{float(clean):.3f} / {float(attacked):.3f}"
+
+
+def _confusion(cells: Sequence[Row], names: list[str], where: str) -> str:
+    counts: Counts = np.zeros((2, len(names), len(names)), np.int64)
+    for cell in cells:
+        true, predicted = (names.index(str(cell[name])) for name in ("class", "predicted"))
+        counts[:, true, predicted] += int(cell["clean"]), int(cell["attacked"])
+    clean, attacked = map(confusion_figures, counts)
+    examples = int(counts[0].sum())
+    rows = [["True class", *(f"Called {n}" for n in names), *(_HEADINGS[n] for n in clean)]]
+    for k, name in enumerate(names):
+        figures = (_both(clean[figure][k], attacked[figure][k]) for figure in clean)
+        rows.append([name, *(f"{a:,} / {b:,}" for a, b in counts[:, k].T), *figures])
+    return pages.table(
+        rows,
+        f"The confusion matrix of {counted(examples, 'test example')} at {where}: how many "
+        f"of each class the model gave to each class. {_BOTH}",
+    )
+
+
+def _pictures(folder: Path, manifest: Manifest) -> Iterator[str]:
+    first = "The gap is robust accuracy on training examples, less that on test examples."
+    if manifest.config.private:
+        first = "ε is the privacy that the run has spent."
+    captions: Mapping[str, str] = {
+        "gap.png": f"Accuracy over the rounds, as a mean over the sites. An example is robust if "
+        f"the model is right both with and without the attack. {first}",
+        "breakdown.png": "Clean and robust test accuracy of the worst sites and classes. n is the "
+        "number of test examples.",
+    }
+    yield pages.element("h2", "Pictures")
+    for name, caption in captions.items():
+        if (folder / name).exists():
+            yield pages.picture(folder / name, caption)

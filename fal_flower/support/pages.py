@@ -1,0 +1,53 @@
+"""The parts of a self-contained HTML page. Every name stays plain text."""
+
+import base64
+from collections.abc import Iterable, Sequence
+from html import escape
+from pathlib import Path
+
+_HEAD = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><title>fal-flower report</title>
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+      content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<style>
+body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 70rem;
+       margin: 2rem auto; padding: 0 1rem }
+img { max-width: 100% }
+figure { margin: 1.5rem 0; overflow-x: auto }
+figcaption { color: #555; max-width: 55rem }
+table { border-collapse: collapse; margin: .5rem 0; font-variant-numeric: tabular-nums }
+th, td { padding: .3rem .7rem; border-bottom: 1px solid #ddd; text-align: right }
+td:not(:last-child) { white-space: nowrap }
+tr > :first-child:is(th, td) { text-align: left; white-space: pre-line }
+code { overflow-wrap: anywhere }
+li { color: #9a3b00 }
+</style>
+"""
+
+
+def page(title: str, parts: Iterable[str]) -> str:
+    return "\n".join([_HEAD + element("h1", title), *parts, "</html>\n"])
+
+
+def element(tag: str, text: str) -> str:
+    return f"<{tag}>{escape(text)}</{tag}>"
+
+
+def warnings(texts: Sequence[str]) -> str:
+    return f"<ul>{''.join(element('li', text) for text in texts)}</ul>" if texts else ""
+
+
+def table(cells: Sequence[Sequence[str]], caption: str) -> str:
+    """The first row holds the headings."""
+    rows = "\n".join(
+        f"<tr>{''.join(element('td' if number else 'th', cell) for cell in row)}</tr>"
+        for number, row in enumerate(cells)
+    )
+    return f"<figure>{element('figcaption', caption)}<table>\n{rows}\n</table></figure>"
+
+
+def picture(path: Path, caption: str) -> str:
+    source = "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode()
+    image = f'<img alt="{escape(caption.partition(". ")[0])}" src="{source}">'
+    return f"<figure>{element('figcaption', caption)}{image}</figure>"
