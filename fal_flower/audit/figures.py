@@ -8,8 +8,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
+from fal_flower.data.signal_arrays import Range, in_raw_unit
 from fal_flower.support.plots import BLUE, GREY, ORANGE, save, tidy
 from fal_flower.support.wording import radius_text, shortened
+
+_CHANNELS = 3  # of a signal that are drawn
 
 
 class Pair(NamedTuple):
@@ -17,6 +20,8 @@ class Pair(NamedTuple):
     attacked: NDArray[np.float32]
     label: str
     mistaken_for: str
+    part: str = ""
+    """Which part of the input this is."""
 
 
 def draw_curve(path: Path, curve: dict[float, float], rho: float, norm: str) -> None:
@@ -35,10 +40,17 @@ def draw_curve(path: Path, curve: dict[float, float], rho: float, norm: str) -> 
     save(figure, path)
 
 
-def draw_examples(path: Path, pairs: Sequence[Pair], rho: float, norm: str) -> None:
-    figure = Figure(figsize=(max(6, 1.25 * len(pairs)), 4.4), layout="constrained")
+def heading(pairs: Sequence[Pair], rho: float, norm: str, value_range: Range | None) -> str:
     verdict = "Examples broken" if pairs else "No correctly classified example was broken"
-    figure.suptitle(f"{verdict} at {radius_text(rho, norm)}")
+    text = f"{verdict} at {radius_text(rho, norm)}"
+    if value_range:
+        text += f"\nThat is {in_raw_unit(rho, value_range):.4g} in the data's own unit"
+    return text
+
+
+def draw_images(path: Path, pairs: Sequence[Pair], title: str) -> None:
+    figure = Figure(figsize=(max(6, 1.25 * len(pairs)), 4.6), layout="constrained")
+    figure.suptitle(title)
     grid = figure.subplots(3, len(pairs), squeeze=False).T if pairs else ()
     for column, pair in zip(grid, pairs, strict=True):
         change = pair.attacked - pair.clean
@@ -47,11 +59,61 @@ def draw_examples(path: Path, pairs: Sequence[Pair], rho: float, norm: str) -> N
             ("Attacked", pair.attacked, pair.mistaken_for, ORANGE),
             ("Change,\nmagnified", 0.5 + change / (2 * np.abs(change).max() + 1e-9), "", GREY),
         )
-        for axes, (name, image, title, colour) in zip(column, rows, strict=True):
+        for axes, (name, image, label, colour) in zip(column, rows, strict=True):
             shown = image[:3].transpose(1, 2, 0) if len(image) >= 3 else image[0]
             axes.imshow(shown, cmap="gray", vmin=0, vmax=1, interpolation="nearest")
-            axes.set_title(title[:14], color=colour, size=10, parse_math=False)
+            axes.set_title(label[:14], color=colour, size=10, parse_math=False)
             axes.set(xticks=[], yticks=[], ylabel=name if pair is pairs[0] else "")
+        column[-1].set_xlabel(pair.part, color=GREY, size=9)
+    save(figure, path)
+
+
+def slice_of(volumes: Pair) -> Pair:
+    """Of the slices that changed about the most, take the one nearest the middle."""
+    moved = np.abs(volumes.attacked - volumes.clean).sum(axis=(2, 3))
+    channel, depth = moved.sum(axis=1).argmax(), moved.shape[1]
+    changed = np.flatnonzero(moved[channel] >= moved[channel].max() / 2)
+    place = changed[np.abs(changed - depth // 2).argmin()]
+    return volumes._replace(
+        clean=volumes.clean[None, channel, place],
+        attacked=volumes.attacked[None, channel, place],
+        part=f"Slice {place + 1} of {depth}" + f"\nChannel {channel + 1}" * (len(moved) > 1),
+    )
+
+
+def draw_signals(path: Path, pairs: Sequence[Pair], title: str, value_range: Range) -> None:
+    """Draw the channels that the attack moved most, in raw values, and each one's change."""
+    (low, high), moved = value_range, [np.abs(p.attacked - p.clean).sum(axis=1) for p in pairs]
+    channels = np.sort(np.argsort(-np.sum(moved, axis=0), kind="stable")[:_CHANNELS])
+    size = max(6, 3 * len(pairs)), 1.3 + 2.3 * len(channels)
+    (figure := Figure(figsize=size, layout="constrained")).suptitle(title)
+    grid = figure.subplots(
+        2 * len(channels),
+        len(pairs),
+        sharex=True,
+        sharey="row",
+        squeeze=False,
+        height_ratios=[3, 1] * len(channels),
+    )
+    for column, pair in zip(grid.T, pairs, strict=True):
+        clean, attacked = (
+            low + (high - low) * x.astype(float) for x in (pair.clean, pair.attacked)
+        )
+        for channel, values, change in zip(channels, column[::2], column[1::2], strict=True):
+            values.plot(attacked[channel], color=ORANGE, linewidth=1, label="Attacked")
+            values.plot(clean[channel], color=GREY, linewidth=0.8, label="Clean")
+            change.plot((attacked - clean)[channel], color=ORANGE, linewidth=0.8)
+            if pair is pairs[0]:
+                values.set_ylabel(f"Channel {channel + 1} of {len(clean)}")
+                change.set_ylabel("Change")
+        names = f"{shortened(pair.label, 14)}, taken for {shortened(pair.mistaken_for, 14)}"
+        column[0].set_title(names, size=10, parse_math=False)
+        column[-1].set_xlabel("Sample")
+    for axes in grid.flat:
+        tidy(axes)
+    figure.legend(
+        handles=grid[0, 0].lines[::-1], loc="outside lower center", ncols=2, frameon=False
+    )
     save(figure, path)
 
 

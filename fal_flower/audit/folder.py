@@ -15,6 +15,7 @@ from fal_flower.audit.examine import RESTARTS, Effort, examine, threat
 from fal_flower.audit.record import Audit, by_group, worst
 from fal_flower.audit.writing import write_audit
 from fal_flower.config.values import OBJECT
+from fal_flower.data.signal_arrays import in_raw_unit
 from fal_flower.runs.checkpoint import WEIGHT_FILES
 from fal_flower.runs.loading import Architecture, client_of, load_model
 from fal_flower.runs.manifest import AUDIT, OTHER_AUDITS, Manifest, read_manifest
@@ -72,6 +73,8 @@ def audit_run(
     record.variant, record.weights, record.weights_sha256 = variant, options.weights, digest
     record.round = manifest.best_round if options.weights == "best" else manifest.rounds_completed
     record.data, record.split = options.data or config.dataset, options.split
+    if value_range := manifest.input.value_range:
+        record.raw_rho = in_raw_unit(rho, value_range)
     record.site = None if client is None else manifest.sites[client]
     for place in places:
         write_audit(place, record, verdict, manifest.input, manifest.class_names)

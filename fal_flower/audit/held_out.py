@@ -70,6 +70,8 @@ def own_shards(
     whole = len(shards) == len(manifest.sites) or manifest.own_site in shards
     if client is not None and client in shards:
         shards = {client: shards[client]}
+    elif whole:  # as in the run's own figures, only the honest clients count
+        shards = {c: shard for c, shard in shards.items() if c not in manifest.config.liars}
     return shards, whole
 
 

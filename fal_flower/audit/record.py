@@ -41,6 +41,7 @@ class Audit(BaseModel):
     by_radius: list[dict[str, float]] = _long()
     masking_probes: dict[str, float] = _long()
     variant: str = _long(default="")
+    raw_rho: float | None = _long(default=None)
     worst_client: dict[str, Any] | None = _long(default=None)
     by_client: list[dict[str, Any]] = _long(default=[])
     weights: str | None = _long(default=None)

@@ -14,18 +14,29 @@ from fal_flower.support.files import replace_json, updating_folder
 
 CURVE, EXAMPLES = "audit-radius.png", "audit-examples.png"
 
-_PAIRS = 8
+_PAIRS = {"image": 8, "volume": 8, "signal": 4}
 
 
 def write_audit(out: Path, record: Audit, verdict: Verdict, kind: Input, names: list[str]) -> None:
     rho, norm, search = record.rho, record.norm, verdict.search
     with updating_folder(out) as folder:
         figures.draw_curve(folder / CURVE, verdict.curve, rho, norm)
-        if len(kind.shape) == 3:
-            figures.draw_examples(folder / EXAMPLES, _pairs(search, names), rho, norm)
-        else:
+        if kind.kind == "table":
             figures.draw_changes(folder / EXAMPLES, _changes(search, kind), rho, norm)
+        else:
+            pairs = _pairs(search, names, _PAIRS[kind.kind])
+            title = figures.heading(pairs, rho, norm, kind.value_range)
+            _draw_pairs(folder / EXAMPLES, pairs, title, kind)
         replace_json(folder / AUDIT, record.model_dump())
+
+
+def _draw_pairs(path: Path, pairs: list[figures.Pair], title: str, found: Input) -> None:
+    if found.kind == "signal" and pairs:
+        figures.draw_signals(path, pairs, title, found.value_range or (0, 1))
+    elif found.kind == "volume":
+        figures.draw_images(path, list(map(figures.slice_of, pairs)), title)
+    else:
+        figures.draw_images(path, pairs, title)
 
 
 def _changes(search: Search, table: Input) -> dict[str, float]:
@@ -40,10 +51,10 @@ def _changes(search: Search, table: Input) -> dict[str, float]:
 
 
 @torch.no_grad()
-def _pairs(search: Search, labels: list[str]) -> list[figures.Pair]:
+def _pairs(search: Search, labels: list[str], most: int) -> list[figures.Pair]:
     """Pick broken examples evenly from those kept."""
     rows, target = sorted(search.found), search.target
-    if not (rows := rows[:: max(1, len(rows) // _PAIRS)][:_PAIRS]):
+    if not (rows := rows[:: max(1, len(rows) // most)][:most]):
         return []
     x, y = target.examples[torch.tensor(rows)]
     x_adv = torch.stack([search.found[row] for row in rows])

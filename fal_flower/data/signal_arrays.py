@@ -93,6 +93,16 @@ def scaled(raw: NDArray[Any], value_range: Range) -> NDArray[Any]:
     return shares.clip(0, 1, out=shares).astype(np.float32)
 
 
+def in_raw_unit(rho: float, value_range: Range) -> float:
+    """Return a distance between scaled inputs, in any norm, as that between the raw ones.
+
+    >>> in_raw_unit(0.01, (-1000, 400))
+    14.0
+    """
+    low, high = value_range
+    return rho * (high - low)
+
+
 class Tally:
     """Counts the raw values that scaling clips."""
 

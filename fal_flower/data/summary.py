@@ -9,6 +9,7 @@ from fal_flower.data.doubts import narrow_ranges, odd_columns
 from fal_flower.data.facts import DataFacts, SiteFacts, all_columns
 from fal_flower.data.inputs import Input, why_unused
 from fal_flower.data.labels import alike, gist
+from fal_flower.data.signal_arrays import in_raw_unit
 from fal_flower.support.events import Event
 from fal_flower.support.wording import counted, joined, listed
 
@@ -106,10 +107,11 @@ def _input_lines(sites: Sequence[SiteFacts], found: Input, *, exact: bool) -> It
 def _radius_lines(found: Input, config: Config) -> Iterator[str]:
     if found.value_range:
         low, high = found.value_range
+        raw = in_raw_unit(config.radius, found.value_range)
         what = "each value" if config.norm == "linf" else f"an input, in {config.norm.upper()},"
         yield (
             f"Raw values from {low:g} to {high:g} become 0 to 1, so rho={config.radius:.4g} lets "
-            f"an attacker move {what} by {config.radius * (high - low):.4g} in the data's own unit"
+            f"an attacker move {what} by {raw:.4g} in the data's own unit"
         )
 
 
