@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
@@ -16,6 +16,7 @@ from typing import TypeAlias
 import psutil
 import typer
 
+from experiments.benchmarks.commands import FAL_FLOWER
 from fal_flower.runs.tables import CLIENTS, read_metrics
 
 _LITTLE_WORK = "partition=iid local-epochs=1 attack=none"
@@ -38,14 +39,15 @@ _Run: TypeAlias = Callable[[str, str], tuple[Path, list[float]]]
 
 def a_message(keys: str, *, stock: bool) -> float:
     """Return the median over the rounds after the first, each of which is two messages."""
-    with _federation(keys, sites=2, stock=stock) as run:
+    with _small_federation(keys, sites=2, stock=stock) as run:
         out, _ = run("out", "eval-every=1")
         return _median_step([row["elapsed_seconds"] for row in read_metrics(out)]) / 2
 
 
 def secure_rounds(keys: str, rounds: int) -> Iterator[float]:
     """Yield the median round at five sites, plain and then secure, with no evaluation in it."""
-    with _federation(f"{keys} rounds={rounds + 1} eval-every={rounds + 1}", sites=5) as run:
+    keys = f"{keys} rounds={rounds + 1} eval-every={rounds + 1}"
+    with _small_federation(keys, sites=5) as run:
         for secure in ("false", "true"):
             _, ends = run(f"secure-{secure}", f"secure-aggregation={secure}")
             yield _median_step(ends[:rounds])
@@ -56,9 +58,19 @@ def _median_step(times: list[float]) -> float:
 
 
 @contextmanager
-def _federation(keys: str, sites: int, *, stock: bool = False) -> Iterator[_Run]:
-    """Yield a function that plays a run, and returns its folder and when each round ended."""
+def _small_federation(keys: str, sites: int, *, stock: bool = False) -> Iterator[_Run]:
     keys = f"{keys} clients={sites} train-size={4 * sites} test-size={2 * sites}"
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*FAL_FLOWER, "partition", *keys.split(), "--out", folder]
+        subprocess.run(command, check=True, capture_output=True)
+        paths = [Path(folder, f"site-{site}.npz") for site in range(sites)]
+        with federation(keys, paths, stock=stock) as run:
+            yield run
+
+
+@contextmanager
+def federation(keys: str, paths: Sequence[Path], *, stock: bool = False) -> Iterator[_Run]:
+    """Yield a function that plays a run, and returns its folder and when each round ended."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
 
         def start(command: str) -> subprocess.Popen[bytes]:
@@ -76,7 +88,7 @@ def _federation(keys: str, sites: int, *, stock: bool = False) -> Iterator[_Run]
             )
             while process.poll() is None:
                 table = (out / CLIENTS).read_text() if (out / CLIENTS).exists() else ""
-                if table.count("\n") > sites * (len(ends) + 1):
+                if table.count("\n") > len(paths) * (len(ends) + 1):
                     ends.append(time.monotonic())
                 time.sleep(0.05)
             if process.returncode:
@@ -84,14 +96,14 @@ def _federation(keys: str, sites: int, *, stock: bool = False) -> Iterator[_Run]
             return out, ends
 
         port = _free_port()
-        start(f"fal-flower partition {keys} --out sites").wait()
-        start(f"fal-flower deploy {keys} --host 127.0.0.1 --port {port}").wait()
+        start(
+            f"fal-flower deploy {keys} --sites {len(paths)} --host 127.0.0.1 --port {port}"
+        ).wait()
         start("federation/server/start.sh")
         while start("federation/operator/flwr.sh ls").wait():
             time.sleep(1)
         start("federation/operator/register.sh").wait()
-        for site in range(sites):
-            data = f"{folder}/sites/site-{site}.npz"
+        for site, data in enumerate(paths):
             theirs = _STOCK.format(site=site, port=port, own=_free_port(), data=data)
             start(theirs if stock else f"federation/site-{site}/start.sh '{data}'")
         yield run

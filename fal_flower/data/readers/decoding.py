@@ -184,7 +184,8 @@ def _stored(
 
 
 def _planes(picture: Image.Image) -> Pixels:
-    return np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1)
+    """A copy, since comparing interleaved channels takes longer than making one."""
+    return np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1).copy()
 
 
 def _keyed(values: Pixels, key: Any) -> Pixels | None:
