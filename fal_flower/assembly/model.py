@@ -78,7 +78,12 @@ def _network(
         return NETWORKS[name](Blueprint(shape, classes, config.width, config.normalization))
     if name.startswith(TIMM):
         return timm_network(
-            name.removeprefix(TIMM), shape, classes, pretrained=pretrained, download=download
+            name.removeprefix(TIMM),
+            shape,
+            classes,
+            pretrained=pretrained,
+            download=download,
+            upsample=config.upsample,
         )
     if isinstance(given := objects.HELD.get(name), nn.Module):
         return clone(given)

@@ -116,6 +116,9 @@ class Config(BaseModel):
     normalization: Annotated[
         str, choice("batch", "group", batchnorm="batch", groupnorm="group")
     ] = _key("batch", "`batch` or `group`, in the models that have normalization layers")
+    upsample: Integer = _key(
+        1, "A `timm:` model enlarges its input this many times, after the attack", ge=1, le=32
+    )
     init: Annotated[str, BeforeValidator(values.init)] = _key(
         "", "Begin from a run folder, a `.safetensors` file, or `pretrained` for a `timm:` model"
     )

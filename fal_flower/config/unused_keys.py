@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from fal_flower.config.parts import KINDS
 from fal_flower.config.privacy import DP_KEYS
 from fal_flower.config.schema import Config
+from fal_flower.config.values import TIMM
 
 # Each names the keys, the key that silences them, and when it does.
 _SILENCED: list[tuple[tuple[str, ...], str, Callable[[Config], object]]] = [
@@ -17,6 +18,7 @@ _SILENCED: list[tuple[tuple[str, ...], str, Callable[[Config], object]]] = [
         "attackers",
         lambda c: not c.attackers,
     ),
+    (("upsample",), "model", lambda c: not c.model.startswith(TIMM)),
     (("local-epochs",), "local-steps", lambda c: c.local_steps),
     (
         ("rho-delay", "rho-warmup", "shared-attack"),

@@ -6,30 +6,40 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import interpolate
 
 from fal_flower.config.values import suggestion
 from fal_flower.support.errors import InputError
 
 
 class Normalised(nn.Module):
-    """Takes inputs in [0, 1], and gives `net` what it was pretrained on."""
+    """Takes inputs in [0, 1], normalises them as in `net`'s pretraining, and may enlarge them."""
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, net: nn.Module, mean: Tensor, std: Tensor) -> None:
+    def __init__(self, net: nn.Module, mean: Tensor, std: Tensor, upsample: int = 1) -> None:
         super().__init__()
         self.register_buffer("mean", mean.view(-1, 1, 1), persistent=False)
         self.register_buffer("std", std.view(-1, 1, 1), persistent=False)
-        self.net = net
+        self.net, self.upsample = net, upsample
 
     def forward(self, x: Tensor) -> Tensor:
-        logits: Tensor = self.net((x - self.mean) / self.std)
+        x = (x - self.mean) / self.std
+        if self.upsample > 1:
+            x = interpolate(x, scale_factor=self.upsample, mode="bilinear")
+        logits: Tensor = self.net(x)
         return logits
 
 
 def timm_network(
-    name: str, shape: tuple[int, ...], classes: int, *, pretrained: bool, download: bool
+    name: str,
+    shape: tuple[int, ...],
+    classes: int,
+    *,
+    pretrained: bool,
+    download: bool,
+    upsample: int = 1,
 ) -> nn.Module:
     """Build the network as its `pretrained` weights need it, and fetch those only on `download`.
 
@@ -41,7 +51,8 @@ def timm_network(
         raise InputError(f"timm has no model {name}{suggestion(name, timm.list_models())}")
     try:
         facts = timm.get_pretrained_cfg(name)
-        size = {"img_size": shape[1:]} if facts and facts.fixed_input_size else {}
+        sides = tuple(side * upsample for side in shape[1:])
+        size = {"img_size": sides} if facts and facts.fixed_input_size else {}
         with nullcontext() if download else patch("timm.models._builder.load_pretrained"):
             net = timm.create_model(
                 name, pretrained, num_classes=classes, in_chans=channels, **size
@@ -53,7 +64,7 @@ def timm_network(
     mean, std = (torch.tensor(net.pretrained_cfg[key]) for key in ("mean", "std"))
     if len(mean) != channels:
         mean, std = mean.mean(), std.mean()
-    return Normalised(net, mean, std)
+    return Normalised(net, mean, std, upsample)
 
 
 def _timm() -> ModuleType:

@@ -49,7 +49,7 @@ EXEMPT = {
     "folders": "test_layouts",
     "best-by": "test_breakdown",
     **dict.fromkeys(("dp-epsilon", "column-ranges"), "test_privacy"),
-    "init": "test_starting",
+    **dict.fromkeys(("init", "upsample"), "test_starting"),
     **dict.fromkeys(("label-column", "site-column", "drop-columns"), "test_tables"),
     **dict.fromkeys(("category-columns", "fixed-columns"), "test_tables"),
     "threads": "it changes the rounding on some processors only",
