@@ -22,6 +22,7 @@ from fal_flower.support.wording import percent
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
+    from numpy.typing import ArrayLike
     from torch import nn
 
     from fal_flower.audit.membership.folder import Membership
@@ -105,36 +106,38 @@ class RunResult:
         *,
         weights: str = "latest",
         site: str | int | None = None,
+        raw: bool = False,
     ) -> Path:
-        """Write the model as ONNX, by default `model.onnx` in the run folder, and check it."""
+        """Write the model as ONNX, by default `model.onnx` in the run folder, and check it.
+
+        With `raw`, the graph takes raw data, and prepares it as `predict` does.
+        """
         from fal_flower.serving.export import export_onnx
 
         model, manifest = self.load_model(weights=weights, site=site), read_manifest(self.path)
         name = "model"
         if manifest.local and manifest.own_site is None:
             name += f"-{manifest.site_label(find_site(site, manifest.sites))}"
-        export_onnx(model, manifest, target := Path(absolute(path or self.path / f"{name}.onnx")))
+        target = Path(absolute(path or self.path / f"{name}.onnx"))
+        export_onnx(model, manifest, target, raw=raw)
         return target
 
     def predict(
         self,
-        *sources: "str | Path | pd.DataFrame",
+        *sources: "str | Path | pd.DataFrame | ArrayLike",
         weights: str = "latest",
         site: str | int | None = None,
+        probabilities: bool = False,
     ) -> "pd.DataFrame":
-        """Classify image files, folders of them, table files or a DataFrame."""
-        import pandas as pd
+        """Classify raw data: files, folders, DataFrames, arrays or tensors.
 
+        `probabilities` adds a column for each class.
+        """
         from fal_flower.serving.predict import predict
 
-        if odd := [each for each in sources if not isinstance(each, str | Path | pd.DataFrame)]:
-            raise InputError(
-                f"predict takes paths and DataFrames, not a {type(odd[0]).__name__}; give a batch "
-                f"of images to load_model(), and rows as a DataFrame"
-            )
-        given = [s if isinstance(s, pd.DataFrame) else Path(s).expanduser() for s in sources]
         model, told = self.load_model(weights=weights, site=site), list[str]()
-        table = predict(model, read_manifest(self.path), given, told.append)
+        manifest = read_manifest(self.path)
+        table = predict(model, manifest, sources, told.append, probabilities=probabilities)
         warn(dict.fromkeys(told))
         return table
 

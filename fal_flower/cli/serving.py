@@ -18,12 +18,16 @@ def export(
     weights: WhichWeights = Weights.latest,
     trust: Trust = False,
     site: Site = None,
+    raw: Annotated[
+        bool,
+        typer.Option("--raw", help="Take raw data, and prepare it inside the graph."),
+    ] = False,
 ) -> None:
     """Write the model as ONNX, which needs no fal-flower, and check it against torch."""
     from fal_flower.api.result import open_run
 
     with console.status("Exporting"):
-        path = open_run(run_dir, trust=trust).export(out, weights=str(weights), site=site)
+        path = open_run(run_dir, trust=trust).export(out, weights=str(weights), site=site, raw=raw)
     console.print(
         f"Wrote {short(path)}. Its logits agree with torch's, in batches of several sizes."
     )
@@ -34,16 +38,22 @@ def predict(
     files: Annotated[
         list[Path],
         typer.Argument(
-            metavar="FILE ...", help="Images, folders of them, or tables.", show_default=False
+            metavar="FILE ...",
+            help="Images, tables, arrays, sound files, or folders.",
+            show_default=False,
         ),
     ],
     weights: WhichWeights = Weights.latest,
     trust: Trust = False,
     site: Site = None,
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="Add a column for each class.")
+    ] = False,
 ) -> None:
     """Classify raw files, and print CSV: the file or row, the label and the confidence."""
     from fal_flower.api.result import open_run
 
-    table = open_run(run_dir, trust=trust).predict(*files, weights=str(weights), site=site)
+    run = open_run(run_dir, trust=trust)
+    table = run.predict(*files, weights=str(weights), site=site, probabilities=probabilities)
     table = table.map(lambda cell: inert(cell) if isinstance(cell, str) else cell)
     table.to_csv(sys.stdout, index=False, float_format="%.4f")

@@ -1,109 +1,149 @@
-"""Classify raw files or rows, prepared as the run's training data was."""
+"""Classify raw files, rows or arrays."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
-from PIL import Image
 from torch import nn
 
-from fal_flower.data.image_arrays import resized
-from fal_flower.data.inputs import Input
-from fal_flower.data.readers.decoding import decode
+from fal_flower.config.input_kinds import RANGED
+from fal_flower.data.readers import signal_files
 from fal_flower.data.readers.image_files import is_picture
-from fal_flower.data.readers.reading import Reading
-from fal_flower.data.readers.tables.reader import read_unlabelled
+from fal_flower.data.readers.npz import opened_npz
 from fal_flower.data.readers.tables.sheet import Sheet
-from fal_flower.data.summary import strange_cells
+from fal_flower.data.readers.unlabelled import read_raw
 from fal_flower.runs.manifest import Manifest
+from fal_flower.serving import preparation
+from fal_flower.serving.preparation import Rows, Warn
 from fal_flower.support.errors import InputError
+from fal_flower.support.wording import joined
 
 _BATCH_VALUES = 2**20
+
+
+class _Prepared(NamedTuple):
+    places: pd.DataFrame
+    """The `file` of each example and, unless that is a picture, its `row`."""
+    batches: Iterator[NDArray[Any]]
 
 
 def predict(
     model: nn.Module,
     manifest: Manifest,
-    sources: Sequence[Path | pd.DataFrame],
-    warn: Callable[[str], object],
+    sources: Sequence[Any],
+    warn: Warn,
+    *,
+    probabilities: bool = False,
 ) -> pd.DataFrame:
     """Return `file` or `row`, `label` and `confidence`. Rows of several files have both."""
     if not sources:
         raise InputError("give at least one file to classify")
-    if missing := [path for path in sources if isinstance(path, Path) and not path.exists()]:
-        raise InputError(f"there is no {missing[0]}")
-    size = max(1, _BATCH_VALUES // int(np.prod(manifest.input.shape)))
-    if manifest.input.columns:
-        tables = [_rows(source, manifest, warn) for source in sources]
-        names = pd.concat([place for place, _ in tables], ignore_index=True)
-        names = names if len(tables) > 1 else names.drop(columns="file")
-        batches = (x[i : i + size] for _, x in tables for i in range(0, len(x), size))
-    else:
-        paths = [path for source in sources for path in _pictures(source)]
-        names = pd.DataFrame({"file": list(map(str, paths))})
+    numbers = [f" {n + 1}" * (len(sources) > 1) for n in range(len(sources))]
+    parts = [_prepared(s, n, manifest, warn) for s, n in zip(sources, numbers, strict=True)]
+    table = pd.concat([part.places for part in parts], ignore_index=True)
+    if len(parts) == 1 and "row" in table and not _is_folder(sources[0]):
+        table = table.drop(columns="file")
+    batches = (torch.tensor(preparation.as_floats(x)) for part in parts for x in part.batches)
+    with torch.no_grad():
+        shares = torch.cat([model(x).softmax(1) for x in batches])
+    confidence, chosen = shares.max(1)
+    labels = [manifest.classes[index] for index in chosen.tolist()]
+    table = table.assign(label=labels, confidence=confidence.numpy())
+    if not probabilities:
+        return table
+    headings = [f"probability_{name}" for name in manifest.classes]
+    return pd.concat([table, pd.DataFrame(shares.numpy(), columns=headings)], axis=1)
+
+
+def _prepared(source: Any, number: str, manifest: Manifest, warn: Warn) -> _Prepared:
+    """`number` tells apart several sources that have no name."""
+    wanted = manifest.input
+    size = max(1, _BATCH_VALUES // int(np.prod(wanted.shape)))
+    if isinstance(source, str | Path) and not (source := Path(source).expanduser()).exists():
+        raise InputError(f"there is no {source}")
+    if wanted.kind == "image" and isinstance(source, Path) and not _holds_array(source):
+        paths = _pictures(source)
         batches = (
-            np.stack([_pixels(path, manifest.input, warn) for path in paths[i : i + size]])
+            np.stack([preparation.from_picture(each, wanted, warn) for each in paths[i : i + size]])
             for i in range(0, len(paths), size)
         )
-    with torch.no_grad():
-        confidence, chosen = torch.cat([model(torch.tensor(x)).softmax(1) for x in batches]).max(1)
-    labels = [manifest.classes[index] for index in chosen.tolist()]
-    return names.assign(label=labels, confidence=confidence.numpy())
-
-
-def _rows(
-    source: Path | pd.DataFrame, manifest: Manifest, warn: Callable[[str], object]
-) -> tuple[pd.DataFrame, NDArray[Any]]:
-    columns = manifest.input.columns
-    if isinstance(source, pd.DataFrame):
-        sheet = Sheet.in_memory(source, "the DataFrame")
-    elif source.is_dir() or is_picture(source.name):
-        raise InputError(
-            f"this model takes the rows of a CSV or Parquet file, and {source} is none"
-        )
+        return _Prepared(pd.DataFrame({"file": list(map(str, paths))}), batches)
+    unnamed = "DataFrame" if isinstance(source, pd.DataFrame) else "array"
+    name = str(source) if isinstance(source, Path) else unnamed + number
+    if wanted.kind in RANGED and isinstance(source, Path | pd.DataFrame):
+        places, values = read_raw(source, wanted, manifest.config, warn)
+        places = places if isinstance(source, Path) else places.assign(file=name)
     else:
-        sheet = Sheet.open(source, [column.name for column in columns])
-    reading = Reading(manifest.config, expected=columns)
-    rows, places = read_unlabelled(sheet, reading)
-    if not len(rows):
-        raise InputError(f"{sheet.name} has no rows")
-    for text in (*(f"Not read: {part}" for part in reading.unread), *reading.warnings):
-        warn(text)
-    values, clipped, unseen = manifest.input.encode(rows)
-    if clipped or unseen:
-        warn(f"In {sheet.name}, {strange_cells(clipped, unseen)}")
-    return pd.DataFrame({"file": sheet.name, "row": places + 1}), values
+        rows, values = _rows(source, f"the {name}" if name == unnamed else name, manifest, warn)
+        places = pd.DataFrame({"file": name, "row": rows + 1})
+    return _Prepared(places, (values[i : i + size] for i in range(0, len(values), size)))
 
 
-def _pictures(source: Path | pd.DataFrame) -> Iterator[Path]:
+def _rows(source: Any, name: str, manifest: Manifest, warn: Warn) -> tuple[Rows, NDArray[Any]]:
+    if not isinstance(source, Path | pd.DataFrame):
+        return preparation.from_array(_array(source, name), name, manifest, warn)
     if isinstance(source, pd.DataFrame):
-        raise InputError("this model takes image files, not a DataFrame")
+        if manifest.input.kind == "image":
+            raise InputError("this model takes image files, folders of them or arrays, not rows")
+        return preparation.from_sheet(Sheet.in_memory(source, name), manifest, warn)
+    if _holds_array(source):
+        return preparation.from_array(_loaded(source), name, manifest, warn)
+    if source.is_dir() or is_picture(source.name):
+        raise InputError(f"this model takes the rows of a table or an array, and {name} is neither")
+    headings = [column.name for column in manifest.input.columns]
+    return preparation.from_sheet(Sheet.open(source, headings), manifest, warn)
+
+
+def _array(source: Any, name: str) -> NDArray[Any]:
+    if isinstance(source, list) and source and all(map(_is_path, source)):
+        raise InputError("give each path as an argument of its own: predict(*paths)")
+    if isinstance(source, torch.Tensor):
+        source = source.detach().cpu().to_dense()
+        source = source.float() if source.dtype == torch.bfloat16 else source
+    try:
+        array = np.asarray(source)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(
+            f"{name} is not one array of a single shape ({error}); give the inputs alone, with "
+            f"no labels"
+        ) from None
+    if not array.ndim:
+        raise InputError(
+            f"predict takes paths, DataFrames, arrays and tensors, not a {type(source).__name__}"
+        )
+    return array
+
+
+def _is_folder(source: Any) -> bool:
+    return isinstance(source, str | Path) and Path(source).expanduser().is_dir()
+
+
+def _is_path(item: Any) -> bool:
+    return isinstance(item, Path) or (isinstance(item, str) and is_picture(item))
+
+
+def _holds_array(path: Path) -> bool:
+    return path.suffix.lower() in (".npy", ".npz") and path.is_file()
+
+
+def _loaded(path: Path) -> NDArray[Any]:
+    if path.suffix.lower() == ".npy":
+        return signal_files.load(str(path)).values
+    with opened_npz(path) as archive:
+        names = list(archive)
+        if len(names := ["x"] if "x" in names else names) == 1:
+            return archive[names[0]]
+    raise InputError(f"{path} holds {joined(names) or 'nothing'}; name the array to classify x")
+
+
+def _pictures(source: Path) -> list[Path]:
     if not source.is_dir():
-        yield source
-        return
+        return [source]
     found = [p for p in sorted(source.rglob("[!.]*")) if is_picture(p.name) and p.is_file()]
     if not found:
         raise InputError(f"{source} holds no images")
-    yield from found
-
-
-def _pixels(path: Path, wanted: Input, warn: Callable[[str], object]) -> NDArray[np.float32]:
-    channels, height, width = wanted.shape
-    pixels = resized(
-        decode(str(path), str(path), wanted.pixel_max).pixels[None], wanted.image_size
-    )[0]
-    if pixels.shape[1:] != (height, width):
-        raise InputError(
-            f"{path} is {pixels.shape[2]} x {pixels.shape[1]}, and the model was trained on "
-            f"{width} x {height} images with no image-size; resize it"
-        )
-    if channels not in (1, 3):
-        raise InputError(f"the model takes {channels} channels, which no image file is read as")
-    if len(pixels) > channels:
-        warn("Colour images are turned grey, since the model was trained on grey ones")
-        pixels = np.asarray(Image.fromarray(pixels.transpose(1, 2, 0)).convert("L"))[None]
-    return np.asarray(pixels.repeat(channels // len(pixels), axis=0), np.float32) / np.float32(255)
+    return found
