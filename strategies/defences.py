@@ -1,4 +1,4 @@
-"""What guards the server before its aggregator: clipping, mixing, and doubt of reported losses."""
+"""What guards the server before its aggregator: clipping, mixing, and doubt of reported figures."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -45,19 +45,27 @@ def clipped_to_peers(
 
 
 def credible(reports: Sequence[Report]) -> list[Report]:
-    """Put the median in place of any loss that is over `UNUSUAL` times as large, or as small.
+    """Bound the figures that a weighting rule rewards, since the server cannot check them.
 
-    >>> claims = [Report(client, 1, loss) for client, loss in enumerate([2.0, 1.0, 3.0, 0.0, 4.0])]
-    >>> [report.adversarial_loss for report in credible(claims)]
-    [2.0, 1.0, 3.0, 2.0, 4.0]
+    A loss or a drift that is over `UNUSUAL` times the median, or as far below it, becomes the
+    median. A count of examples is cut to `UNUSUAL` times the median.
+
+    >>> claims = [Report(0, 5, 2.0), Report(1, 9, 3.0), Report(2, 1000, 0.0)]
+    >>> [(report.examples, report.adversarial_loss) for report in credible(claims)]
+    [(5, 2.0), (9, 3.0), (36, 2.0)]
     """
-    usual = float(np.median([report.adversarial_loss for report in reports]))
+    most = UNUSUAL * median_low(report.examples for report in reports)
+    losses = _usual([report.adversarial_loss for report in reports])
+    drifts = iter(_usual([report.drift for report in reports if report.drift is not None]))
     return [
-        report._replace(adversarial_loss=usual)
-        if report.adversarial_loss < usual / UNUSUAL or report.adversarial_loss > usual * UNUSUAL
-        else report
-        for report in reports
+        Report(client, min(examples, most), loss, None if drift is None else next(drifts))
+        for (client, examples, _, drift), loss in zip(reports, losses, strict=True)
     ]
+
+
+def _usual(figures: list[float]) -> list[float]:
+    middle = float(np.median(figures)) if figures else math.nan
+    return [middle if x < middle / UNUSUAL or x > middle * UNUSUAL else x for x in figures]
 
 
 @dataclass(frozen=True)

@@ -75,10 +75,10 @@ class ServerStep:
     mean state, it returns the arrays that it would change. `aliases` maps each further name of a
     tied array to its first. No part sees those, so each array counts once, whatever a client sent.
 
-    With a `guard`, the defences cover more than the parameters: an unusual loss is not believed,
-    clipping bounds the buffers too, and the states are clipped, mixed and aggregated by the guard.
-    `trims` is the share that the aggregator drops at each end of a coordinate. With it, the
-    returned weights are measured after that.
+    With a `guard`, the defences cover more than the parameters: an unusual report is not
+    believed, clipping bounds the buffers too, and the states are clipped, mixed and aggregated by
+    the guard. `trims` is the share that the aggregator drops at each end of a coordinate. With it,
+    the returned weights are measured after that.
     """
 
     weighting: Weighting
@@ -131,7 +131,7 @@ class ServerStep:
             return _checked_weights(self.weighting(known.reports), len(updates), "a weighting rule")
 
     def believed(self, reports: list[Report]) -> list[Report]:
-        return credible(reports) if self.guard else reports
+        return credible(reports) if self.guard and reports else reports
 
     def _defended(self, models: Sequence[Arrays], start: Arrays) -> Sequence[Arrays]:
         buffers = [name for name in floats(start) if name not in self.parameters]
