@@ -60,7 +60,7 @@ def test_a_script_sweeps_its_own_study(figure, monkeypatch):
 def test_a_study_reads_the_file_that_the_script_writes(path):
     (dataset,) = {keys["dataset"] for keys in configs(path)}
     written = cifar10_subset.PATH, cifar10_subset.WHOLE, cifar10_subset.REST, scanners.PATH
-    assert dataset in ("mnist", *(str(file.resolve()) for file in written))
+    assert dataset in ("digits", "mnist", *(str(file.resolve()) for file in written))
 
 
 def test_the_files_hold_the_official_training_images_in_order():

@@ -25,7 +25,13 @@ def lines(failures: Mapping[int, Failure], names: Sequence[str], *, simulated: b
 
 
 def explained(
-    error: QuorumError, names: Sequence[str], number: int, phase: str, *, simulated: bool
+    error: QuorumError,
+    names: Sequence[str],
+    number: int,
+    phase: str,
+    *,
+    simulated: bool,
+    attacked: bool,
 ) -> Exception:
     """Return the error that ends a run whose round has too few sound replies."""
     failures, told = (
@@ -35,7 +41,10 @@ def explained(
     if any(isinstance(failure, NonFiniteError) for failure in failures) and (
         simulated or not any(isinstance(failure, Error) for failure in failures)
     ):
-        return RunError(f"training diverged in round {number}; lower lr. {told[0]}")
+        fix = (
+            "the liars may have caused it, so add a defence or lower lr" if attacked else "lower lr"
+        )
+        return RunError(f"training diverged in round {number}; {fix}. {told[0]}")
     if not simulated:
         return RunError(
             f"round {number} has sound replies from {error.sound} of {error.asked} sites, and the "

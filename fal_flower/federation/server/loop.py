@@ -91,9 +91,9 @@ class Loop:
         try:
             state, outcome = phase(self._run, state, self._exchange_at(state))
         except QuorumError as error:
-            sites = self._run.data.sites
+            sites, attacked = self._run.data.sites, bool(self._run.config.attackers)
             raise failures.explained(
-                error, sites, number, name, simulated=self._simulated
+                error, sites, number, name, simulated=self._simulated, attacked=attacked
             ) from None
         except StepError as error:
             raise RunError(f"round {number}: {error}") from None

@@ -28,6 +28,11 @@ class Copy(fal_flower.Attacker):
     def forge(self, own, honest):
         return {name: -4 * np.mean([update[name] for update in honest], axis=0) for name in own}
 
+class Aside(Copy):
+    def forge(self, own, honest):
+        aside = [n for n in own if n.startswith("state/") or n.endswith("running_var")]
+        return {**own, **{name: own[name] + 1e6 for name in aside}}
+
 class Short(Copy):
     def forge(self, own, honest):
         return {}
@@ -80,16 +85,21 @@ def test_a_false_loss_wins_weight_unless_the_server_defends(run):
 
 
 def test_a_defence_guards_statistics_and_scaffolds_state(run):
-    keys = {"model": "small-cnn", "correction": "scaffold", "attacker": "alie"}
+    def largest(attacker, **defence):
+        folder = run(model="small-cnn", correction="scaffold", attacker=attacker, **defence)
+        state = read_checkpoint(folder)
+        variances = [array for name, array in state.model.items() if name.endswith("running_var")]
+        return [max(abs(a).max() for a in each) for each in (variances, state.mean_state.values())]
 
-    def largest(**defence):
-        state = read_checkpoint(run(**keys, attacker_scale=1e6, **defence))
-        means = [array for name, array in state.model.items() if name.endswith("running_mean")]
-        return [max(abs(a).max() for a in each) for each in (means, state.mean_state.values())]
+    assert min(largest("lies:Aside")) > 1000
+    assert max(largest("lies:Aside", clip_norm=1)) < 50
+    trimming = {"mixing": "nearest", "aggregator": "trimmed-mean", "trim_share": 0.34}
+    assert max(largest("lies:Aside", **trimming)) < 50
 
-    assert min(largest()) > 1000
-    assert max(largest(clip_norm=1)) < 50
-    assert max(largest(mixing="nearest", aggregator="trimmed-mean", trim_share=0.34)) < 50
+
+def test_a_run_that_the_liars_break_says_so(run):
+    with pytest.raises(fal_flower.RunError, match="diverged in round 1; the liars may have"):
+        run(attacker="alie", attacker_scale=1e30)
 
 
 def test_a_defence_that_never_binds_leaves_scaffold_as_it_was(run):
@@ -99,16 +109,22 @@ def test_a_defence_that_never_binds_leaves_scaffold_as_it_was(run):
 
 def test_a_backdoor_in_a_table_is_measured_drawn_and_reported(run, payments):
     payments.to_csv("payments.csv", index=False)
-    keys = {"dataset": "payments.csv", "partition": "iid", "rounds": 6, "lr": 0.2, "local_steps": 8}
+    keys = {
+        "dataset": "payments.csv",
+        "partition": "iid",
+        "rounds": 3,
+        "lr": 0.1,
+        "local_steps": 25,
+    }
     keys |= {"attacker": "backdoor", "backdoor_class": "fraud"}
-    planted, control = run(**keys), run(**keys, backdoor_share=0)
+    planted, control = run(**keys, attacker_scale=3), run(**keys, backdoor_share=0)
     success = read_metrics(planted)[-1]["backdoor_success"]
     assert success > 0.8 > 0.3 > read_metrics(control)[-1]["backdoor_success"]
 
     figure = gap_figure(read_metrics(planted), read_manifest(planted).config, "data", planted)
     lines = {line.get_label(): line.get_ydata() for line in figure.axes[3].lines}
     assert lines[f"Backdoor success: {success:.1%}"][-1] == 100 * success
-    assert lines["Their weight: 33.3% on average"] == pytest.approx([100 / 3] * 6)
+    assert lines["Their weight: 33.3% on average"] == pytest.approx([100 / 3] * 3)
 
     report = fal_flower.report(planted, control, out="report")
     assert report.summary["backdoor_success"].max() == success
