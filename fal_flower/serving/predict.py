@@ -65,6 +65,8 @@ def _prepared(source: Any, number: str, manifest: Manifest, warn: Warn) -> _Prep
     size = max(1, _BATCH_VALUES // int(np.prod(wanted.shape)))
     if isinstance(source, str | Path) and not (source := Path(source).expanduser()).exists():
         raise InputError(f"there is no {source}")
+    if wanted.kind == "table" and isinstance(source, pd.Series):  # a row, whose index names columns
+        source = source.to_frame().T.infer_objects()
     if wanted.kind == "image" and isinstance(source, Path) and not _holds_array(source):
         paths = _pictures(source)
         batches = (
@@ -105,6 +107,8 @@ def _array(source: Any, name: str) -> NDArray[Any]:
         source = source.detach().cpu().to_dense()
         source = source.float() if source.dtype == torch.bfloat16 else source
     try:
+        if np.ma.is_masked(source):
+            source = np.where(source.mask, np.nan, source.data)
         array = np.asarray(source)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(
@@ -123,7 +127,9 @@ def _is_folder(source: Any) -> bool:
 
 
 def _is_path(item: Any) -> bool:
-    return isinstance(item, Path) or (isinstance(item, str) and is_picture(item))
+    if isinstance(item, str):
+        return is_picture(item) or item.lower().endswith((".csv", ".parquet", ".npy", ".wav"))
+    return isinstance(item, Path)
 
 
 def _holds_array(path: Path) -> bool:

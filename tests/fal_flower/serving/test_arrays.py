@@ -35,6 +35,8 @@ def test_every_form_of_the_same_images_gets_the_models_own_answer(trained, digit
         (np.full((5, 8, 8), "a"), "must be real numbers"),
         ((np.zeros((5, 8, 8)), np.zeros(5)), "with no labels"),
         (["a.png", "b.png"], r"predict\(\*paths\)"),
+        (["a.csv"], r"predict\(\*paths\)"),
+        (np.ma.masked_equal(np.eye(8), 1), "NaN"),
         ({"x": 1}, "not a dict"),
     ],
 )
@@ -67,6 +69,9 @@ def test_rows_keep_the_columns_that_training_left_out(train):
 def test_an_array_follows_the_order_of_named_columns(train, payments):
     run, rows = fal_flower.open_run(train(dataset=payments)), payments.drop(columns="label")
     assert run.predict(rows.to_numpy()).equals(run.predict(rows))
+    assert run.predict(rows.iloc[0, ::-1]).equals(run.predict(rows[:1]))
+    gap = np.ma.masked_array(rows[:1].to_numpy(), [[True, False, False, False, False]])
+    assert run.predict(gap).equals(run.predict(rows[:1].assign(amount=np.nan)))
     with pytest.raises(fal_flower.InputError, match="5 columns: amount, age, hour, bank"):
         run.predict(payments.to_numpy())
 

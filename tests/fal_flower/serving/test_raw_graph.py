@@ -1,5 +1,5 @@
 import io
-import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,7 @@ from fal_flower.data.shards import make_shards
 from fal_flower.runs.manifest import read_manifest
 from fal_flower.serving import raw_graph
 from tests import odd_models as odd
-from tests.helpers import cli
+from tests.helpers import ROOT, cli
 
 
 def preparation_of(folder):
@@ -36,33 +36,26 @@ def held_out_as_in_training(folder):
     return to_examples(make_shards(manifest.config)[0].test, manifest)[:].x.numpy()
 
 
-def feed_of(session, frame):
-    return {
-        each.name: frame[each.name].to_numpy(np.float32)
-        if each.type == "tensor(float)"
-        else frame[each.name].to_numpy(object).astype(str)
-        for each in session.get_inputs()
-    }
-
-
 def test_a_sites_raw_rows_give_the_answers_of_predict(train, payments):
     payments = payments.rename(columns={"age": "input", "hour": "logits"})
     payments = payments.assign(port=np.resize([22, 80, np.nan], 200), ward=["a", "?"] * 100)
     payments.loc[::7, "amount"] = np.nan
     folder = train(dataset=payments, category_columns="port", local_layers="head", lr=0.3)
     cli("export", folder, "--raw", "--site", "1")
-    session = onnxruntime.InferenceSession(folder / "model-site-1.onnx")
-    assert [each.name for each in session.get_inputs()] == list(payments.drop(columns="label"))
+    (folder / "model-site-1.onnx").rename("model.onnx")
     fresh = payments[:30].copy()
     fresh.loc[1:4, "bank"] = ["west", None, " east ", "East"]
     fresh.loc[5:8, "logits"] = [np.nan, -np.inf, 1e9, -3]
     fresh.loc[9, "port"] = 443
-    fresh.to_csv("fresh.csv", index=False)
-    printed = cli("predict", folder, "fresh.csv", "--site", "1", "--probabilities").stdout
+    fresh.to_csv("new-rows.csv", index=False)
+    printed = cli("predict", folder, "new-rows.csv", "--site", "1", "--probabilities").stdout
     expected = pd.read_csv(io.StringIO(printed))
-    classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
-    assert list(expected)[3:] == [f"probability_{name}" for name in classes]
-    found = softmax(session.run(None, feed_of(session, fresh))[0], axis=1)
+    page, served = (ROOT / "docs/models.md").read_text(), {}
+    exec(re.search(r"(?s)```python\n(import json.*?)```", page)[1], served)
+    assert list(served["feed"]) == list(payments.drop(columns="label"))
+    assert list(expected)[3:] == [f"probability_{name}" for name in served["classes"]]
+    assert served["labels"] == list(expected["label"])
+    found = softmax(served["logits"], axis=1)
     assert found == pytest.approx(expected.iloc[:, 3:].to_numpy(), abs=6e-5)
 
 
