@@ -15,9 +15,11 @@ from clients.streams import Streams
 from fal_flower.audit.attacks import pgd_variants
 from fal_flower.audit.attacks.search import Search
 from fal_flower.audit.attacks.target import Target
+from fal_flower.audit.held_out import gather
 from fal_flower.audit.masking import Probes
 from fal_flower.audit.record import share
 from fal_flower.audit.verdict import judge
+from fal_flower.runs.manifest import read_manifest
 from fal_flower.support.errors import InputError
 from tests.helpers import cli, start
 
@@ -209,3 +211,9 @@ def test_a_terminated_audit_leaves_nothing(trained):
         process.send_signal(signal.SIGTERM)
         assert process.wait() == 130
     assert not list(Path().iterdir())
+
+
+def test_the_data_of_lying_clients_is_not_audited(train):
+    folder = train(rounds=1, model="mlp", attackers=1, attacker="label-flip")
+    found = gather(read_manifest(folder), None, "test")
+    assert (set(found.clients), found.whole) == ({0, 1}, True)

@@ -4,6 +4,7 @@ import os
 import pickle
 import shutil
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -134,6 +135,14 @@ def test_files_are_decoded_once_with_a_progress_bar(monkeypatch):
     monkeypatch.setattr(image_files, "decode", None)
     assert shards("data")[0].fingerprint == before
     assert decoded_folder().stat().st_mode & 0o077 == 0
+
+
+def test_readers_that_begin_together_share_one_copy():
+    path = pictures()
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(site_shard, [path] * 3, [load(None, {})] * 3))
+    assert {shard.train.inputs.files[0].path for shard in found} == set(cached())
+    assert len({shard.fingerprint for shard in found}) == len(cached()) == 1
 
 
 def test_a_change_is_seen_and_the_old_copy_stays_only_while_it_is_used():

@@ -71,6 +71,12 @@ def test_training_and_prediction_read_every_layout_alike(write, expected):
     assert len(places.drop_duplicates()) == 6
 
 
+def test_a_manifest_lists_sounds():
+    paths = sorted(Path(files(".wav")).glob("*/*"))
+    pd.DataFrame({"file": paths, "label": Y}).to_csv("list.csv", index=False)
+    np.testing.assert_array_equal(read("list.csv").train.inputs, SCALED)
+
+
 def test_volumes_from_an_array_or_from_files():
     keys, raw = SIGNAL | {"input-kind": "volume"}, RAW.reshape(6, 2, 5, 8)
     for path in (archive(raw), files(".npy", raw)):
