@@ -14,7 +14,7 @@ from fal_flower.runs.checkpoint import read_checkpoint
 from fal_flower.runs.manifest import read_manifest
 from fal_flower.runs.tables import read_attacker_weights, read_metrics
 from tests.fal_flower.federation.test_sites import Sites
-from tests.helpers import STATEFUL, cli, outcome, rows, stores, words
+from tests.helpers import ROOT, STATEFUL, cli, outcome, rows, stores, words
 
 QUICK = {"model": "mlp", "smoothing": "ssa", "attack": "fast", "strategy": "vfal", "rounds": 1}
 PLUGINS = """
@@ -65,6 +65,15 @@ def test_a_forgery_is_made_of_the_honest_updates(run):
     assert abs(third).max() > 1e-4
     for keys in ({"attacker": "ipm", "attacker_scale": 4}, {"attacker": "lies:Copy"}):
         np.testing.assert_allclose(weights(run(**keys)) - start, -2 * third, atol=2e-7)
+
+
+def test_the_attacker_of_the_docs_copies_an_honest_site(run):
+    page = (ROOT / "docs/lying-sites.md").read_text("utf-8")
+    Path("mimic.py").write_text(page.partition("```python\n")[2].partition("```")[0])
+    copied = run(clients=2, attacker="mimic:Mimic")
+    negated = run(clients=2, attacker="ipm", attacker_scale=3)
+    start = weights(run(attacker="ipm"))
+    np.testing.assert_allclose(weights(copied) - start, start - weights(negated), atol=2e-7)
 
 
 def test_liars_are_not_scored(run):
