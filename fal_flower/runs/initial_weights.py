@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fal_flower.assembly.layers import head_of, inner_prefix
 from fal_flower.assembly.model import build_model
 from fal_flower.config.schema import Config
+from fal_flower.config.values import TIMM
 from fal_flower.data.facts import DataFacts
 from fal_flower.runs.checkpoint import WEIGHT_FILES
 from fal_flower.runs.manifest import MANIFEST, read_manifest
@@ -36,7 +37,7 @@ def load_init(model: nn.Module, config: Config, data: DataFacts) -> list[str]:
         )
         model.load_state_dict(published.state_dict())
         return []
-    warnings = _other_task(Path(config.init), data) if Path(config.init).is_dir() else []
+    warnings = _other_task(Path(config.init), config, data) if Path(config.init).is_dir() else []
     own, found = model.state_dict(keep_vars=True), _read(path)
     if Path(config.init).is_dir() and (local := read_manifest(Path(config.init)).local):
         lacked = {name: own[name] for name in local if name in own and name not in found}
@@ -90,12 +91,15 @@ def _read(path: Path) -> dict[str, Tensor]:
         ) from None
 
 
-def _other_task(folder: Path, data: DataFacts) -> list[str]:
+def _other_task(folder: Path, config: Config, data: DataFacts) -> list[str]:
     earlier = read_manifest(folder)
     differences = {
         "other classes. Its head is kept, and must learn these": earlier.class_names
         != data.class_names,
         "other columns or ranges, so its weights may mean little here": earlier.input.columns
         != data.input.columns,
+        f"upsample={earlier.config.upsample}, so its weights suit another size of input": (
+            config.model.startswith(TIMM) and earlier.config.upsample != config.upsample
+        ),
     }
     return [f"The run in init had {what}" for what, differs in differences.items() if differs]

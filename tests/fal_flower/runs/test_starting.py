@@ -142,14 +142,16 @@ def test_weights_that_began_pretrained_keep_their_network(train, start, epsilons
     assert epsilons == {1e-5}
 
 
-def test_upsample_enlarges_the_input_inside_the_model(train):
+def test_upsample_enlarges_the_input_inside_the_model(train, capsys):
     keys = {"model": "timm:test_resnet", "rounds": 1, "clients": 1, "local-steps": 1}
-    model, seen = fal_flower.load_model(train(upsample=2, **keys)), []
+    model, seen = fal_flower.load_model(first := train(upsample=2, **keys)), []
     model.net.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
     x = (torch.arange(8) / 8).expand(2, 1, 8, 8)
     model(x)
     expected = torch.tensor([0, *(step / 2 + 0.25 for step in range(14)), 7]) / 8
     torch.testing.assert_close(seen[0] * model.std + model.mean, expected.expand(2, 1, 16, 16))
+    train(init=first, **keys)
+    assert "The run in init had upsample=2" in capsys.readouterr().err
 
 
 def test_a_network_of_a_fixed_size_is_built_for_the_enlarged_input():
