@@ -72,7 +72,7 @@ class Freezer:
             return f"none; the model runs as it is, because {self._obstacle}"
         x = torch.cat([self._sample] * FEWEST)
         if not (self._frozen and self._convolves and suits_lanes(x)):
-            return "every layer runs in torch; the kernels are for convolutions on a CPU"
+            return "every layer runs in torch; the kernels are for 2-D convolutions on a CPU"
         with collecting_fallbacks() as reasons:
             with eval_mode(self._model), unobserved(self._model, x.device):
                 kinds = Counter(self._frozen.in_torch(x))

@@ -30,7 +30,7 @@ TASKS: dict[str, dict[str, Any]] = {
         "rho": 0.05,
     },
     "Intrusions": {"dataset": "data/intrusions.csv", "partition": "dirichlet", "rho": 0.05},
-    "Heartbeats": {"dataset": "data/ecg-beats.npz", "input-kind": "signal", "rho": 0.02},
+    "Heartbeats": {"dataset": "data/ecg-beats.npz", "input-kind": "signal", "rho": 0.005},
     "Digits": {"dataset": "digits", "rho": 0.1},
     "MNIST": {
         "dataset": "mnist",
@@ -86,7 +86,7 @@ def rare_clothes() -> dict[str, Any]:
     rows = [np.flatnonzero(clothes.labels == str(label))[:size] for label, size in enumerate(sizes)]
     chosen, shares = clothes[np.concatenate(rows)], 0.5 ** np.arange(6)
     sites = rng.choice(len(shares), len(chosen), p=shares / shares.sum())
-    return {"x": resized(chosen.inputs, 14), "y": chosen.labels, "site": sites}
+    return {"x": resized(np.asarray(chosen.inputs), 14), "y": chosen.labels, "site": sites}
 
 
 def main() -> None:

@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import Any
 
+from fal_flower import auto
 from fal_flower.api.legacy_runs import continuing_run
 from fal_flower.api.object_keys import with_references
 from fal_flower.api.result import RunResult
-from fal_flower.config.parse import load_with_warnings
 from fal_flower.launch.placement import Placement
 from fal_flower.launch.supervisor import launch
 from fal_flower.plugins.objects import holding
 from fal_flower.support.events import Event
-from fal_flower.support.progress import showing_progress
+from fal_flower.support.progress import note, showing_progress
 from fal_flower.support.signals import unwinding_first
 
 
@@ -26,12 +26,16 @@ def run(
 ) -> RunResult:
     """Train, or resume, as `fal-flower run` does. Write `local-epochs` as `local_epochs`.
 
+    The preset `"auto"` chooses the keys that you leave out, to suit the data.
     `model` may be an `nn.Module`, and any plug-in key a factory. `dataset` may be `(x, y)`, a
     `Dataset`, a DataFrame, a dict of arrays, or a dict of sites. None of them is changed.
     Raises `InputError` for bad input and `RunError` for a run that fails.
     """
     held: dict[str, Any] = {}
-    config, warnings = load_with_warnings(preset_or_file, with_references(keys, held))
+    keys = with_references(keys, held)
+    with holding(held):
+        config, warnings, choices = auto.configure(preset_or_file, keys)
+    note([*choices, *auto.advice(preset_or_file, config)])
     config = continuing_run(config, held)
     placement = Placement(engine, workers, gpu_share, ray_address)
     with holding(held), unwinding_first(), showing_progress() as emit:

@@ -87,12 +87,11 @@ def swept(
     dry_run: bool = False,
 ) -> StudyResult | None:
     held: dict[str, Any] = {}
-    if isinstance(source, Mapping):
-        study = plan_study(
-            Path("study"), with_references(keys, held), out, _study_with_references(source, held)
-        )
-    else:
-        study = plan_study(Path(absolute(source)), with_references(keys, held), out)
+    keys = with_references(keys, held)
+    entries = _study_with_references(source, held) if isinstance(source, Mapping) else None
+    path = Path("study") if isinstance(source, Mapping) else Path(absolute(source))
+    with holding(held):
+        study = plan_study(path, keys, out, entries)
     warn(study.warnings)
     study = continuing_study(study, out, held)
     from fal_flower.studies import sweep as running

@@ -124,9 +124,10 @@ def _list_attacks(record: "Audit") -> None:
     from fal_flower.support.wording import radius_text
 
     whose = f" of site {record.site}" if record.site else ""
+    raw = f" ({record.raw_rho:.4g} in the data's own unit)" if record.raw_rho else ""
     console.print(
         f"The {record.weights} model{whose} on {record.examples:,} {record.split} examples, at "
-        f"{radius_text(record.rho, record.norm)}. Accuracy left after each attack:"
+        f"{radius_text(record.rho, record.norm)}{raw}. Accuracy left after each attack:"
     )
     for name, accuracy in {"clean": record.clean_accuracy, **record.attacks}.items():
         scope = ""

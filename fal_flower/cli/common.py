@@ -13,16 +13,18 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fal_flower import auto
 from fal_flower.config import parse
 from fal_flower.config.schema import Config
 from fal_flower.support.errors import InputError
-from fal_flower.support.progress import warn
+from fal_flower.support.progress import note, warn
 from fal_flower.support.signals import as_interrupts
 
 console = Console(markup=False, highlight=False, soft_wrap=True)
 
 EPILOG = (
-    f"Presets: {', '.join(parse.PRESETS)}. With none, the embedded demo.\n\n"
+    f"Presets: {', '.join(parse.PRESET_NAMES)}. With none, the embedded demo. "
+    "auto chooses keys that suit your data.\n\n"
     "`fal-flower keys` lists every key."
 )
 
@@ -56,7 +58,8 @@ def config_from(words: list[str] | None, *, writes_run: bool = True) -> Config:
     source, keys = parse.split_words(words or ())
     if "out" in keys and not writes_run:
         raise InputError("out= names a run folder, and this command writes none; give --out")
-    config, warnings = parse.load_with_warnings(source, keys)
+    config, warnings, choices = auto.configure(source, keys)
+    note([*choices, *(auto.advice(source, config) if writes_run else ())])
     warn(warnings)
     return config
 
@@ -73,13 +76,15 @@ def resumable(advice: str = "The same command resumes.") -> Iterator[None]:
         raise typer.Exit(130) from None
 
 
-def print_table(cells: list[list[str]]) -> None:
+def print_table(cells: list[list[str]], *, wrap_last: bool = False) -> None:
     """The first row holds the headings, and the first column the names."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False)
     table.add_column(cells[0][0], overflow="fold")
     for heading, *column in list(zip(*cells, strict=True))[1:]:
         width = max(map(len, [*heading.split(), *column]))  # only names and headings may wrap
         table.add_column(heading, justify="right", width=width)
+    if wrap_last:
+        table.columns[-1].width = None
     for row in cells[1:]:
         table.add_row(*map(Text, row))
     console.print(table)

@@ -6,10 +6,11 @@ from typing import Annotated
 
 import typer
 
+from fal_flower import auto
 from fal_flower.cli.common import Words, console, short
 from fal_flower.config import parse
 from fal_flower.support.errors import InputError
-from fal_flower.support.progress import warn
+from fal_flower.support.progress import note, warn
 
 
 def deploy(
@@ -31,7 +32,13 @@ def deploy(
     source, keys = parse.split_words(words or ())
     if sites is not None and keys.setdefault("clients", str(sites)) != str(sites):
         raise InputError(f"--sites {sites} disagrees with clients={keys['clients']}; give one")
-    config, warnings = parse.load_with_warnings(source, keys)
+    if auto.is_auto(source) and "dataset" not in keys:
+        raise InputError(
+            "auto chooses keys from the data, and this machine sees none of the sites'. Give "
+            "dataset= data like theirs and of about their size, or deploy the config.toml of a run"
+        )
+    config, warnings, choices = auto.configure(source, keys)
+    note(choices)
     warn(warning for warning in warnings if not warning.startswith("clients "))
     if config.partition == "natural" and "clients" not in config.model_fields_set:
         from fal_flower.data.shards import make_shards, with_clients

@@ -69,7 +69,7 @@ def show_data(shards: "list[Splits]", config: Config) -> "tuple[DataFacts, list[
         cells.append([data.sites[site.client], *map(str, figures), shares])
     named = any(site.name != str(site.client) for site in sites)
     console.print()
-    print_table(cells if named else [[row[0], *row[2:]] for row in cells])
+    print_table(cells if named else [[row[0], *row[2:]] for row in cells], wrap_last=True)
     if len(shards) > _MOST_ROWS:
         console.print(f"and {len(shards) - _MOST_ROWS:,} more")
     console.print(f"The split has heterogeneity {data.heterogeneity:.3f}")

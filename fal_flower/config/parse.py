@@ -19,6 +19,8 @@ from fal_flower.config.values import DATASETS, OBJECT, match, squeezed, suggesti
 from fal_flower.support.errors import InputError
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.toml"))}
+AUTO = "auto"
+PRESET_NAMES = (AUTO, *PRESETS)
 
 _TABLES = ("plugin-options", "site-keys", "column-ranges")
 _MAX_FILE_BYTES = 2**20
@@ -158,8 +160,8 @@ def _locate(source: str | Path) -> Path:
     if not path.exists():
         hint = f"; did you mean dataset={source}?" if match(str(source), DATASETS) else ""
         raise InputError(
-            f"{source} is neither a file nor a preset ({', '.join(PRESETS)})"
-            f"{hint or suggestion(str(source), PRESETS)}"
+            f"{source} is neither a file nor a preset ({', '.join(PRESET_NAMES)})"
+            f"{hint or suggestion(str(source), PRESET_NAMES)}"
         )
     return path
 

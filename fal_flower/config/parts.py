@@ -116,6 +116,7 @@ _NETWORKS = {
     "nin": _network("baselines:nin"),
     "resnet18": _network("baselines:resnet18", "normalization"),
     "mlp": _network("baselines:mlp", takes_rows=True),
+    "shallow-mlp": _network("baselines:shallow_mlp", takes_rows=True),
     "mnist-cnn": _network("baselines:mnist_cnn"),
     "dp-cnn": _network("baselines:dp_cnn"),
     "laptop-cnn": _network("baselines:laptop_cnn", "normalization"),

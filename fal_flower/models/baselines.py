@@ -21,6 +21,18 @@ def mlp(blueprint: Blueprint) -> nn.Module:
     )
 
 
+def shallow_mlp(blueprint: Blueprint) -> nn.Module:
+    """One hidden layer. Its inputs are centred, which lets SGD learn a rare class far sooner."""
+    units = blueprint.scaled(128)
+    hidden, head = nn.Linear(blueprint.inputs, units), nn.Linear(units, blueprint.classes)
+    return nn.Sequential(nn.Flatten(), _Centre(), hidden, nn.SiLU(), head)
+
+
+class _Centre(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return 2 * x - 1
+
+
 def mnist_cnn(blueprint: Blueprint) -> nn.Module:
     """Two strided convolutions and a hidden layer, as Wong et al. 2020 train on MNIST."""
     blueprint.require_side(4)

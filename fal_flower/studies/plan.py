@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from fal_flower import auto
 from fal_flower.config import parse
 from fal_flower.config.identity import run_path
 from fal_flower.config.schema import Config
@@ -59,7 +60,7 @@ def plan_study(
     study = _checked(parse.read_toml(path) if entries is None else entries, path)
     arms = list(_arms(study))
     base = study.base
-    if base and not match(base, parse.PRESETS):
+    if base and not match(base, parse.PRESET_NAMES):
         base = str(path.parent / Path(base).expanduser())
     common = parse.canonical(study.keys) | parse.canonical(overrides)
     configs: dict[str, Config] = {}
@@ -67,7 +68,7 @@ def plan_study(
         if taken := {"seed", "out"} & (common | keys).keys():
             raise InputError(f"a study sets {taken.pop()} itself, from its seeds list and --out")
         try:
-            config = parse.load(base, common | keys | {"seed": seed})
+            config = auto.configure(base, common | keys | {"seed": seed}).config
         except InputError as error:
             raise InputError(f"arm {arm.name}: {error}") from None
         folder = run_folder(config)

@@ -16,6 +16,11 @@ _PRINT_EVERY = 15  # seconds
 _WATCHER: ContextVar[Show | None] = ContextVar("watcher", default=None)
 
 
+def note(lines: Iterable[str]) -> None:
+    for line in lines:
+        _console().print(line)
+
+
 def warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
         _console().print(f"Warning: {warning}", style="yellow")

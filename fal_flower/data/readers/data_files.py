@@ -8,7 +8,7 @@ from fal_flower.data.examples import Labelled, Source
 from fal_flower.data.readers.file_tree import Folder, summarised
 from fal_flower.data.readers.image_files import is_picture
 from fal_flower.data.readers.npz import read_npz
-from fal_flower.data.readers.reading import Reading
+from fal_flower.data.readers.reading import NamedSitesError, Reading
 from fal_flower.data.readers.split_names import readable, role, without_role
 from fal_flower.support.errors import InputError
 
@@ -111,7 +111,7 @@ def _wanted(
     if len(marked) == 1:
         return marked
     some = " and ".join(list(filter(None, groups))[:2])
-    raise InputError(
+    raise NamedSitesError(
         f"{root} holds {len(groups)} sets of data, such as {some}. If they are sites, add "
         f"partition=natural, or folders=sites to pool them; or name one file"
     )

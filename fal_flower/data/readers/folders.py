@@ -11,7 +11,7 @@ from fal_flower.data.examples import Labelled, Source
 from fal_flower.data.labels import class_order, plain, text_label
 from fal_flower.data.readers.example_files import decode_all
 from fal_flower.data.readers.file_tree import Folder, summarised
-from fal_flower.data.readers.reading import Reading, training_part
+from fal_flower.data.readers.reading import NamedSitesError, Reading, training_part
 from fal_flower.data.readers.split_names import role, without_role
 from fal_flower.support.errors import InputError
 
@@ -115,7 +115,8 @@ class _Layout:
         told = f"the folders in {folder.path}, such as {next(iter(nested))}, hold further folders"
         if max(inside.values()) > 1 and len(inside) > 1:
             shared = inside.most_common(1)[0][0]
-            raise InputError(f"{told} with the same names, such as {shared}. {as_sites}. {or_else}")
+            error = InputError if site else NamedSitesError
+            raise error(f"{told} with the same names, such as {shared}. {as_sites}. {or_else}")
         self._reading.warnings.append(f"T{told[1:]}, and are taken for the classes. {as_sites}")
 
 

@@ -36,6 +36,10 @@ class Origin(NamedTuple):
     stamps: Callable[[], Iterable[object]]
 
 
+class NamedSitesError(InputError):
+    """The data seems to come in sites, and no key says what to do with them."""
+
+
 @dataclass
 class Reading:
     config: Config

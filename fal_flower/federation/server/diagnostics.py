@@ -6,6 +6,7 @@ from flwr.app import RecordDict
 
 from fal_flower.config.schema import Config
 from fal_flower.data.summary import strange_cells
+from fal_flower.federation.server.collapse import likely_cause
 from fal_flower.federation.transport.counts import read_total
 from fal_flower.federation.transport.messages import site_record
 from fal_flower.runs.tables import Row
@@ -19,12 +20,16 @@ _ROBUST, _CLEAN = "train_robust_accuracy", "train_clean_accuracy"
 class Diagnostics:
     """Warns of each sign when it first shows, and again if it is still there at the end."""
 
-    def __init__(self, config: Config, emit: Emit, earlier: Sequence[Mapping[str, float]]) -> None:
-        self._config, self._emit = config, emit
+    def __init__(
+        self, config: Config, skew: float | None, emit: Emit, earlier: Sequence[Mapping[str, float]]
+    ) -> None:
+        self._config, self._skew, self._emit = config, skew, emit
         self._history = [(row[_ROBUST], row[_CLEAN]) for row in earlier]
         self._seen: set[str] = set()
 
-    def collapse(self, number: int, replies: Sequence[RecordDict], classes: list[Row]) -> bool:
+    def collapse(
+        self, number: int, replies: Sequence[RecordDict], classes: list[Row], loss: float
+    ) -> bool:
         """Return whether the model predicts one class for nearly every training example.
 
         A private site does not score those, so there the rows of `classes.csv` must tell.
@@ -41,8 +46,8 @@ class Diagnostics:
             self._warn(
                 "collapse",
                 number,
-                "the model predicts one class for nearly every example, so its gap means "
-                "nothing. If that lasts, lower rho or lr, or set rho-warmup",
+                f"the model predicts one class for nearly every example, so its gap means "
+                f"nothing. {likely_cause(self._config, self._skew, number, classes, loss)}",
             )
         return collapsed
 

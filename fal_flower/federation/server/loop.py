@@ -39,7 +39,9 @@ class Loop:
     def __init__(self, run: Federation, roster: Roster, folder: RunFolder, emit: Emit) -> None:
         self._run, self._folder, self._emit, self._simulated = run, folder, emit, roster.simulated
         self._exchange_at = Briefing(run, roster, folder.path, folder.checkpoint).exchange_at
-        self._diagnostics = Diagnostics(run.config, emit, read_metrics(folder.path))
+        self._diagnostics = Diagnostics(
+            run.config, run.data.heterogeneity, emit, read_metrics(folder.path)
+        )
         self._origin = time.monotonic() - folder.checkpoint.elapsed_seconds
 
     def run(self) -> None:
@@ -73,9 +75,9 @@ class Loop:
             scores = {name: float(value) for name, value in row.items()}
             self._diagnostics.overfitting(number, scores)
             self._diagnostics.strange_cells(notes)
-            state = replace(
-                state, collapsed=self._diagnostics.collapse(number, notes, outcome.rows[CLASSES])
-            )
+            classes, loss = outcome.rows[CLASSES], scores["test_robust_loss"]
+            collapsed = self._diagnostics.collapse(number, notes, classes, loss)
+            state = replace(state, collapsed=collapsed)
             if self._run.roles.local and not state.collapsed:
                 named = {self._run.data.sites[c]: note for c, note in outcome.notes.items()}
                 self._diagnostics.collapsed_sites(number, named)

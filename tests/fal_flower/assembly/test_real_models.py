@@ -162,7 +162,7 @@ def test_catastrophic_overfitting_is_warned_of_also_across_a_resumption():
 
     def warnings(robust, clean):
         events = []
-        Diagnostics(Config(), events.append, [row(0.3, 0.5), row(0.5, 0.7)]).overfitting(
+        Diagnostics(Config(), 0, events.append, [row(0.3, 0.5), row(0.5, 0.7)]).overfitting(
             3, row(robust, clean)
         )
         return [event.text for event in events]

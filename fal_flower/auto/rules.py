@@ -1,0 +1,214 @@
+"""The rules of `auto`. Each gives some keys, with the reason that the user is shown.
+
+A choice is dropped whole if its first key is already set. A rule's `config` holds the user's keys
+and the earlier choices. The numbers were chosen on validation data, as docs/auto.md describes.
+"""
+
+import math
+from collections.abc import Callable, Collection
+from statistics import median
+from typing import Any, NamedTuple
+
+from fal_flower.auto.survey import Survey
+from fal_flower.config.schema import MODELS, Config
+from fal_flower.config.values import TIMM
+from fal_flower.runs.manifest import MANIFEST, read_manifest
+from fal_flower.runs.resuming import init_file
+from fal_flower.support.wording import counted
+
+PRETRAINED = "timm:resnet18.a1_in1k"
+_TINY, _LARGE = 2000, 20_000  # training examples
+_PASSES = 15
+_LARGE_RADIUS = 0.15  # under linf
+
+
+class Choice(NamedTuple):
+    keys: dict[str, Any]
+    reason: str
+
+
+Given = Collection[str]
+
+
+def sites(data: Survey, config: Config, given: Given) -> Choice | None:
+    reason = f"The data names its own {counted(data.sites, 'site')}."
+    return Choice({"partition": "natural"}, reason) if data.named_sites else None
+
+
+def model(data: Survey, config: Config, given: Given) -> Choice | None:
+    if config.init == "pretrained":
+        return Choice({"model": PRETRAINED}, "This is a small network with published weights.")
+    if config.init:
+        return _model_of_init(data, config)
+    if data.kind == "table" or (data.kind == "image" and min(data.shape[1:]) < 8):
+        reason = "One hidden layer suits a table, or an input too small for convolutions."
+        return Choice({"model": "shallow-mlp", "width": 1}, reason)
+    if config.privacy != "none":
+        reason = "Privacy allows no BatchNorm, and its noise does least harm to a small network."
+        return Choice({"model": "dp-cnn", "width": 1}, reason)
+    large = data.examples >= _LARGE
+    reason = f"{data.examples:,} {data.kind}s suit a {'full' if large else 'half'}-width network."
+    return Choice({"model": "laptop-cnn", "width": 1 if large else 0.5}, reason)
+
+
+def _model_of_init(data: Survey, config: Config) -> Choice | None:
+    if not (path := init_file(config)) or not (path.parent / MANIFEST).exists():
+        return None
+    first = read_manifest(path.parent)
+    name = first.config.network_for(first.input.shape)
+    if name not in MODELS and not name.startswith(TIMM):  # a folder may not choose what is imported
+        return None
+    sizes = {key: first.config.value(key) for key in ("width", "normalization", "upsample")}
+    return Choice({"model": name, **sizes}, "The run that init names has this network.")
+
+
+def upsample(data: Survey, config: Config, given: Given) -> Choice | None:
+    if config.init != "pretrained" or data.kind != "image" or (side := min(data.shape[1:])) >= 64:
+        return None
+    reason = f"The published weights were made for images far larger than {side} pixels."
+    return Choice({"upsample": math.ceil(64 / side)}, reason)
+
+
+def attack(data: Survey, config: Config, given: Given) -> Choice | None:
+    if not config.radius:
+        return Choice({"attack": "none"}, "With rho=0 there is no attack to train against.")
+    if "attack-steps" in given:
+        return None
+    if config.norm != "linf" or config.radius >= _LARGE_RADIUS:
+        keys = {"attack": "pgd", "attack-steps": 5, "attack-step-size": 0.4}
+        return Choice(keys, "One attack step is too weak for this radius and norm.")
+    if config.init:
+        keys = {"attack": "pgd", "attack-steps": 2, "attack-step-size": 0.75}
+        return Choice(keys, "A network that was trained without attacks needs two steps.")
+    return Choice({"attack": "fast"}, "At this radius one attack step is enough, and costs least.")
+
+
+def loss(data: Survey, config: Config, given: Given) -> Choice | None:
+    if data.imbalance is None or data.skew is None:
+        reason = "The class sizes are private, so allow for rare classes and for unlike sites."
+    elif data.imbalance >= 1.5:
+        reason = f"The largest class has {data.imbalance:.2g} times the examples of the smallest."
+    elif data.skew >= 0.15:
+        reason = f"The sites hold different classes: their skew is {data.skew:.2f}, from 0 to 1."
+    else:
+        return Choice({"objective": "ce"}, "The classes are even, within and across the sites.")
+    return Choice({"objective": "balanced"}, reason)
+
+
+def weighting(data: Survey, config: Config, given: Given) -> Choice | None:
+    if data.sizes is None or config.secure_aggregation or config.clip_norm or config.attackers:
+        return Choice({"strategy": "vfal"}, "With equal weights, no site can outweigh the others.")
+    least, most = min(data.sizes), max(data.sizes)
+    if most < 1.2 * least:
+        return Choice({"strategy": "vfal"}, "The sites are of one size, so they weigh the same.")
+    reason = f"Sites have {least:,} to {most:,} examples, so each weighs as much as its data."
+    return Choice({"strategy": "fedavg"}, reason)
+
+
+def smoothing(data: Survey, config: Config, given: Given) -> Choice | None:
+    if {"gamma", "noise-samples"} & set(given):
+        return None
+    return Choice({"smoothing": "ssa"}, "Noise on the weights would cost time, and is left out.")
+
+
+def augment(data: Survey, config: Config, given: Given) -> Choice | None:
+    if data.kind != "image" or data.shape[0] != 3 or min(data.shape[1:]) < 16 or config.private:
+        return None
+    return Choice({"augment": "crop"}, "Random shifts keep it from learning photographs by heart.")
+
+
+def batch(data: Survey, config: Config, given: Given) -> Choice | None:
+    if config.private:
+        size = round(2.5 * math.sqrt(median(data.sizes or ())))
+        return Choice({"batch-size": size}, "A large batch outweighs the privacy noise.")
+    if config.init or data.examples >= _LARGE:
+        return Choice({"batch-size": 64}, "Larger batches use the processor well.")
+    return Choice({"batch-size": 32}, "Small batches give many steps on little data.")
+
+
+def rounds(data: Survey, config: Config, given: Given) -> Choice | None:
+    if config.private:
+        count = math.ceil(_PASSES * median(data.sizes or ()) / config.batch_size)
+        count = max(10, count // (config.local_steps if "local-steps" in given else 1))
+        count = _PASSES if "local-epochs" in given else count
+        return Choice({"rounds": count}, f"The privacy budget is spread over {_PASSES} passes.")
+    if config.init:
+        return Choice({"rounds": 14}, "A trained network needs few rounds.")
+    if data.kind == "table" and 0 < data.examples < _TINY:
+        return Choice({"rounds": 40}, f"More would overfit {data.examples:,} rows.")
+    return Choice({"rounds": 60}, "Many short rounds keep the sites' models close together.")
+
+
+def steps(data: Survey, config: Config, given: Given) -> Choice | None:
+    if "local-epochs" in given:
+        return None
+    if config.private:
+        return Choice({"local-steps": 1}, "With one step a round, no site drifts from the others.")
+    if data.sizes is None:
+        return Choice({"local-steps": 5}, "The sites' sizes are private, so all take a few steps.")
+    a_pass = data.examples / data.sites / config.batch_size
+    least = 200 / config.rounds if config.init else 5 if data.kind == "table" else 3
+    count = math.ceil(max(least, _PASSES * a_pass / config.rounds))
+    passes = count * config.rounds * config.fraction / a_pass
+    return Choice({"local-steps": count}, f"The run makes {passes:.0f} passes over the data.")
+
+
+def optimiser(data: Survey, config: Config, given: Given) -> Choice | None:
+    if config.private and config.optimizer == "sgd":
+        rate = float(f"{min(0.4, config.batch_size * math.sqrt(data.sites) / 1600):.2g}")
+        reason = "The rate rises with the batch, and with the sites whose noise is averaged."
+        return Choice({"lr": rate, "momentum": 0, "weight-decay": 0}, reason)
+    if config.init:
+        rate = 0.008 if config.init == "pretrained" and config.model == PRETRAINED else 0.001
+        reason = "Trained weights are large, and SGD would hardly move them."
+        return Choice({"optimizer": "adam", "lr": rate, "weight-decay": 0}, reason)
+    return None
+
+
+def rate(data: Survey, config: Config, given: Given) -> Choice | None:
+    if config.optimizer != "sgd":
+        return Choice({"lr": 0.001}, f"This is the usual rate for {config.optimizer}.")
+    if config.network not in ("shallow-mlp", "laptop-cnn"):
+        return Choice({"lr": 0.03}, "A cautious rate suits most networks.")
+    if config.network == "laptop-cnn":
+        return Choice({"lr": 0.3, "weight-decay": 0.002}, "BatchNorm bears a high rate.")
+    if data.examples < _TINY:
+        return Choice({"lr": 0.1}, "A moderate rate keeps a small table from overfitting.")
+    return Choice({"lr": 0.25}, "A small network on many rows needs a high rate.")
+
+
+def schedule(data: Survey, config: Config, given: Given) -> Choice | None:
+    keys = {"lr-schedule": "linear", "lr-warmup": 0 if config.private else 0.1}
+    return Choice(keys, "The rate falls to zero, so that the last model is the steadiest.")
+
+
+def server(data: Survey, config: Config, given: Given) -> Choice | None:
+    if config.init or config.correction != "none":
+        return None
+    single = config.local_steps == 1 and "local-epochs" not in given
+    momentum = 0.9 if single else 0.7 if data.kind == "table" else 0.5
+    keys = {"server-optimizer": "momentum", "server-momentum": momentum}
+    return Choice(keys, "Momentum at the server makes up for short rounds.")
+
+
+def radius(data: Survey, config: Config, given: Given) -> Choice | None:
+    if config.init:
+        keys = {"rho-warmup": config.rounds // 7, "rho-delay": config.rounds // 14}
+        return Choice(keys, "The new task is learnt first, and the attack comes in slowly.")
+    if config.norm == "linf" and config.radius >= _LARGE_RADIUS:
+        reason = "A large radius from the start can make the model predict one class."
+        return Choice({"rho-warmup": config.rounds // 3}, reason)
+    return None
+
+
+def scoring(data: Survey, config: Config, given: Given) -> Choice | None:
+    keys = {"eval-every": math.ceil(config.rounds / 4)}
+    if data.examples >= _TINY:
+        keys["eval-train-size"] = math.ceil(_TINY / data.sites)
+    return Choice(keys, "Scoring under attack is slow, so it is done four times.")
+
+
+RULES: tuple[Callable[[Survey, Config, Given], Choice | None], ...] = (
+    *(sites, model, upsample, attack, loss, weighting, smoothing, augment, batch, rounds, steps),
+    *(optimiser, rate, schedule, server, radius, scoring),
+)

@@ -1,0 +1,63 @@
+"""What `auto` knows of the data. It knows nothing of the test examples."""
+
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+
+from fal_flower.config.schema import Config
+from fal_flower.data import sources
+from fal_flower.data.examples import Shape, Splits
+from fal_flower.data.partition import heterogeneity
+from fal_flower.data.readers.reading import NamedSitesError
+from fal_flower.data.shards import make_shards
+from fal_flower.data.signal_arrays import kind_of
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A fact is None where the run's privacy does not count it as public."""
+
+    kind: str
+    shape: Shape
+    """Empty for a table, whose columns also depend on the categories in its test rows."""
+    sites: int
+    named_sites: bool
+    """Whether the sites are the data's own, though no key asked for that."""
+    sizes: tuple[int, ...] | None
+    """Each site's number of training examples."""
+    imbalance: float | None
+    """The size of the largest class, over that of the smallest."""
+    skew: float | None
+    """As `heterogeneity` gives it."""
+
+    @property
+    def examples(self) -> int:
+        """How many there are to train on, or 0 if that is private."""
+        return sum(self.sizes or ())
+
+
+def survey(config: Config) -> Survey:
+    shards, named = _shards(config)
+    kind, imbalance, skew = kind_of(shape := shards[0].train.shape), None, None
+    if config.privacy == "none":
+        counts = [Counter(shard.train.counts()) for shard in shards]
+        total = sum(counts, Counter[str]())
+        imbalance = max(total.values()) / min(total.values())
+        skew = heterogeneity([[own[label] for label in total] for own in counts])
+    sizes = None if config.privacy == "site" else tuple(len(shard.train) for shard in shards)
+    return Survey(kind, shape * (kind != "table"), len(shards), named, sizes, imbalance, skew)
+
+
+def _shards(config: Config) -> tuple[list[Splits], bool]:
+    """Keep the data's own sites, unless the keys ask for another split."""
+    given = config.model_fields_set
+    if given & {"partition", "shared_percent"} or config.folders == "sites":
+        return make_shards(config), False
+    with suppress(NamedSitesError):
+        if (source := sources.read(config.dataset, config)).train.sites is None:
+            return make_shards(config, source), False
+        del source
+    shards = make_shards(config.model_copy(update={"partition": "natural"}))
+    if "clients" in given and config.clients != len(shards):
+        return make_shards(config), False
+    return shards, True

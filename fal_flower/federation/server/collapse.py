@@ -1,0 +1,53 @@
+"""Why a model may have come to predict one class, and the key that would mend it."""
+
+import math
+from collections.abc import Sequence
+
+from fal_flower.config.schema import Config
+from fal_flower.runs.tables import Row
+
+_OTHERWISE = "The likely cause is a rate or a radius that is too large: lower lr, or else rho"
+_FEW_STEPS = 50
+_DOMINANT = 0.7
+_SKEWED = 0.5
+_LARGE_RADIUS = 0.15  # under linf; images of objects bear much less
+
+
+def likely_cause(
+    config: Config, skew: float | None, number: int, classes: Sequence[Row], loss: float
+) -> str:
+    """`classes` are the rows of `classes.csv` for round `number`, and `loss` is its robust loss."""
+    split = "test" if config.private else "train"
+    rows = [row for row in classes if row["split"] == split]
+    sizes = [int(row["examples"]) for row in rows]
+    if not rows:
+        return _OTHERWISE
+    chosen = max(rows, key=lambda row: float(row["clean_accuracy"]))
+    share, balanced = int(chosen["examples"]) / sum(sizes), config.part("objective").reads_counts
+    batches = math.ceil(sum(sizes) / config.clients / config.batch_size)
+    steps = number * (config.local_steps or config.local_epochs * batches)
+    counted = config.local_steps or not (config.private or config.eval_train_size)
+    if loss > 10 * math.log(max(2, len(rows))):
+        return f"Its loss is {loss:.3g}, so training has probably diverged: lower lr"
+    if config.privacy != "none":
+        return (
+            "The privacy noise has probably drowned the gradients: raise batch-size or "
+            "dp-epsilon, or use a smaller model"
+        )
+    if share >= _DOMINANT and not balanced:
+        return (
+            f"The likely cause is that class {chosen['class']} has {share:.0%} of the examples: "
+            f"set objective=balanced"
+        )
+    if counted and steps < _FEW_STEPS:
+        return f"A site has taken only about {steps} steps. If it lasts, raise rounds"
+    if skew is not None and skew >= _SKEWED and not balanced:
+        return (
+            "The likely cause is that the sites hold very different classes: set objective=balanced"
+        )
+    if config.norm == "linf" and config.radius >= _LARGE_RADIUS:
+        return (
+            f"The likely cause is that an attack of rho={config.radius:g} hides the class: lower "
+            f"rho, or raise it slowly with rho-warmup"
+        )
+    return _OTHERWISE

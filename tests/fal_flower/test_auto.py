@@ -1,0 +1,157 @@
+import numpy as np
+import pytest
+
+import fal_flower
+from fal_flower import auto
+from fal_flower.assembly.model_checks import build_checked_model
+from fal_flower.config.parse import load, split_words
+from fal_flower.config.schema import Config
+from fal_flower.federation.server.collapse import likely_cause
+from fal_flower.runs.manifest import read_manifest
+from fal_flower.studies.plan import plan_study
+from tests.helpers import outcome
+
+
+@pytest.fixture
+def chosen(tmp_path):
+    """Return what `auto` makes of 240 examples, or of other arrays, under the keys in `line`."""
+
+    def choose(line="", shape=(8, 8), **arrays):
+        x = np.random.default_rng(0).integers(0, 256, (240, *shape), np.uint8)
+        np.savez(tmp_path / "data.npz", **{"x": x, "y": np.arange(240) % 3} | arrays)
+        keys = split_words(f"dataset={tmp_path}/data.npz rho=0.05 {line}".split())[1]
+        return auto.configure("Auto", keys)
+
+    return choose
+
+
+def test_a_run_says_what_it_chose_and_is_then_like_any_other(payments, capsys):
+    payments.assign(site=np.where(payments.index < 150, "north", "south")).to_csv(
+        "p.csv", index=False
+    )
+    keys = {"dataset": "p.csv", "rho": 0.05, "rounds": 12, "engine": "inline"}
+    result = fal_flower.run("auto", **keys)
+    said = capsys.readouterr().err
+    assert "partition=natural\n      The data names its own 2 sites." in said
+    assert "strategy=fedavg\n      Sites have 40 to 120 examples" in said
+    assert "no effect" not in said
+    assert result.metrics.test_balanced_robust_accuracy.iloc[-1] > 0.75
+    assert fal_flower.run("auto", **keys).path == result.path
+    again = fal_flower.run(result.path / "config.toml", engine="inline", out="again")
+    assert outcome(again.path) == outcome(result.path)
+
+
+def test_the_loss_and_the_weighting_follow_the_facts(chosen):
+    def picked(*arguments, **arrays):
+        config = chosen(*arguments, **arrays).config
+        return config.objective, config.strategy, config.partition
+
+    rows = np.arange(240)
+    assert picked("partition=iid clients=2") == ("ce", "vfal", "iid")
+    assert picked("clients=3") == ("balanced", "vfal", "skew")
+    assert picked("partition=iid clients=2", y=rows < 30) == ("balanced", "vfal", "iid")
+    assert picked(site=rows < 60) == ("ce", "fedavg", "natural")
+    assert picked("clients=2", site=rows < 60)[2] == "natural"
+    assert picked("clients=3", site=rows < 60)[2] == "skew"
+
+
+def test_a_file_for_each_site_needs_no_key(payments, tmp_path):
+    for name, rows in (("a", payments[:100]), ("b", payments[100:])):
+        rows.to_csv(tmp_path / f"{name}.csv", index=False)
+    assert auto.configure("auto", {"dataset": tmp_path, "rho": 0.1}).config.partition == "natural"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "lr=0.5 rounds=3 batch-size=7 objective=trades strategy=sfal",
+        "local-epochs=2 optimizer=adam model=resnet18 attack-steps=3 gamma=2",
+        "aggregator=median norm=l2 rho=1",
+        "rho=0",
+        "rho=0.3 smoothing=opsa",
+        "secure-aggregation=true correction=scaffold",
+        "privacy=example dp-epsilon=3",
+        "privacy=example dp-noise=1 local-epochs=1",
+        "privacy=site dp-noise=1",
+    ],
+)
+def test_the_users_keys_win_and_the_rest_fit_them(chosen, line):
+    config, warnings, choices = chosen(line)
+    own = split_words(line.split())[1]
+    typed = load(None, config.flat() | own).flat()
+    assert config.flat() == typed
+    assert warnings == []
+    assert not [key for key in own for said in choices if f" {key}=" in said.split("\n")[0]]
+    assert ("local-epochs" in own) == (not config.local_steps)
+
+
+@pytest.mark.parametrize("line", ["", "privacy=example dp-noise=1"])
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [("image", (4, 4)), ("image", (3, 16, 16)), ("signal", (2, 40)), ("volume", (1, 4, 8, 8))],
+)
+def test_every_kind_of_input_gets_a_network_that_takes_it(chosen, kind, shape, line):
+    ends = "value-range=0,255" * (kind != "image")
+    config = chosen(f"input-kind={kind} {ends} {line}", shape).config
+    model = build_checked_model(config, (1, 4, 4) if shape == (4, 4) else shape, 3)
+    assert ("BatchNorm" in repr(model)) == (not line and shape != (4, 4))
+
+
+def test_the_test_data_changes_no_choice(chosen):
+    x = np.zeros((900, 8, 8), np.uint8)
+    few, many = ({"x_test": x[:n], "y_test": np.arange(n) % k} for n, k in ((30, 3), (900, 7)))
+    assert chosen("partition=iid", **few) == chosen("partition=iid", **many)
+
+
+@pytest.mark.parametrize("unit", ["example", "site"])
+def test_under_privacy_only_public_facts_count(chosen, unit):
+    rows, line = np.arange(240), f"privacy={unit} dp-noise=1"
+    arrays = {"site": rows % 2, "x_test": np.zeros((8, 8, 8), np.uint8)}
+    arrays |= {"y_test": rows[:8] % 3, "site_test": rows[:8] % 2}
+    other = {"y": rows < 9} | ({"site": (rows < 20).astype(int)} if unit == "site" else {})
+    assert chosen(line, **arrays) == chosen(line, **arrays | other)
+    assert chosen(**arrays) != chosen(**arrays | other)
+
+
+def test_an_init_brings_its_network_and_the_fine_tuning_recipe(chosen, trained):
+    config, first = chosen(f"init={trained}").config, read_manifest(trained).config
+    assert (config.model, config.width) == (first.network, first.width)
+    published = chosen("init=pretrained", (3, 32, 32)).config
+    assert (published.model, published.upsample) == ("timm:resnet18.a1_in1k", 2)
+    for tuned in (config, published):
+        assert (tuned.optimizer, tuned.attack_steps, tuned.rho_delay) == ("adam", 2, 1)
+
+
+def test_a_study_may_be_based_on_it(tmp_path):
+    entries = {"base": "auto", "vary": {"lr": [0.5]}}
+    (config,) = plan_study(tmp_path / "study", {}, tmp_path, entries).configs.values()
+    assert (config.lr, config.model) == (0.5, "laptop-cnn")
+
+
+def test_only_untuned_keys_on_other_data_draw_a_mention():
+    keys = {"dataset": "scans", "rho": 0.1}
+    assert "run auto" in auto.advice(None, load(None, keys))[0]
+    assert not auto.advice(None, load())
+    assert not auto.advice(None, load(None, keys | {"lr": 0.1}))
+    assert not auto.advice("recommended", load(None, keys))
+
+
+@pytest.mark.parametrize(
+    ("keys", "facts", "fix"),
+    [
+        ({}, {"loss": 80}, "diverged: lower lr"),
+        ({"privacy": "site", "dp-noise": 9, "strategy": "vfal"}, {}, "raise batch-size"),
+        ({}, {"common": 9000}, "class well has 90% of the examples: set objective=balanced"),
+        ({"local-steps": 2}, {}, "about 20 steps. If it lasts, raise rounds"),
+        ({}, {"skew": 0.8}, "different classes: set objective=balanced"),
+        ({"rho": 0.3, "objective": "balanced"}, {"skew": 0.8, "common": 9000}, "rho-warmup"),
+        ({}, {}, "lower lr, or else rho"),
+    ],
+)
+def test_a_collapse_comes_with_its_likely_cause(keys, facts, fix):
+    classes = [
+        {"split": "train", "class": name, "examples": size, "clean_accuracy": recall}
+        for name, size, recall in (("ill", 1000, 0), ("well", facts.get("common", 1000), 1))
+    ]
+    cause = likely_cause(Config(**keys), facts.get("skew", 0), 10, classes, facts.get("loss", 0.7))
+    assert fix in cause
