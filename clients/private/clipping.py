@@ -91,9 +91,11 @@ class Gradients:
             return 0.0
         factors = zip(*(use.factors(self.weight) for use in self.uses), strict=True)
         a, g = (torch.cat(each, 1).double() for each in factors)
-        products = (a @ a.mT) * (g @ g.mT)
+        products = (inner := a @ a.mT) * (g @ g.mT)
         uncancelled = products.diagonal(dim1=1, dim2=2).sqrt().sum(1)
-        return products.sum((1, 2)).maximum((_CANCELLATION * uncancelled).square())
+        squares = products.sum((1, 2)).maximum((_CANCELLATION * uncancelled).square())
+        # Beside a vast input, the scaled g would be subnormal, and could round up past the clip.
+        return squares.where(inner.flatten(1).amax(1).float() < math.inf, math.inf)
 
     def weighted_sum(self, scales: Tensor) -> Tensor:
         """An example with a value that is not finite has a scale of 0, and 0 x NaN is NaN."""

@@ -58,7 +58,10 @@ def site_shard(path: str, config: Config, source: Source | None = None) -> Split
         natural = config.partition == "natural"
         names = [readable(Path(path)).partition(".")[0] if natural else ""]
     source = source._replace(about=replace(source.about, site=names[0]))
-    return _own(_checked([_prepared(source, config)])[0])
+    shard = _own(_checked([_prepared(source, config)])[0])
+    if config.private and shard.about.label_groups:  # a small group would show its rows' labels
+        return replace(shard, about=replace(shard.about, label_groups=(tuple(shard.classes),)))
+    return shard
 
 
 def take_validation(shard: Splits, config: Config, client: int) -> tuple[Labelled, Labelled | None]:

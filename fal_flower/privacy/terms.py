@@ -43,6 +43,8 @@ class PrivacyTerms(BaseModel):
 
     def check_task(self, task: Task, shard: Splits, config: Config) -> None:
         """Leaving out a class would show who has it. Renaming one would move the held-out rows."""
+        if shard.train.columns and not task.input.columns:  # raw codes depend on every row
+            raise PublicError("its data is a table, and the run does not say how to encode one")
         if self.classes and (task.spellings or not {*self.classes} <= {*task.labels}):
             raise PublicError(
                 "the run's classes are not spelt as those that its site.toml declares"

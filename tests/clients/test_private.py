@@ -239,6 +239,14 @@ def test_passes_that_nearly_cancel_stay_within_the_clipping_norm(gap):
     assert flat(gradients.clipped_sum(0.01)).norm() <= 0.01 * 1.001
 
 
+@pytest.mark.parametrize("size", [1e10, 1e17, 1e30, 1e38, 1.5e38, 2e38, 3e38])
+def test_vast_inputs_with_tiny_slopes_stay_within_the_clipping_norm(size):
+    layer = nn.Linear(512, 512, bias=False)
+    gradients = PerExample(layer.apply(lambda own: nn.init.zeros_(own.weight)))
+    gradients.losses(lambda f, x: 1e-25 * f(x).sum(), torch.full((1, 512), size)).sum().backward()
+    assert flat(gradients.clipped_sum(1e-4)).double().norm() <= 1e-4 * 1.001
+
+
 @pytest.mark.parametrize(("batch_size", "steps"), [(8, 1), (8, 4), (100, 1), (1, 9)])
 def test_the_noise_is_normal_with_the_stated_variance(batch_size, steps):
     """A third of the batches of one are empty. Noise used twice would add up faster."""

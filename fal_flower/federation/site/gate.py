@@ -61,7 +61,7 @@ def described(shard: Splits, client: int, terms: PrivacyTerms) -> SiteFacts:
         test_examples=len(shard.test),
         test_origin=about.test_origin,
         class_names={} if declared else {**about.class_names},
-        label_groups=() if declared else about.label_groups,
+        label_groups=(tuple(shard.classes),) if about.label_groups and not declared else (),
         warnings=() if terms.scores else (f"Site {name} withholds its test scores",),
         fingerprint=private_fingerprint(shard, scored=terms.scores),
     )

@@ -8,7 +8,8 @@ import pytest
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 from fal_flower.config.parse import load
-from fal_flower.data.inputs import Input
+from fal_flower.data.inputs import Input, Task
+from fal_flower.data.shards import site_shard
 from fal_flower.deploy.bundle import write_federation
 from fal_flower.deploy.site.terms import read_terms
 from fal_flower.federation.server.briefing import Briefing
@@ -188,6 +189,25 @@ def test_a_site_takes_no_other_local_layers_than_the_configs(sites, monkeypatch,
 def test_no_encoding_is_accepted_that_would_fail_on_some_rows_only(column):
     with pytest.raises(ValueError, match="column"):
         Input(shape=(2,), columns=[{"name": "ward", **column}])
+
+
+def test_a_table_is_never_used_unencoded(payments):
+    payments.to_csv("site.csv", index=False)
+    config = load(None, KEYS | {"rho": 0.1})
+    task = Task(input=Input(kind="table", shape=(5,)), labels=["fine", "fraud"])
+    with pytest.raises(InputError, match="how to encode"):
+        PrivacyTerms().check_task(task, site_shard("site.csv", config), config)
+
+
+def test_a_description_does_not_show_the_label_of_a_row_that_stands_alone(payments):
+    told = []
+    for label in ("fine", "fraud"):
+        payments.loc[0, "label"] = label
+        payments.assign(site=np.where(payments.index, "main", "annex")).to_csv("a.csv", index=False)
+        shard = site_shard("a.csv", load(None, KEYS | {"rho": 0.1}))
+        told.append(gate.described(shard, 0, PrivacyTerms(scores=False)))
+        assert told[-1].label_groups == shard.about.label_groups
+    assert told[0] == told[1]
 
 
 def test_a_damaged_ledger_stops_the_site(sites):
