@@ -40,6 +40,9 @@ def model(data: Survey, config: Config, given: Given) -> Choice | None:
         return Choice({"model": PRETRAINED}, "This is a small network with published weights.")
     if config.init:
         return _model_of_init(data, config)
+    if data.kind == "table" and data.shape[0] > max(128, 4 * data.columns):
+        reason = f"Most of its {data.shape[0]:,} input values are categories, best left uncentred."
+        return Choice({"model": "mlp"}, reason)
     if data.kind == "table" or (data.kind == "image" and min(data.shape[1:]) < 8):
         reason = "One hidden layer suits a table, or an input too small for convolutions."
         return Choice({"model": "shallow-mlp", "width": 1}, reason)
@@ -168,13 +171,18 @@ def optimiser(data: Survey, config: Config, given: Given) -> Choice | None:
 def rate(data: Survey, config: Config, given: Given) -> Choice | None:
     if config.optimizer != "sgd":
         return Choice({"lr": 0.001}, f"This is the usual rate for {config.optimizer}.")
+    if config.network == "mlp" and data.shape[0] > 4 * data.columns > 0:
+        return Choice({"lr": 0.1}, "Most input values are zero, which allows a moderate rate.")
     if config.network not in ("shallow-mlp", "laptop-cnn"):
         return Choice({"lr": 0.03}, "A cautious rate suits most networks.")
     if config.network == "laptop-cnn":
         return Choice({"lr": 0.3, "weight-decay": 0.002}, "BatchNorm bears a high rate.")
-    if data.examples < _TINY:
-        return Choice({"lr": 0.1}, "A moderate rate keeps a small table from overfitting.")
-    return Choice({"lr": 0.25}, "A small network on many rows needs a high rate.")
+    tiny, values = data.examples < _TINY, math.prod(data.shape)
+    if (safe := 32 / values) < (usual := 0.1 if tiny else 0.25):
+        reason = f"With {values:,} input values, a higher rate could diverge."
+        return Choice({"lr": float(f"{safe:.2g}")}, reason)
+    reason = "Few rows need a moderate rate." if tiny else "Many rows bear a high rate."
+    return Choice({"lr": usual}, reason)
 
 
 def schedule(data: Survey, config: Config, given: Given) -> Choice | None:

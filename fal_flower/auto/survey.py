@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fal_flower.config.schema import Config
 from fal_flower.data import sources
 from fal_flower.data.examples import Shape, Splits
+from fal_flower.data.facts import combine, facts_of
 from fal_flower.data.partition import heterogeneity
 from fal_flower.data.readers.reading import NamedSitesError
 from fal_flower.data.shards import make_shards
@@ -19,7 +20,9 @@ class Survey:
 
     kind: str
     shape: Shape
-    """Empty for a table, whose columns also depend on the categories in its test rows."""
+    """Of the model's input. A table's is made of its training rows' columns and categories."""
+    columns: int
+    """How many a table has, and otherwise 0."""
     sites: int
     named_sites: bool
     """Whether the sites are the data's own, though no key asked for that."""
@@ -39,13 +42,16 @@ class Survey:
 def survey(config: Config) -> Survey:
     shards, named = _shards(config)
     kind, imbalance, skew = kind_of(shape := shards[0].train.shape), None, None
+    if kind == "table":
+        shape = combine(facts_of(shards), config).input.shape
     if config.privacy == "none":
         counts = [Counter(shard.train.counts()) for shard in shards]
         total = sum(counts, Counter[str]())
         imbalance = max(total.values()) / min(total.values())
         skew = heterogeneity([[own[label] for label in total] for own in counts])
     sizes = None if config.privacy == "site" else tuple(len(shard.train) for shard in shards)
-    return Survey(kind, shape * (kind != "table"), len(shards), named, sizes, imbalance, skew)
+    columns = len(shards[0].train.columns)
+    return Survey(kind, shape, columns, len(shards), named, sizes, imbalance, skew)
 
 
 def _shards(config: Config) -> tuple[list[Splits], bool]:

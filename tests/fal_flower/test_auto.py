@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 import fal_flower
@@ -53,6 +54,17 @@ def test_the_loss_and_the_weighting_follow_the_facts(chosen):
     assert picked(site=rows < 60) == ("ce", "fedavg", "natural")
     assert picked("clients=2", site=rows < 60)[2] == "natural"
     assert picked("clients=3", site=rows < 60)[2] == "skew"
+
+
+def test_a_wide_table_gets_a_network_and_a_rate_that_do_not_diverge(payments, tmp_path):
+    def picked(columns):
+        pd.concat([payments, pd.DataFrame(columns)], axis=1).to_csv("t.csv", index=False)
+        config = auto.configure("auto", {"dataset": "t.csv", "rho": 0.1}).config
+        return config.model, config.lr
+
+    assert picked({}) == ("shallow-mlp", 0.1)
+    assert picked({c: [f"town {n % 60}" for n in range(200)] for c in "abc"}) == ("mlp", 0.1)
+    assert picked({f"gene {n}": np.sin(np.arange(n, n + 200)) for n in range(633)})[1] == 0.05
 
 
 def test_a_file_for_each_site_needs_no_key(payments, tmp_path):
