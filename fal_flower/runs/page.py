@@ -1,6 +1,7 @@
 """`report.html`: a run's latest evaluation, for all sites together and for each one."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -11,10 +12,11 @@ from fal_flower.runs.classification import Counts, confusion_figures
 from fal_flower.runs.manifest import Manifest
 from fal_flower.runs.tables import Row
 from fal_flower.support import files, pages
-from fal_flower.support.wording import counted, inert, radius_text
+from fal_flower.support.wording import counted, inert, listed, radius_text
 
 PAGE = "report.html"
 _MOST_CLASSES, _MOST_SITES = 20, 50  # that get a confusion matrix
+_FEW = 10
 _HEADINGS = {"auc": "AUC", "precision": "Precision", "recall": "Recall", "f1": "F1"}
 _BOTH = "Each cell has the clean figure, and then the figure under attack."
 
@@ -47,8 +49,9 @@ def sections(folder: Path, manifest: Manifest, number: int) -> Iterator[str]:
         f"Each site's figures, and those of all examples together. {_BOTH} AUC, the area under "
         f"the ROC curve, is the chance that the model scores an example of a class above one of "
         f"another; 0.5 is a guess, and a site with one class has none. AUC, precision, recall and "
-        f"F1 are means over the classes that the site has. Few examples give uncertain figures.",
+        f"F1 are means over the classes that the site has.",
     )
+    yield pages.warnings(_too_few(cells))
     yield pages.table(
         _figure_cells("Class", classes),
         f"Each class against the rest, over all sites. {_BOTH} Precision is the share of the "
@@ -64,6 +67,18 @@ def sections(folder: Path, manifest: Manifest, number: int) -> Iterator[str]:
             yield pages.element("h2", f"Site {site['site']}")
             own = [cell for cell in cells if cell["client"] == site["client"]]
             yield _confusion(own, names, f"site {site['site']}")
+
+
+def _too_few(cells: Sequence[Row]) -> list[str]:
+    sizes = Counter[tuple[str, str]]()
+    for cell in cells:
+        sizes[str(cell["site"]), str(cell["class"])] += int(cell["clean"])
+    if not (sites := list({site: None for (site, _), size in sizes.items() if size < _FEW})):
+        return []
+    return [
+        f"A class has fewer than {_FEW} test examples at {listed('site', sites)}, so the means "
+        f"over classes say little there."
+    ]
 
 
 def _pooled(classes: Sequence[Row]) -> Row:

@@ -128,12 +128,13 @@ def test_best_by_names_the_column_that_chooses(train):
 
 
 def test_a_runs_page_shows_each_site_and_captions_everything(payments):
-    rows = payments.assign(site=np.where(payments.index < 120, "<b>north</b>", "south"))
+    rows = payments.assign(site=np.where(payments.index < 150, "<b>north</b>", "south"))
     keys = {"rho": 0.05, "rounds": 1, "partition": "natural"}
     path = fal_flower.run(dataset=rows, engine="inline", **keys).path
     for page in (path / "report.html", fal_flower.report(path).path / "report.html"):
         text = page.read_text()
         assert "Site &lt;b&gt;north" in text
         assert "Site south" in text
+        assert "fewer than 10 test examples at site south," in text
         assert "<b>" not in text
         assert text.count("<figcaption>") == text.count("<table>") + text.count("<img") > 5
