@@ -1,4 +1,4 @@
-"""Copy finished studies to `experiments/results`, and redraw those and `docs/results.md`."""
+"""Copy finished studies to `experiments/results`, and redraw those and the docs' tables."""
 
 import shutil
 import tempfile
@@ -19,7 +19,7 @@ from fal_flower.support.errors import InputError
 from fal_flower.support.plots import save
 
 _PUBLIC_RUN = "cifar10-laptop"  # whose folder is published too, for anyone to attack its model
-DOCUMENT = RESULTS.parents[1] / "docs/results.md"
+DOCUMENTS = [RESULTS.parents[1] / f"docs/{name}.md" for name in ("results", "lying-sites")]
 
 
 def finished_rows(index: Path, name: str) -> pd.DataFrame:
@@ -87,7 +87,8 @@ def main(sweeps: Path = Path("runs/studies")) -> None:
                 publish_run(sweeps / study_of(name).index.arms[0].runs[0], RESULTS / name / "run")
     for name, rows in studies.items():
         publish(name, rows)
-    DOCUMENT.write_text(with_tables(DOCUMENT.read_text("utf-8")), "utf-8")
+    for page in DOCUMENTS:
+        page.write_text(with_tables(page.read_text("utf-8")), "utf-8")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
-"""The tables of `docs/results.md`, from the rows in `experiments/results`."""
+"""The tables of results in `docs`, from the rows in `experiments/results`."""
 
+import itertools
 import re
 from collections.abc import Callable
 from pathlib import Path
 
 import pandas as pd
 
+from fal_flower.runs.tables import BACKDOOR
 from fal_flower.studies.columns import AUDITED, CLEAN, COMPUTE, GAP, TEST
 from fal_flower.studies.plan import Study, plan_study
 from fal_flower.studies.report.intervals import estimate
@@ -101,6 +103,27 @@ def balanced(name: str) -> Cells:
     return cells
 
 
+def defences(name: str, scaled: str) -> Cells:
+    """Means over seeds, on skewed sites but for one column. `scaled` has IPM at a scale of 10."""
+    plain, tenfold = (
+        100 * last_rounds(n).groupby("arm").mean(numeric_only=True) for n in (name, scaled)
+    )
+    untargeted = ("label-flip", "sign-flip", "ipm", "alie")
+    attacks = [*(f"`{attack}`" for attack in untargeted), "`ipm`, s = 10"]
+    cells = [["Defence", "Nobody lies", *attacks, "IID, worst attack", "Backdoor success"]]
+    levels = dict.fromkeys(arm.level for arm in study_of(name).index.arms)
+    for mixing, level in itertools.product(("none", "nearest"), levels):
+        skew, iid = (f"{level} mixing={mixing} partition={p} attacker=" for p in ("skew", "iid"))
+        figures = [
+            *(plain[TEST][skew + attack] for attack in ("honest", *untargeted)),
+            tenfold[TEST][skew + "ipm"],
+            min(plain[TEST][iid + attack] for attack in untargeted),
+            plain[BACKDOOR][skew + "backdoor"],
+        ]
+        cells.append([level + " after mixing" * (mixing != "none"), *(f"{x:.1f}" for x in figures)])
+    return cells
+
+
 def _by_arm(name: str) -> dict[str, pd.DataFrame]:
     arms = last_rounds(name).groupby("arm", sort=False)
     return {str(arm): own.droplevel("arm") for arm, own in arms}
@@ -113,6 +136,7 @@ _KINDS: dict[str, Callable[..., Cells]] = {
     "ranking": ranking,
     "gains": gains,
     "balanced": balanced,
+    "defences": defences,
 }
 _TABLE = re.compile(rf"(<!-- ({'|'.join(_KINDS)}): ([\w -]+?) -->\n)(?:\|.*\n)*")
 

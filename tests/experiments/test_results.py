@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from experiments import tables
-from experiments.publish import DOCUMENT
+from experiments.publish import DOCUMENTS
 from experiments.tables import RESULTS, VALIDATION, last_rounds, study_of, with_tables
 from fal_flower.assembly.cost import flops_per_example
 from fal_flower.config.identity import compared_keys
@@ -43,8 +43,9 @@ def test_a_study_is_whole_and_its_tables_follow_from_its_rows(name):
         )
 
 
-def test_the_page_shows_those_tables():
-    text = DOCUMENT.read_text("utf-8")
+@pytest.mark.parametrize("page", DOCUMENTS, ids=lambda page: page.stem)
+def test_a_page_shows_those_tables(page):
+    text = page.read_text("utf-8")
     bare = re.sub(r"(?<=-->\n)(\|.*\n)*", "", text)
     assert with_tables(bare) == text != bare
 
@@ -76,6 +77,22 @@ def test_the_laptop_preset_takes_the_remedies_for_overfitting_that_its_search_ch
     chosen = config_of("overfit-search", last_rounds("overfit-search")[VALIDATION].idxmax()[0])
     preset = load("cifar10-laptop")
     assert (preset.augment, preset.attack_step_size) == (chosen.augment, chosen.attack_step_size)
+
+
+def test_the_defences_are_those_that_their_search_chose():
+    runs = last_rounds("liars-search")[VALIDATION].droplevel("seed")
+    worst = runs.groupby(lambda arm: arm.partition(" attacker=")[0]).min()
+    ran = config_of("liars", "Clipping mixing=none partition=skew attacker=honest")
+    assert worst.filter(like="Clipping at").idxmax() == f"Clipping at {ran.clip_norm:g}"
+    assert worst["Mixing, trimmed mean"] == worst[~worst.index.str.contains("lipping")].max()
+
+
+def test_the_recommended_defence_stays_near_the_honest_run():
+    table = {name: figures for name, *figures in tables.defences("liars", "liars-scaled")}
+    honest = float(table["Mean"][0])
+    unattacked, *attacked = map(float, table["Trimmed mean after mixing"][:6])
+    assert unattacked > honest - 3
+    assert min(attacked) > honest - 5
 
 
 @pytest.mark.parametrize("name", ["recommended", "cifar10-laptop"])

@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import fal_flower
+from fal_flower.assembly.parts import check_parts
 from fal_flower.config.parse import load, split_words
 from fal_flower.deploy.bundle import write_federation
 from fal_flower.federation.server.figures import gap_figure
@@ -183,6 +184,19 @@ def test_what_cannot_be_simulated_is_refused_before_round_one(run, line, reason)
 def test_a_plug_in_that_breaks_its_contract_is_told_how(run, name, reason):
     with pytest.raises(fal_flower.RunError, match=reason):
         run(attacker=f"lies:{name}")
+
+
+@pytest.mark.parametrize(
+    ("keys", "warning"),
+    [
+        ({}, "mixing does not bound it under the mean"),
+        ({"clients": 4, "aggregator": "median"}, "suspects none"),
+        ({"aggregator": "median"}, None),
+    ],
+)
+def test_mixing_that_cannot_defend_is_warned_of(keys, warning):
+    said = check_parts(load(None, keys | {"mixing": "nearest"}))
+    assert [warning in text for text in said] == [True] * bool(warning)
 
 
 def test_a_deployment_refuses_liars():
