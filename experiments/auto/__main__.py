@@ -27,8 +27,11 @@ def arms(keys: dict[str, Any]) -> dict[str, dict[str, Any]]:
         "lr x 3": {"lr": round(config.lr * 3, 4)},
         "lr / 3": {"lr": round(config.lr / 3, 4)},
         "rounds x 2": {"rounds": 2 * config.rounds, "local-steps": config.local_steps},
-        "3 attack steps": {"attack": "pgd", "attack-steps": 3, "attack-step-size": 0.5},
     }
+    if config.attack == "fast":
+        changes["3 attack steps"] = {"attack": "pgd", "attack-steps": 3, "attack-step-size": 0.5}
+    else:
+        changes["1 attack step"] = {"attack": "fast"}
     if config.model == "shallow-mlp":
         changes |= {"adam": {"optimizer": "adam", "lr": 0.003}, "mlp": {"model": "mlp", "lr": 0.1}}
     return changes

@@ -1,5 +1,6 @@
 """The server's parts that a config's keys name."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -162,5 +163,7 @@ def check_trimmed_mean(config: Config) -> list[str]:
         return []
     return [
         f"trim-share={config.trim_share:g} of {count} clients a round trims none, so this is the "
-        f"plain mean; raise it, or use aggregator=median"
+        f"plain mean; set trim-share={math.ceil(100 / count) / 100:g}, or use aggregator=median"
+        if count > 2
+        else f"{count} clients a round are too few to trim, so this is the plain mean"
     ]

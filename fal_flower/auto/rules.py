@@ -80,6 +80,9 @@ def attack(data: Survey, config: Config, given: Given) -> Choice | None:
     if config.norm != "linf" or config.radius >= _LARGE_RADIUS:
         keys = {"attack": "pgd", "attack-steps": 5, "attack-step-size": 0.4}
         return Choice(keys, "One attack step is too weak for this radius and norm.")
+    if config.radius >= 0.1 and data.kind != "table" and not config.private:
+        keys = {"attack": "pgd", "attack-steps": 3, "attack-step-size": 0.5}
+        return Choice(keys, "At this radius, three attack steps teach more than one.")
     if config.init:
         keys = {"attack": "pgd", "attack-steps": 2, "attack-step-size": 0.75}
         return Choice(keys, "A network that was trained without attacks needs two steps.")
@@ -200,9 +203,9 @@ def server(data: Survey, config: Config, given: Given) -> Choice | None:
 
 
 def radius(data: Survey, config: Config, given: Given) -> Choice | None:
-    if config.init:
+    if config.init and config.rounds >= 7:
         keys = {"rho-warmup": config.rounds // 7, "rho-delay": config.rounds // 14}
-        return Choice(keys, "The new task is learnt first, and the attack comes in slowly.")
+        return Choice(keys, "The attack comes in slowly, while the new task is being learnt.")
     if config.norm == "linf" and config.radius >= _LARGE_RADIUS:
         reason = "A large radius from the start can make the model predict one class."
         return Choice({"rho-warmup": config.rounds // 3}, reason)
@@ -210,10 +213,11 @@ def radius(data: Survey, config: Config, given: Given) -> Choice | None:
 
 
 def scoring(data: Survey, config: Config, given: Given) -> Choice | None:
-    keys = {"eval-every": math.ceil(config.rounds / 4)}
+    times = 10 if config.validation_share else 4
+    keys = {"eval-every": math.ceil(config.rounds / times)}
     if data.examples >= _TINY:
         keys["eval-train-size"] = math.ceil(_TINY / data.sites)
-    return Choice(keys, "Scoring under attack is slow, so it is done four times.")
+    return Choice(keys, f"Scoring under attack is slow, so it is done at most {times} times.")
 
 
 RULES: tuple[Callable[[Survey, Config, Given], Choice | None], ...] = (

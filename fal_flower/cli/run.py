@@ -32,7 +32,7 @@ _FILES = {
     "metrics.csv": "a row per evaluated round",
     "breakdown.png": "accuracy by site and by class, from sites.csv and classes.csv",
     "clients.csv": "each client's loss and weight",
-    "logged.csv": "what the plug-ins logged",
+    "logged.csv": "what plug-ins logged, and any liars' weight",
     "model.safetensors": "the latest global model",
     "averaged.safetensors": "its moving average",
     "best.safetensors": "the best on validation data",
@@ -140,6 +140,11 @@ def _summarise(path: Path) -> None:
         console.print(
             f"Worst site: {worst['site']}, with {robust:.1%} robust and {clean:.1%} clean on "
             f"{counted(int(worst['examples']), 'example')}"
+        )
+    if manifest.best_round:
+        console.print(
+            f"\nRound {manifest.best_round} had the best {manifest.config.best_by}. To use its "
+            f"model, give --weights best to predict, audit or export."
         )
     console.print(f"\nIn {short(path)}:")
     files = _FILES | (_WITH_LOCAL_LAYERS if manifest.local else {})

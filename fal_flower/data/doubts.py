@@ -15,6 +15,7 @@ from fal_flower.support.wording import joined
 _DARK = 1 / 8
 _DARKER = 0.26  # 14 bits of 16, once rounded to 8
 _LONG, _SAMPLED = 32, 200
+_SAMPLED_ROWS, _ROWS_A_VALUE = 500, 10
 _SMOOTH = 0.3  # neighbouring columns have a correlation of 0.85
 
 
@@ -49,6 +50,23 @@ def smooth_rows(rows: NDArray[Any], name: str) -> Iterator[str]:
         varying = sample - sample.mean(axis=0, dtype=np.float64)
         if np.square(np.diff(varying)).mean() < _SMOOTH * np.square(varying).mean():
             yield f"{name} is read as a table. If each row is a signal, set input-kind=signal"
+
+
+def telling_columns(table: Labelled) -> Iterator[str]:
+    """A column of a few values, each of which goes with one class, is often the label again."""
+    sample = table[:: 1 + len(table) // _SAMPLED_ROWS]
+    _, labels, sizes = np.unique(sample.labels, return_inverse=True, return_counts=True)
+    if (sizes >= _ROWS_A_VALUE).sum() < 2:
+        return
+    order = sample.cells.argsort(axis=0)
+    same = np.diff(np.take_along_axis(sample.cells, order, axis=0), axis=0) == 0
+    mixed = (same & (np.diff(labels[order], axis=0) != 0)).any(0)
+    few = (1 + (~same).sum(0)) * _ROWS_A_VALUE <= len(sample)
+    if names := [table.columns[place].name for place in np.flatnonzero(few & ~mixed)]:
+        yield (
+            f"The class seems to follow from one column alone: {joined(names, 5)}. If that is not "
+            f"known when you predict, name it in drop-columns"
+        )
 
 
 def _dark_images(ranges: Mapping[str, tuple[float, float]]) -> Iterator[str]:

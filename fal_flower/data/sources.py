@@ -10,7 +10,7 @@ from fal_flower.config.input_kinds import RANGED, stated_range
 from fal_flower.config.schema import Config
 from fal_flower.config.values import DATASETS, OBJECT, suggestion
 from fal_flower.data.columns import Column, column_key
-from fal_flower.data.doubts import narrow_ranges, value_ranges
+from fal_flower.data.doubts import narrow_ranges, telling_columns, value_ranges
 from fal_flower.data.examples import About, Labelled, Source, aligned, plural
 from fal_flower.data.labels import LabelGroups, renamed, spellings
 from fal_flower.data.readers import data_files
@@ -65,6 +65,8 @@ def read(
         reading.warnings += narrow_ranges(value_ranges(named), kind_of(train.shape))
         for part in parts:
             reading.note_resizing(part)
+    elif not expected:
+        reading.warnings += telling_columns(parts[0])
     origins = list(dict.fromkeys(reading.test_origins))
     about = About(
         class_names=reading.class_names,

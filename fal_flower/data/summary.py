@@ -38,6 +38,8 @@ def summary(sites: Sequence[SiteFacts], data: DataFacts, config: Config) -> list
         f"Training examples at {counted(len(sizes), noun)}: {_counts(sizes)}",
         f"Test set: {counted(sum(s.test_examples for s in sites), 'example')}, {_origins(sites)}",
     ]
+    if liars := [data.sites[client] for client in config.liars]:
+        lines.append(f"Lying, and not scored: {noun}{'s' * (len(liars) > 1)} {joined(liars)}")
     if changes := sum((Counter(site.changes) for site in sites), Counter[str]()):
         told = [f"{count:,} {change}" for change, count in changes.items()]
         lines.append(f"Images changed in reading: {joined(told, separator='; ')}")

@@ -43,6 +43,9 @@ def sections(folder: Path, manifest: Manifest, number: int) -> Iterator[str]:
         f"fal-flower audit tries several." + " Each site has its own model." * bool(manifest.local),
     )
     yield pages.warnings(["The model predicts one class."] * manifest.collapsed)
+    if liars := [manifest.sites[client] for client in config.liars]:
+        told = f"This run simulates lies by {listed('site', liars)}. Only honest sites are scored."
+        yield pages.warnings([told])
     yield pages.element("h2", "All sites")
     yield pages.table(
         _figure_cells("Site", [_pooled(classes), *sites], "Accuracy"),

@@ -17,6 +17,7 @@ import fal_flower as ff
 from clients.corrections import Scaffold
 from fal_flower.config.identity import run_path
 from fal_flower.config.parse import load, split_words
+from fal_flower.federation.site.work import Request
 from strategies.fedavg import ClientStates
 from tests.helpers import outcome, rows
 
@@ -191,7 +192,7 @@ def test_a_folder_of_format_2_gives_the_recorded_logits(weights, logits):
     assert model(RAMP)[0, :5].tolist() == pytest.approx(logits, abs=2e-6)
 
 
-def test_a_scaffold_run_of_format_2_hands_over_its_states_and_resumes():
+def test_a_scaffold_run_of_format_2_hands_over_its_states_and_resumes(monkeypatch):
     folder = Path(shutil.copytree(VERSION_2, "old"))
     ff.run(folder / "config.toml", engine="inline", out=folder)
     assert not (folder / "state").exists()
@@ -199,10 +200,18 @@ def test_a_scaffold_run_of_format_2_hands_over_its_states_and_resumes():
         stored = load_file(folder / f"stores/{path.name[0]}/3.safetensors")
         for name, array in load_file(path).items():
             np.testing.assert_array_equal(stored[f"state/{name}"], array)
-    ff.run(folder / "config.toml", engine="inline", out=folder, rounds=5)
-    # Another processor rounds differently.
-    expected = [-0.2847, 0.05338, 0.060669, 0.188837, -0.074928]
-    assert ff.load_model(folder)(RAMP)[0, :5].tolist() == pytest.approx(expected, abs=1e-4)
+
+    def distance(own):
+        ff.run(own / "config.toml", engine="inline", out=own, rounds=5)
+        recorded = torch.tensor([-0.2847, 0.05338, 0.060669, 0.188837, -0.074928])
+        return (ff.load_model(own)(RAMP)[0, :5] - recorded).abs().max()
+
+    # An attack takes the signs of gradients, which magnifies another processor's rounding: the
+    # release itself is 1.8e-4 from its record on some. So measure against a run with no states.
+    forgetful, kept = Path(shutil.copytree(folder, "forgetful")), Request.kept
+    resumed = distance(folder)
+    monkeypatch.setattr(Request, "kept", lambda request: replace(kept(request), state={}))
+    assert resumed < distance(forgetful) / 20
 
 
 def test_a_state_whose_handover_was_lost_goes_with_the_next_round(monkeypatch):

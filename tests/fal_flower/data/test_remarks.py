@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from fal_flower.config.parse import load
+from fal_flower.data import sources
 from fal_flower.data.facts import combine, facts_of
 from fal_flower.data.shards import site_shard
 from fal_flower.data.summary import summary
@@ -160,3 +161,14 @@ def test_rows_that_were_copied(payments):
     flags = flags.assign(label=flags.c0, split="train")
     pd.concat([flags, flags[:50].assign(split="test")]).to_csv("a.csv", index=False)
     assert "50 of 50 test examples are also training" in told("a.csv")[1]
+
+
+def test_a_column_that_gives_the_class_away_draws_a_warning(payments):
+    def warnings(rows):
+        rows.to_csv("rows.csv", index=False)
+        return sources.read("rows.csv", load()).about.warnings
+
+    assert warnings(payments) == ()
+    grade = np.where(payments.label == "fraud", 1 + payments.index % 4, 0)
+    (told,) = warnings(payments.assign(grade=grade))
+    assert "one column alone: grade. " in told

@@ -93,7 +93,7 @@ def test_a_fault_at_any_write_costs_at_most_the_round_in_flight(train, monkeypat
 
 
 def test_a_run_cut_back_to_where_it_stands_is_evaluated(train, monkeypatch, tmp_path):
-    def interrupt(warmup, number):
+    def interrupt(delay, warmup, number):
         if number == 2:
             raise KeyboardInterrupt
         return 1.0
