@@ -79,6 +79,20 @@ class NoisyFGSM:
         return ball.ascend(x, gradient, self.step_size * self.rho).clamp_(0, 1)
 
 
+@dataclass(frozen=True)
+class GaussianNoise:
+    """Noise in place of an attack, to train for randomized smoothing (Cohen et al. 2019).
+
+    Like the noise of the vote, it is not clipped to [0, 1].
+    """
+
+    sigma: float
+
+    def __call__(self, loss_of_input: LossOfInput, x: Tensor, rng: Generator) -> Tensor:
+        noise = torch.randn(x.shape, generator=rng, device=x.device, dtype=x.dtype)
+        return x.detach().add(noise, alpha=self.sigma)
+
+
 @dataclass(frozen=True, eq=False)
 class Confined:
     """Show an attack only the `columns` of each row, so that it can change no others.

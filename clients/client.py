@@ -79,17 +79,23 @@ class AdversarialClient(NumPyClient):
         return [tensor.cpu().numpy().copy() for tensor in self.model.state_dict().values()]
 
     def take_states(
-        self, own: Mapping[str, NDArray], mean: Mapping[str, NDArray], local: Collection[str] = ()
+        self,
+        own: Mapping[str, NDArray],
+        mean: Mapping[str, NDArray],
+        local: Collection[str] = (),
+        moments: Mapping[str, NDArray] | None = None,
     ) -> None:
         """Give the recipe's correction the client's own state, and the mean of everyone's.
 
-        It does not see the `local` tensors, which are never averaged.
+        It does not see the `local` tensors, which are never averaged. The `moments` are those of
+        an earlier `outcome`, for the optimiser.
         """
-        own_tensors, mean_tensors = (
+        own_tensors, mean_tensors, given = (
             {name: torch.tensor(array, device=self._streams.device) for name, array in each.items()}
-            for each in (own, mean)
+            for each in (own, mean, moments or {})
         )
-        self._states = States(own_tensors, mean_tensors, frozenset(local))
+        kept = self._states.moments if moments is None else given
+        self._states = States(own_tensors, mean_tensors, frozenset(local), kept)
 
     def fit(
         self, parameters: NDArrays, config: dict[str, Scalar]
@@ -102,7 +108,7 @@ class AdversarialClient(NumPyClient):
         else:
             outcome = train(self.model, examples, self.recipe, streams, self._states)
         self.outcome = outcome
-        self._states = self._states._replace(own=outcome.state)
+        self._states = self._states._replace(own=outcome.state, moments=outcome.moments)
         metrics: dict[str, Scalar] = {}
         if not self._privacy:
             metrics["adversarial-loss"] = outcome.adversarial_loss

@@ -1,15 +1,16 @@
 """The two halves of the min-max problem: what the attack maximises and training minimises."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, one_hot
 
 from clients.attacks import LossOfInput, Start
+from clients.bounds.intervals import input_box
 from clients.model_state import unobserved
 
 Classifier: TypeAlias = Callable[[Tensor], Tensor]
@@ -36,6 +37,8 @@ class Objective(ABC):
     """An objective that also says where its attack starts, and returns its logits."""
 
     start: Start = "uniform"
+    needs_bounds = False
+    """Whether its `model` must be a `Bounded` one."""
 
     @abstractmethod
     def inner(self, model: Classifier, x: Tensor, y: Tensor) -> LossOfInput: ...
@@ -45,6 +48,9 @@ class Objective(ABC):
 
     def outer(self, model: Classifier, x: Tensor, x_adv: Tensor, y: Tensor) -> Tensor:
         return self.outer_and_logits(model, x, x_adv, y).loss
+
+    def clean(self, model: Classifier, x: Tensor, y: Tensor) -> Tensor:
+        return self.outer(model, x, x, y)
 
 
 @dataclass(frozen=True)
@@ -116,20 +122,72 @@ class CalFat(BalancedSoftmax):
         return _divergence_from(lambda images: model(images) + self.log_counts, x)
 
 
+@dataclass(frozen=True)
+class IntervalLoss(CrossEntropy):
+    """Cross-entropy of the worst logits that interval bounds allow (Gowal et al. 2018).
+
+    The box has the radius `scale` times `rho`, in the `movable` columns. It needs no attack.
+    """
+
+    rho: float
+    scale: float = 1.0
+    movable: Sequence[int] | None = None
+    needs_bounds = True
+
+    def outer_and_logits(self, model: Any, x: Tensor, x_adv: Tensor, y: Tensor) -> Outer:
+        movable = None if self.movable is None else y.new_tensor(self.movable)
+        z = model(x, y, input_box(x, self.scale * self.rho, movable)) if self.rho else model(x)
+        return Outer(cross_entropy(z, y), z)
+
+    def clean(self, model: Classifier, x: Tensor, y: Tensor) -> Tensor:
+        return cross_entropy(model(x), y)
+
+
+class WithPrior(Objective):
+    """Any objective, on logits shifted as `BalancedSoftmax` shifts them."""
+
+    def __init__(self, part: Objective, class_counts: Tensor) -> None:
+        self._part, self._log_counts = part, class_counts.clamp(min=1).log()
+        self.start, self.needs_bounds = part.start, part.needs_bounds
+
+    def inner(self, model: Classifier, x: Tensor, y: Tensor) -> LossOfInput:
+        return self._part.inner(_Shifted(model, self._log_counts), x, y)
+
+    def outer_and_logits(self, model: Classifier, x: Tensor, x_adv: Tensor, y: Tensor) -> Outer:
+        loss, z = self._part.outer_and_logits(_Shifted(model, self._log_counts), x, x_adv, y)
+        return Outer(loss, z - self._log_counts)
+
+    def outer(self, model: Classifier, x: Tensor, x_adv: Tensor, y: Tensor) -> Tensor:
+        return self._part.outer(_Shifted(model, self._log_counts), x, x_adv, y)
+
+    def clean(self, model: Classifier, x: Tensor, y: Tensor) -> Tensor:
+        return self._part.clean(_Shifted(model, self._log_counts), x, y)
+
+
+class _Shifted(nn.Module):
+    def __init__(self, model: Callable[..., Tensor], shift: Tensor) -> None:
+        super().__init__()
+        self.model, self._shift = model, shift
+
+    def forward(self, *inputs: Any) -> Tensor:
+        return self.model(*inputs) + self._shift
+
+
 def as_objective(part: MinMax) -> Objective:
     """A part with an `outer` of its own returns no logits, so they cost it one more pass."""
-    if isinstance(part, Objective) and type(part).outer is Objective.outer:
+    if isinstance(part, Objective) and type(part).outer in (Objective.outer, WithPrior.outer):
         return part
     return _LossOnly(part)
 
 
 def own_part(objective: MinMax) -> MinMax:
-    """Return what `as_objective` was given."""
-    return own_part(objective._part) if isinstance(objective, _LossOnly) else objective
+    """Return what `as_objective` or `WithPrior` was given."""
+    return own_part(objective._part) if isinstance(objective, _LossOnly | WithPrior) else objective
 
 
 def is_built_in(objective: MinMax) -> bool:
-    return type(objective) in (CrossEntropy, Trades, Mart, BalancedSoftmax, CalFat)
+    kinds = (CrossEntropy, Trades, Mart, BalancedSoftmax, CalFat, IntervalLoss)
+    return type(own_part(objective)) in kinds
 
 
 class _LossOnly(Objective):

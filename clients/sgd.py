@@ -1,6 +1,7 @@
 """A client's optimiser, and how much work it does in a round."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Protocol
 
@@ -8,13 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim.sgd import sgd
 
-from clients.model_state import trainable
+from clients.model_state import named_trainable
 
 
 class TorchOptimizer(Protocol):
     """What is needed of a `torch.optim.Optimizer`."""
 
     param_groups: list[dict[str, Any]]
+    state: defaultdict[Tensor, Any]
 
     def step(self) -> object: ...
 
@@ -29,7 +31,8 @@ class LocalSGD:
 
     `steps`, unless 0, takes the place of `epochs`. `schedule` turns a step's place in the round,
     from 0 to 1, into its share of `lr`. `optimizer(parameters, lr)` takes the place of SGD, and so
-    of `momentum` and `weight_decay`.
+    of `momentum` and `weight_decay`. With `keep_moments`, a round's optimiser begins with the
+    state in which the last one ended.
     """
 
     epochs: int = 3
@@ -41,19 +44,39 @@ class LocalSGD:
     steps: int = 0
     schedule: Callable[[float], float] = steady
     optimizer: Callable[[list[nn.Parameter], float], TorchOptimizer] | None = None
+    keep_moments: bool = False
 
 
 class Optimiser:
-    """The optimiser that `settings` asks for, made afresh each round."""
+    """The optimiser that `settings` asks for, made each round from the `moments` of the last."""
 
-    def __init__(self, model: nn.Module, settings: LocalSGD) -> None:
-        self._weights, self._settings, self._taken = trainable(model), settings, 0
+    def __init__(
+        self, model: nn.Module, settings: LocalSGD, moments: Mapping[str, Tensor] | None = None
+    ) -> None:
+        self._named = named_trainable(model)
+        self._weights, self._settings, self._taken = [*self._named.values()], settings, 0
         self._inner: TorchOptimizer = (
             settings.optimizer(self._weights, settings.lr)
             if settings.optimizer
             else _PlainSGD(self._weights, settings)
         )
         self._rates = [group["lr"] for group in self._inner.param_groups]
+        for key, moment in (moments or {}).items():
+            kind, _, name = key.partition("/")
+            weight = self._named[name]
+            device = weight.device if moment.dim() else "cpu"  # where torch counts its steps
+            self._inner.state[weight][kind] = moment.to(device, copy=True)
+
+    def moments(self) -> dict[str, Tensor]:
+        """Return the state to keep, by `KIND/PARAMETER`."""
+        if not self._settings.keep_moments:
+            return {}
+        return {
+            f"{kind}/{name}": moment
+            for name, weight in self._named.items()
+            for kind, moment in self._inner.state[weight].items()
+            if moment is not None
+        }
 
     @property
     def lr(self) -> float:
@@ -80,13 +103,13 @@ class _PlainSGD:
     def __init__(self, weights: list[nn.Parameter], settings: LocalSGD) -> None:
         self.param_groups: list[dict[str, Any]] = [{"params": weights, "lr": settings.lr}]
         self._settings = settings
-        self._velocity: dict[Tensor, Tensor | None] = {}
+        self.state = defaultdict[Tensor, Any](dict)
 
     @torch.no_grad()
     def step(self) -> None:
         (group,) = self.param_groups
         gradients = {w: w.grad for w in group["params"] if w.grad is not None}
-        velocity = [self._velocity.get(weight) for weight in gradients]
+        velocity = [self.state[weight].get("momentum_buffer") for weight in gradients]
         sgd(
             list(gradients),
             list(gradients.values()),
@@ -99,4 +122,5 @@ class _PlainSGD:
             nesterov=False,
             maximize=False,
         )
-        self._velocity.update(zip(gradients, velocity, strict=True))
+        for weight, own in zip(gradients, velocity, strict=True):
+            self.state[weight]["momentum_buffer"] = own

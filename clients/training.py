@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
@@ -11,6 +13,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from clients.attacks import Attack
+from clients.bounds.intervals import Bounded
 from clients.corrections import Correction, LocalRound, Tensors
 from clients.examples import Batch, Examples
 from clients.fast.freezer import Freezer
@@ -45,12 +48,14 @@ class Recipe:
 
 
 class States(NamedTuple):
-    """What a correction is given: the client's own state, and the mean of everyone's."""
+    """What outlives a round. A correction is given its `own` state, and everyone's `mean`."""
 
     own: Tensors
     mean: Tensors
     local: Collection[str] = ()
     """The tensors that are not averaged, and so have no drift to correct."""
+    moments: Tensors = MappingProxyType({})
+    """The optimiser's, if they are kept from the client's last round."""
 
 
 NO_STATES = States({}, {})
@@ -63,6 +68,7 @@ class Outcome(NamedTuple):
     drift: float | None
     state: Tensors
     steps: int
+    moments: Tensors = MappingProxyType({})
 
 
 class Trainer:
@@ -77,10 +83,12 @@ class Trainer:
         states: States = NO_STATES,
     ) -> None:
         self.model, self.recipe, self.objective = model, recipe, as_objective(recipe.objective)
+        self.network = Bounded(model, sample) if self.objective.needs_bounds else model
         self.freezer = Freezer(model, sample)
         # A user's objective may want more of the model than its logits.
-        self.classify = self.freezer.train if is_built_in(self.objective) else model
-        self.optimiser = Optimiser(model, recipe.sgd)
+        fast = is_built_in(self.objective) and self.network is model
+        self.classify = self.freezer.train if fast else self.network
+        self.optimiser = Optimiser(model, recipe.sgd, states.moments)
         self.regularisers = [penalty.begin(model, recipe.sgd) for penalty in recipe.penalties]
         self.rngs = {name: streams.generator(name) for name in ("augment", "attack", "smoothing")}
         self.loss, self.drift = _Mean(), _Mean()
@@ -115,13 +123,15 @@ class Trainer:
         recipe = self.recipe
 
         def attack_batch() -> BatchLoss:
+            if self.objective.needs_bounds:  # which cover every attack
+                return partial(self._outer_loss, x, x, y)
             with self._frozen() as view, self._precision(x):
                 frozen = (lambda inputs: view(unrounded(inputs))) if recipe.bf16 else view
                 x_adv = recipe.attack(self.objective.inner(frozen, x, y), x, self.rngs["attack"])
                 if recipe.measure_drift:
                     with torch.no_grad():
                         self.drift.add(total_variation(frozen(x), frozen(x_adv)))
-            return lambda *, counted=True: self._outer_loss(x, x_adv, y, counted=counted)
+            return partial(self._outer_loss, x, x_adv, y)
 
         recipe.smoothing(self.model, attack_batch, self.rngs["smoothing"])
 
@@ -131,7 +141,7 @@ class Trainer:
     def _precision(self, x: Tensor) -> torch.autocast:
         return torch.autocast("cuda" if x.is_cuda else "cpu", torch.bfloat16, self.recipe.bf16)
 
-    def _outer_loss(self, x: Tensor, x_adv: Tensor, y: Tensor, *, counted: bool) -> Tensor:
+    def _outer_loss(self, x: Tensor, x_adv: Tensor, y: Tensor, *, counted: bool = True) -> Tensor:
         """Return the training loss, and tally the plain cross-entropy of the attacked batch."""
         if self.recipe.bf16:
             x, x_adv = unrounded(x), unrounded(x_adv)
@@ -144,7 +154,7 @@ class Trainer:
 
     def _with_clean(self, loss: Tensor, classify: Classifier, x: Tensor, y: Tensor) -> Tensor:
         if share := self.recipe.clean_weight:
-            return (1 - share) * loss + share * self.objective.outer(classify, x, x, y)
+            return (1 - share) * loss + share * self.objective.clean(classify, x, y)
         return loss
 
 
@@ -175,7 +185,7 @@ def train(
             trainer.step(examples[next(batches)])
         state = trainer.new_state()
     drift = trainer.drift.value() if recipe.measure_drift else None
-    return Outcome(trainer.loss.value(), drift, state, steps)
+    return Outcome(trainer.loss.value(), drift, state, steps, trainer.optimiser.moments())
 
 
 class _Mean:

@@ -21,6 +21,7 @@ from clients.smoothing import RandomizedSmoothing as RandomizedSmoothing
 from clients.smoothing import SurrogateSmoothing as SurrogateSmoothing
 from clients.training import Recipe as Recipe
 from fal_flower.api.auditing import audit_model as audit_model
+from fal_flower.api.auditing import certify_model as certify_model
 from fal_flower.api.result import RunResult as RunResult
 from fal_flower.api.result import open_run as open_run
 from fal_flower.api.running import run as run

@@ -13,6 +13,8 @@ _LINES = [
     "smoothing=awp augment=crop-flip",
     "noise-samples=2 strategy=drift",
     "noise-samples=2 shared-attack=true freeze=0",
+    "objective=ibp balanced-softmax=true optimizer=adam keep-moments=true",
+    "attack=gaussian",
     "correction=scaffold proximal-mu=0.1",
     "adversarial-penalty=0.1 optimizer=adam",
 ]

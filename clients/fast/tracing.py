@@ -1,7 +1,8 @@
 """Trace a model's forward pass, and run a trace."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from copy import copy
 from functools import partial
 from operator import attrgetter
@@ -34,13 +35,17 @@ def is_stock(model: nn.Module) -> bool:
     return type(model) is nn.Sequential and all(m.startswith("torch.nn.modules.") for m in layers)
 
 
+def is_hooked(module: nn.Module) -> bool:
+    own = vars(module)
+    return "forward" in own or "_conv_forward" in own or any(map(own.get, _HOOKS))
+
+
 def refuse_hidden_code(model: nn.Module) -> None:
     """Raise if a call of the model runs code that no trace would record."""
     for module in model.modules():
         if isinstance(module, torch.jit.ScriptModule):
             raise UntraceableError("it is TorchScript")
-        own = vars(module)
-        if "forward" in own or "_conv_forward" in own or any(map(own.get, _HOOKS)):
+        if is_hooked(module):
             raise UntraceableError("it has hooks")
     if any(getattr(nn.modules.module, f"_global{hooks}") for hooks in _HOOKS):
         raise UntraceableError("every module has hooks")
@@ -56,25 +61,35 @@ def trace(model: nn.Module) -> fx.Graph:
     tracer.proxy_buffer_attributes = True
     options = list(inspect.signature(model.forward).parameters.values())[1:]
     defaults = {p.name: p.default for p in options if p.default is not p.empty}
-    # A forward pass that writes to its module would leave the tracer's stand-ins there.
-    held = [(each, copy(each)) for module in root.modules() for each in _containers(module)]
     try:
-        graph = tracer.trace(root, defaults)
-    except Exception as error:  # tracing runs the user's code on proxies, which can fail any way
-        raise UntraceableError(f"torch.fx cannot trace it ({error})") from None
-    else:
-        if any(name.startswith("_tensor_constant") for name in vars(root).keys() - vars(model)):
-            raise UntraceableError("its trace holds a computed tensor, which training may outdate")
-        if model.training and any(_identities(now) != _identities(then) for now, then in held):
-            raise StatefulError("its forward pass changes its attributes")
-        return graph
+        with attributes_kept(root) as changed:
+            try:
+                graph = tracer.trace(root, defaults)
+            except Exception as error:  # the user's code, on proxies, can fail in any way
+                raise UntraceableError(f"torch.fx cannot trace it ({error})") from None
+            if any(name.startswith("_tensor_constant") for name in vars(root).keys() - vars(model)):
+                raise UntraceableError(
+                    "its trace holds a computed tensor, which training may outdate"
+                )
+            if model.training and changed():
+                raise StatefulError("its forward pass changes its attributes")
+            return graph
+    finally:
+        # A tracer is full of reference cycles, which would keep every client's weights in memory.
+        vars(root).clear()
+        vars(tracer).clear()
+
+
+@contextmanager
+def attributes_kept(model: nn.Module) -> Iterator[Callable[[], bool]]:
+    """Undo what a traced pass writes to its modules, and yield a test of whether it wrote."""
+    held = [(each, copy(each)) for module in model.modules() for each in _containers(module)]
+    try:
+        yield lambda: any(_identities(now) != _identities(then) for now, then in held)
     finally:
         for now, then in held:
             now.clear()
             (now.update if isinstance(now, dict) else now.extend)(then)
-        # A tracer is full of reference cycles, which would keep every client's weights in memory.
-        vars(root).clear()
-        vars(tracer).clear()
 
 
 def _chain(model: nn.Module) -> fx.Graph:

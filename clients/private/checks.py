@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
-from clients.attacks import PGD, Confined, NoisyFGSM
+from clients.attacks import PGD, Confined, GaussianNoise, NoisyFGSM
 from clients.augment import Augment
 from clients.fast.tracing import is_stock
 from clients.model_state import clone, frozen_layers, same_draws, set_training_modes, trainable
@@ -70,7 +70,7 @@ def _faults_of_recipe(recipe: Recipe) -> Iterator[str]:
 def _fault_of_attack(attack: object) -> str:
     if type(attack) is Confined:
         return _fault_of_attack(attack.attack)
-    return "" if type(attack) in (PGD, NoisyFGSM) else _undeclared(attack)
+    return "" if type(attack) in (PGD, NoisyFGSM, GaussianNoise) else _undeclared(attack)
 
 
 def _undeclared(part: object) -> str:

@@ -52,9 +52,9 @@ class PerExample:
         def of_one(weights: dict[str, Tensor], *example: Tensor) -> Tensor:
             owners = {id(weight): self._gradients[name] for name, weight in weights.items()}
 
-            def classify(x: Tensor) -> Tensor:
+            def classify(*inputs: Any) -> Tensor:
                 with _ShortCuts(owners, self._channels_last):
-                    logits: Tensor = functional_call(self._model, weights, (x,))
+                    logits: Tensor = functional_call(self._model, weights, inputs)
                 return logits
 
             return loss(classify, *(each[None] for each in example))

@@ -76,7 +76,7 @@ class PrivateTrainer(Trainer):
 
     def _differentiate(self, x: Tensor, y: Tensor) -> None:
         privacy, weights = self._privacy, trainable(self.model)
-        self._gradients = PerExample(self.model, channels_last=self._rowwise)
+        self._gradients = PerExample(self.network, channels_last=self._rowwise)
         super()._differentiate(x, y)
         total = torch.cat([each.flatten() for each in self._gradients.clipped_sum(privacy.clip)])
         noised = self._sampler.streams.noised("noise", total, privacy.noise * privacy.clip)
@@ -87,7 +87,7 @@ class PrivateTrainer(Trainer):
     def _frozen(self) -> AbstractContextManager[Classifier]:
         return _frozen_apart(self.model, self.freezer, self._rowwise)
 
-    def _outer_loss(self, x: Tensor, x_adv: Tensor, y: Tensor, *, counted: bool) -> Tensor:
+    def _outer_loss(self, x: Tensor, x_adv: Tensor, y: Tensor, *, counted: bool = True) -> Tensor:
         def loss(classify: Classifier, x: Tensor, x_adv: Tensor, y: Tensor) -> Tensor:
             return self._with_clean(self.objective.outer(classify, x, x_adv, y), classify, x, y)
 
@@ -106,7 +106,7 @@ def train_privately(
     trainer = PrivateTrainer(model, recipe, privacy, sampler, states)
     for _ in range(steps):
         trainer.step(sampler.draw("batches"))
-    return Outcome(math.nan, None, trainer.new_state(), steps)
+    return Outcome(math.nan, None, trainer.new_state(), steps, trainer.optimiser.moments())
 
 
 def noisy_figure(

@@ -1,4 +1,4 @@
-"""`fal_flower.audit_model`."""
+"""`fal_flower.audit_model` and `fal_flower.certify_model`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +12,10 @@ from clients.examples import Examples
 from clients.streams import Streams
 from fal_flower.assembly.model import own_copy
 from fal_flower.assembly.model_checks import logits_of
+from fal_flower.audit.certificates.both import write_certificate
+from fal_flower.audit.certificates.journal import Journal
+from fal_flower.audit.certificates.proving import Method, prove
+from fal_flower.audit.certificates.record import Certificate
 from fal_flower.audit.examine import Effort, examine, threat
 from fal_flower.audit.record import Audit
 from fal_flower.audit.writing import write_audit
@@ -45,10 +49,79 @@ def audit_model(
     right output. `fixed_columns` are the places in a row that an attacker cannot change. The
     `options` are `quick`, `full`, `examples`, `restarts`, `device` and `threads`.
     """
+    (rho, norm), effort = threat(rho, norm), Effort.checked(options)
+    copy, examples, classes, movable = _prepared(model, data, fixed_columns, seed, effort, out)
+    with unwinding_first(), showing_tasks() as show:
+        record, verdict = examine(
+            copy,
+            examples,
+            classes,
+            rho=rho,
+            norm=norm,
+            movable=movable,
+            seed=seed,
+            effort=effort,
+            show=show,
+        )
+        if out is not None:
+            shape = tuple(examples.images.shape[1:])
+            found = Input(kind=kind_of(shape), shape=shape)
+            write_audit(Path(absolute(out)), record, verdict, found, list(map(str, classes)))
+    warn(record.warnings)
+    return record
+
+
+def certify_model(
+    model: nn.Module,
+    data: Any,
+    rho: float | str,
+    norm: str = "linf",
+    *,
+    fixed_columns: Sequence[int] = (),
+    seed: int = 0,
+    out: str | Path | None = None,
+    **options: Any,
+) -> Certificate:
+    """Prove a lower bound on a classifier's robust accuracy. The arguments are `audit_model`'s.
+
+    Under `linf` the proof is by bounds, and `quick` stops at intervals. Under `l2` it is of the
+    model's vote under noise, which takes `sigma`, and optionally `draws` and `confidence`. The
+    other `options` are `examples`, `device` and `threads`.
+    """
+    (rho, norm), method = threat(rho, norm), Method.checked(options)
+    vote = method.vote(rho, norm)
+    copy, examples, classes, movable = _prepared(model, data, fixed_columns, seed, method, out)
+    with unwinding_first(), showing_tasks() as show:
+        record, _ = prove(
+            copy,
+            examples,
+            classes,
+            rho=rho,
+            vote=vote,
+            movable=movable,
+            seed=seed,
+            method=method,
+            show=show,
+            journal=Journal(),
+        )
+        if out is not None:
+            write_certificate(Path(absolute(out)), record)
+    warn(record.warnings)
+    return record
+
+
+def _prepared(
+    model: nn.Module,
+    data: Any,
+    fixed_columns: Sequence[int],
+    seed: int,
+    effort: Effort,
+    out: str | Path | None,
+) -> tuple[nn.Module, Examples, range, list[int] | None]:
+    """Return a copy in eval mode, the sample of examples, the classes, and the movable columns."""
     if not isinstance(model, nn.Module):
         raise InputError(f"the model must be an nn.Module, not a {type(model).__name__}")
-    (rho, norm), effort, copy = threat(rho, norm), Effort.checked(options), own_copy(model)
-    copy.eval()
+    (copy := own_copy(model)).eval()
     with torch.no_grad(), Streams(seed).as_global("check"):
         examples, classes = _examples(copy, data)
     shape, movable = tuple(examples.images.shape[1:]), None
@@ -61,24 +134,8 @@ def audit_model(
         movable = sorted(set(range(shape[0])) - set(fixed_columns))
     if out is not None:
         check_writable(Path(absolute(out)))
-    with unwinding_first(), showing_tasks() as show:
-        record, verdict = examine(
-            copy,
-            Examples(*examples[torch.from_numpy(effort.rows(len(examples), seed))]),
-            range(classes),
-            rho=rho,
-            norm=norm,
-            movable=movable,
-            seed=seed,
-            effort=effort,
-            show=show,
-        )
-        if out is not None:
-            names = list(map(str, range(classes)))
-            found = Input(kind=kind_of(shape), shape=shape)
-            write_audit(Path(absolute(out)), record, verdict, found, names)
-    warn(record.warnings)
-    return record
+    sample = Examples(*examples[torch.from_numpy(effort.rows(len(examples), seed))])
+    return copy, sample, range(classes), movable
 
 
 def _examples(model: nn.Module, data: Any) -> tuple[Examples, int]:

@@ -1,5 +1,6 @@
 """A run folder, and all that can be done with it."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from html import escape
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike
     from torch import nn
 
+    from fal_flower.audit.certificates.record import Certificate
+    from fal_flower.audit.folder import Options
     from fal_flower.audit.membership.folder import Membership
     from fal_flower.audit.record import Audit
 
@@ -86,17 +89,36 @@ class RunResult:
         from fal_flower.audit.folder import Options, audit_run
         from fal_flower.audit.membership.folder import audit_membership
 
+        work = audit_membership if membership else audit_run
+        record: Audit | Membership = self._examine(work, Options, data, out, options)
+        return record
+
+    def certify(
+        self, *, data: Any = None, out: str | Path | None = None, **options: Any
+    ) -> "Certificate":
+        """Certify as `fal-flower certify` does, with its options. `data` is as for `audit`."""
+        from fal_flower.audit.certificates.folder import CertifyOptions, certify_run
+
+        record: Certificate = self._examine(certify_run, CertifyOptions, data, out, options)
+        return record
+
+    def _examine(
+        self,
+        work: Callable[..., Any],
+        kind: "type[Options]",
+        data: Any,
+        out: str | Path | None,
+        options: dict[str, Any],
+    ) -> Any:
         held: dict[str, Any] = {}
         if self.dataset is not None:
             held[read_manifest(self.path).config.dataset] = self.dataset
         if data is not None:
             options["data"] = str(with_references({"dataset": data}, held)["dataset"])
-        settings = Options.checked({"trust": self.trust, "model": self.model} | options)
+        settings = kind.checked({"trust": self.trust, "model": self.model} | options)
         target = None if out is None else Path(absolute(out))
         with holding(held), unwinding_first(), showing_tasks() as show:
-            record, _ = (audit_membership if membership else audit_run)(
-                self.path, target, settings, show
-            )
+            record, _ = work(self.path, target, settings, show)
         warn(record.warnings)
         return record
 
@@ -128,16 +150,29 @@ class RunResult:
         weights: str = "latest",
         site: str | int | None = None,
         probabilities: bool = False,
+        vote: bool = False,
+        sigma: float | None = None,
+        draws: int | None = None,
+        confidence: float | None = None,
     ) -> "pd.DataFrame":
         """Classify raw data: files, folders, DataFrames, arrays or tensors.
 
-        `probabilities` adds a column for each class.
+        `probabilities` adds a column for each class. `vote` answers by randomized smoothing, with
+        the options of `certify`, and adds each certified `radius`. An abstention has no label.
         """
+        from fal_flower.assembly.voting import vote_of
         from fal_flower.serving.predict import predict
 
+        manifest, settings = read_manifest(self.path), (sigma, draws, confidence)
+        if not vote and any(setting is not None for setting in settings):
+            raise InputError("sigma, draws and confidence are for a vote; add --vote, or vote=True")
+        if vote and probabilities:
+            raise InputError("a vote has no probabilities; its confidence is the winner's share")
+        chosen = vote_of(manifest.config, *settings) if vote else None
         model, told = self.load_model(weights=weights, site=site), list[str]()
-        manifest = read_manifest(self.path)
-        table = predict(model, manifest, sources, told.append, probabilities=probabilities)
+        table = predict(
+            model, manifest, sources, told.append, probabilities=probabilities, vote=chosen
+        )
         warn(dict.fromkeys(told))
         return table
 

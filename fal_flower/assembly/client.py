@@ -69,7 +69,7 @@ def build_client(
             if noise is None:
                 raise RunError("a private run never trains without noise")
             counts = torch.tensor(noise.class_counts or [1.0] * len(task.labels)).clamp(min=0)
-        recipe = build_recipe(config, round_number, counts.to(device))
+        recipe = build_recipe(config, round_number, counts.to(device), movable)
     elif config.private:
         noise = Noise(DPSGD(1, 1, os.urandom(32)))  # so that it scores no training example
     return AdversarialClient(

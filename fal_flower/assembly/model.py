@@ -6,6 +6,7 @@ from pkgutil import resolve_name
 import torch
 from torch import nn
 
+from clients.bounds.intervals import initialise_for_intervals
 from clients.model_state import clone, eval_mode
 from clients.streams import Streams
 from fal_flower import plugins
@@ -75,7 +76,10 @@ def _network(
     if len(shape) == 1 and (name.startswith(TIMM) or not KINDS["model"].part(name).takes_rows):
         raise InputError(f"model={name} is for images; for a table, use model=mlp")
     if name in NETWORKS:
-        return NETWORKS[name](Blueprint(shape, classes, config.width, config.normalization))
+        network = NETWORKS[name](Blueprint(shape, classes, config.width, config.normalization))
+        if config.trains_bounds:
+            initialise_for_intervals(network)
+        return network
     if name.startswith(TIMM):
         return timm_network(
             name.removeprefix(TIMM),

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from clients.bounds.network import Network
+from clients.bounds.rules import UnboundedError
 from clients.model_state import eval_mode, trainable
 from clients.streams import Streams
 from fal_flower.assembly.model import build_model, check_size
@@ -28,6 +30,14 @@ def build_checked_model(
         raise InputError(f"{name} cannot be averaged and saved: {fault}")
     with eval_mode(model), torch.no_grad(), Streams(config.seed).as_global("check"):
         logits_of(model, torch.zeros(2, *shape), classes, name)
+    if bounded := [own for own in (config, *config.site_configs()) if own.trains_bounds]:
+        try:
+            with eval_mode(model):
+                Network(model, torch.zeros(2, *shape)).steps(torch.float32)
+        except UnboundedError as error:
+            raise InputError(
+                f"objective={bounded[0].objective} cannot bound {name}, because {error}"
+            ) from None
     return model
 
 

@@ -1,7 +1,7 @@
 """The client's parts that a config's keys name."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from clients.attacks import PGD
 from clients.augment import Augment
 from clients.corrections import Correction
-from clients.objectives import MinMax, as_objective
+from clients.objectives import MinMax, WithPrior, as_objective
 from clients.regularisers import AdversarialPenalty, Penalty, Proximal
 from clients.sgd import LocalSGD, TorchOptimizer
 from clients.training import Recipe
@@ -18,9 +18,16 @@ from fal_flower.assembly.parts import make_part
 from fal_flower.config.schema import Config
 
 
-def build_recipe(config: Config, round_number: int, class_counts: Tensor) -> Recipe:
-    objective = as_objective(make_part(config, "objective", MinMax, counts=class_counts))
-    rho = config.radius * rho_share(config.rho_delay, config.rho_warmup, round_number)
+def build_recipe(
+    config: Config, round_number: int, class_counts: Tensor, movable: Sequence[int] | None = None
+) -> Recipe:
+    share = rho_share(config.rho_delay, config.warmup_rounds, round_number)
+    rho, sigma = share * config.radius, share * config.noise_sigma
+    objective = as_objective(
+        make_part(config, "objective", MinMax, counts=class_counts, rho=rho, movable=movable)
+    )
+    if config.balanced_softmax and not config.part("objective").adds_prior:
+        objective = WithPrior(objective, class_counts)
     penalties: list[Penalty] = []
     if config.proximal_mu:
         penalties.append(Proximal(config.proximal_mu))
@@ -29,7 +36,13 @@ def build_recipe(config: Config, round_number: int, class_counts: Tensor) -> Rec
     crop, flip = "crop" in config.augment, "flip" in config.augment
     return Recipe(
         attack=make_part(
-            config, "attack", Callable, rho=rho, norm=config.norm, start=objective.start
+            config,
+            "attack",
+            Callable,
+            rho=rho,
+            sigma=sigma,
+            norm=config.norm,
+            start=objective.start,
         ),
         objective=objective,
         smoothing=make_part(config, "smoothing", Callable),
@@ -65,6 +78,7 @@ def _sgd(config: Config, round_number: int) -> LocalSGD:
             lr_share, config.lr_schedule, config.lr_warmup, config.rounds, round_number
         ),
         optimizer=None if config.optimizer == "sgd" else partial(_optimizer, config),
+        keep_moments=config.keep_moments,
     )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -39,6 +39,9 @@ class Effort:
     device: str = "auto"
     threads: int = 0
 
+    WORK: ClassVar = "an audit"
+    NOT_OFFERED: ClassVar[tuple[str, ...]] = ()
+
     def __post_init__(self) -> None:
         if self.quick and self.full:
             raise InputError("give quick or full, not both")
@@ -49,9 +52,9 @@ class Effort:
 
     @classmethod
     def checked(cls, options: Mapping[str, Any]) -> Self:
-        known = [field.name for field in fields(cls)]
+        known = [field.name for field in fields(cls) if field.name not in cls.NOT_OFFERED]
         if odd := [name for name in options if name not in known]:
-            raise InputError(f"an audit has no option {odd[0]}{suggestion(odd[0], known)}")
+            raise InputError(f"{cls.WORK} has no option {odd[0]}{suggestion(odd[0], known)}")
         return cls(**options)
 
     @property

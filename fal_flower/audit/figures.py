@@ -1,13 +1,15 @@
-"""The audit's two figures."""
+"""The figures of an audit and of a certificate."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
+from fal_flower.audit.certificates.record import Certificate
 from fal_flower.data.signal_arrays import Range, in_raw_unit
 from fal_flower.support.plots import BLUE, GREY, ORANGE, save, tidy
 from fal_flower.support.wording import radius_text, shortened
@@ -31,13 +33,35 @@ def draw_curve(path: Path, curve: dict[float, float], rho: float, norm: str) -> 
     axes.axvline(rho, color=GREY, linewidth=0.8, linestyle=":")
     axes.plot(rho, 100 * curve[rho], "o", color=ORANGE, label=f"All attacks: {curve[rho]:.1%}")
     axes.plot(0, 100 * curve[0], "s", color=GREY, label=f"Clean: {curve[0]:.1%}")
-    ticks = [multiple * rho for multiple in range(round(max(curve) / rho) + 1)]
+    _finish(axes, max(curve), rho, norm, "Accuracy against radius (audited at {})")
+    save(figure, path)
+
+
+def draw_bounds(path: Path, certificate: Certificate, audited: dict[float, float]) -> None:
+    """Draw the certified accuracy and, if there is an `audited` one, the band between them."""
+    figure = Figure(figsize=(5.5, 3.6), layout="constrained")
+    axes, rho, curve = figure.subplots(), certificate.rho, certificate.curve
+    lows = [100 * value for value in curve.values()]
+    if audited:
+        highs = [100 * audited[radius] for radius in curve]
+        axes.plot(list(curve), highs, "o-", color=ORANGE, label=f"Audited: {audited[rho]:.1%}")
+        axes.fill_between(
+            list(curve), lows, highs, color=GREY, alpha=0.2, lw=0, label="The true accuracy"
+        )
+    axes.plot(list(curve), lows, "s-", color=BLUE, label=f"Certified: {curve[rho]:.1%}")
+    axes.axvline(rho, color=GREY, linewidth=0.8, linestyle=":")
+    whose = f"The vote with sigma {certificate.sigma:g}" if certificate.sigma else "Robust accuracy"
+    _finish(axes, max(curve), rho, certificate.norm, whose + " (figures at {})")
+    save(figure, path)
+
+
+def _finish(axes: Axes, largest: float, rho: float, norm: str, title: str) -> None:
+    ticks = [multiple * rho for multiple in range(round(largest / rho) + 1)]
     axes.set_xticks(ticks, [radius_text(tick, norm).partition("= ")[2] for tick in ticks])
     axes.set(xlabel="Radius", ylabel="Accuracy (%)", ylim=(0, None))
-    axes.set_title(f"Accuracy against radius (audited at {radius_text(rho, norm)})")
+    axes.set_title(title.format(radius_text(rho, norm)))
     axes.legend(frameon=False)
     tidy(axes)
-    save(figure, path)
 
 
 def heading(pairs: Sequence[Pair], rho: float, norm: str, value_range: Range | None) -> str:

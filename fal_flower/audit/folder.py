@@ -3,15 +3,22 @@
 import hashlib
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import nn
 
 from fal_flower.assembly.client import to_examples
 from fal_flower.audit import held_out
+from fal_flower.audit.certificates.both import check_certificates, draw_together
 from fal_flower.audit.examine import RESTARTS, Effort, examine, threat
+from fal_flower.audit.held_out import HeldOut
 from fal_flower.audit.record import Audit, by_group, worst
 from fal_flower.audit.writing import write_audit
 from fal_flower.config.values import OBJECT
@@ -37,47 +44,89 @@ class Options(Effort):
     site: str | int | None = None
 
 
+@dataclass(frozen=True)
+class Subject:
+    """The model, the examples and the threat that an audit or a certificate is about."""
+
+    manifest: Manifest
+    options: Options
+    model: nn.Module
+    digest: str
+    held_out: HeldOut
+    rows: NDArray[np.intp]
+    rho: float
+    norm: str
+
+    @property
+    def variant(self) -> str:
+        sample = len(self.rows) if len(self.rows) < len(self.held_out.examples) else 0
+        return variant_name(self.manifest, self.options, self.rho, self.norm, self.held_out, sample)
+
+    @cached_property
+    def fields(self) -> dict[str, Any]:
+        """How a record names its subject."""
+        manifest, options = self.manifest, self.options
+        client, value_range = client_of(manifest, options.site), manifest.input.value_range
+        return {
+            "raw_rho": in_raw_unit(self.rho, value_range) if value_range else None,
+            "weights": options.weights,
+            "weights_sha256": self.digest,
+            "round": manifest.best_round
+            if options.weights == "best"
+            else manifest.rounds_completed,
+            "data": options.data or manifest.config.dataset,
+            "split": options.split,
+            "site": None if client is None else manifest.sites[client],
+            "fingerprint": self.held_out.fingerprint,
+        }
+
+    def outcomes(self, digits: Sequence[int]) -> str:
+        """Give each of the `rows` its digit, and every other held-out example a dash."""
+        marks = np.full(len(self.held_out.examples), "-")
+        marks[self.rows] = [str(int(digit)) for digit in digits]
+        return "".join(marks)
+
+
+def subject_of(folder: Path, options: Options) -> Subject:
+    manifest = read_manifest(folder)
+    client, threat = client_of(manifest, options.site), run_threat(manifest, options)
+    model, digest = audited_model(folder, options)
+    found = held_out.gather(manifest, options.data, options.split, client)
+    rows = options.rows(len(found.examples), manifest.config.seed)
+    return Subject(manifest, options, model, digest, found, rows, *threat)
+
+
 def audit_run(
     folder: Path, out: Path | None, options: Options, show: Show = unseen
 ) -> tuple[Audit, Path]:
     """Return the audit, and the folder that it was written to."""
-    manifest = read_manifest(folder := run_folder(folder))
-    config, client = manifest.config, client_of(manifest, options.site)
-    rho, norm = run_threat(manifest, options)
-    model, digest = audited_model(folder, options)
-    found = held_out.gather(manifest, options.data, options.split, client)
-    rows = options.rows(len(found.examples), config.seed)
-    sample = len(rows) if len(rows) < len(found.examples) else 0
-    variant = variant_name(manifest, options, rho, norm, found, sample)
-    same_threat = (rho, norm) == (config.radius, config.norm)
-    if client is not None and manifest.own_site is None:  # it is never the run's own audit
-        same_threat = False
-    places = [out] if out else _places(folder, variant, options, digest, same_threat=same_threat)
+    subject = subject_of(folder := run_folder(folder), options)
+    manifest, found, rows = subject.manifest, subject.held_out, subject.rows
+    places = [out] if out else _places(folder, subject)
     for place in places:
         check_writable(place)
     record, verdict = examine(
-        model,
+        subject.model,
         to_examples(found.examples[rows], manifest),
         manifest.classes,
-        rho=rho,
-        norm=norm,
+        rho=subject.rho,
+        norm=subject.norm,
         movable=manifest.input.movable,
-        seed=config.seed,
+        seed=manifest.config.seed,
         effort=options,
         show=show,
     )
+    own = {"variant": subject.variant, "outcomes": subject.outcomes(verdict.search.robust.tolist())}
+    record = record.model_copy(update=subject.fields | own)
     if found.clients is not None:
         sites = by_group(verdict, found.clients[rows], "client", range(len(manifest.sites)))
         record.by_client = [entry | {"site": manifest.sites[entry["client"]]} for entry in sites]
         record.worst_client = worst(record.by_client)
-    record.variant, record.weights, record.weights_sha256 = variant, options.weights, digest
-    record.round = manifest.best_round if options.weights == "best" else manifest.rounds_completed
-    record.data, record.split = options.data or config.dataset, options.split
-    if value_range := manifest.input.value_range:
-        record.raw_rho = in_raw_unit(rho, value_range)
-    record.site = None if client is None else manifest.sites[client]
     for place in places:
         write_audit(place, record, verdict, manifest.input, manifest.class_names)
+    check_certificates(record, folder, places[0])
+    for place in places:
+        draw_together(place)
     return record, places[0]
 
 
@@ -106,7 +155,7 @@ def variant_name(
     options: Options,
     rho: float,
     norm: str,
-    found: held_out.HeldOut,
+    found: HeldOut,
     sample: int,
 ) -> str:
     """Name what sets an audit apart from the run's own. A `sample` of 0 is all examples."""
@@ -128,16 +177,18 @@ def variant_name(
     return "_".join(name for name, differs in differences.items() if differs)
 
 
-def _places(
-    folder: Path, variant: str, options: Options, digest: str, *, same_threat: bool
-) -> list[Path]:
+def _places(folder: Path, subject: Subject) -> list[Path]:
     """The run's own audit gives way only to one as strong, or to one of newer weights."""
+    manifest, options, variant = subject.manifest, subject.options, subject.variant
+    same_threat = (subject.rho, subject.norm) == (manifest.config.radius, manifest.config.norm)
+    if options.site is not None and manifest.own_site is None:  # it is never the run's own audit
+        same_threat = False
     earlier = {}
     with suppress(OSError, ValueError, TypeError):
         earlier = dict(json.loads((folder / AUDIT).read_bytes()))
     if not variant:
         kept = (earlier.get("level"), earlier.get("variant"), earlier.get("weights_sha256"))
-        weaker = kept == ("full", "", digest) and not options.full
+        weaker = kept == ("full", "", subject.digest) and not options.full
         return [folder / OTHER_AUDITS / "default" if weaker else folder]
     # Programs written for release 0.1.0 look for any audit in the run folder.
     has_own = earlier and not earlier.get("variant")

@@ -50,6 +50,13 @@ class Audit(BaseModel):
     data: str | None = _long(default=None)
     split: str | None = _long(default=None)
     site: str | None = _long(default=None)
+    fingerprint: str = _long(default="")
+    outcomes: str = _long(default="")
+    """For each held-out example: 1 if it withstood the audit, 0 if not, and `-` if left out."""
+
+    @property
+    def curve(self) -> dict[float, float]:
+        return {entry["rho"]: entry["robust_accuracy"] for entry in self.by_radius}
 
 
 def record_of(
@@ -59,7 +66,7 @@ def record_of(
     labels = target.examples.labels.cpu().numpy()
     by_class = by_group(verdict, labels, "class", classes)
     reaches_all = target.movable is None or len(target.movable) == target.examples.values
-    useless = list(_uselessness(verdict.predicted.cpu().numpy(), labels, classes))
+    useless = list(uselessness(verdict.predicted.cpu().numpy(), labels, classes))
     signs = verdict.probes.warnings(can_reach_all=reaches_all and not useless)
     square = verdict.coverage.get(SQUARE)
     if square and square.broke > max(1, 0.01 * len(labels)):
@@ -114,7 +121,7 @@ def _figures(verdict: Verdict, rows: NDArray[np.bool_]) -> dict[str, Any]:
     return {"clean_accuracy": float(right[rows].mean()), **share(robust[rows])}
 
 
-def _uselessness(
+def uselessness(
     predicted: NDArray[np.int64], labels: NDArray[np.int64], classes: Sequence[object]
 ) -> Iterator[str]:
     votes, counts = np.bincount(predicted), np.bincount(labels)

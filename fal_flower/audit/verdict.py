@@ -18,7 +18,7 @@ Level: TypeAlias = Literal["quick", "default", "full"]
 SQUARE = "autoattack-square"
 
 _FAB = "autoattack-fab-t"
-_SMALLER, _LARGER = (0.25, 0.5, 0.75), (1.5, 2, 3)  # multiples of rho, for the curve
+SMALLER, LARGER = (0.25, 0.5, 0.75), (1.5, 2, 3)  # multiples of rho, for the curve
 
 
 @dataclass(frozen=True)
@@ -63,10 +63,10 @@ def _curve(
     below = search_of(search.target, right & ~search.robust, streams, "below")
     above = search_of(search.target, search.robust, streams, "above")
     curve = {0.0: int(right.sum()) / len(right)}
-    for factor in _SMALLER:
+    for factor in SMALLER:
         below.run(light, factor * rho, f" at {factor:g} ρ")
         curve[factor * rho] = search.accuracy + below.accuracy
     curve[rho] = search.accuracy
-    for factor in _LARGER:
+    for factor in LARGER:
         curve[factor * rho] = above.run(light, factor * rho, f" at {factor:g} ρ").accuracy
     return curve

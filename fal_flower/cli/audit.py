@@ -82,10 +82,20 @@ def audit(
     if isinstance(record, Audit):
         _list_attacks(record)
         _conclude(record)
+        show_both_bounds(target)
         console.print(f"\nWrote {AUDIT}, {CURVE} and {EXAMPLES} in {short(target)}")
     else:
         _summarise_membership(record)
         console.print(f"\nWrote {MEMBERSHIP} and {ROC} in {short(target)}")
+
+
+def show_both_bounds(place: Path) -> bool:
+    from fal_flower.audit.certificates.both import pair_in
+
+    if pair := pair_in(place):
+        certified, audited = pair[0].certified_accuracy, pair[1].robust_accuracy
+        console.print(f"Certified {certified:.1%} ≤ true robust accuracy ≤ audited {audited:.1%}")
+    return bool(pair)
 
 
 def _summarise_membership(record: "Membership") -> None:

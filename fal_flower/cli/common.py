@@ -49,6 +49,15 @@ WhichWeights = Annotated[Weights, typer.Option(help="Which of the run's models."
 Site = Annotated[
     str | None, typer.Option(help="A site's name or number. A run with local-layers needs one.")
 ]
+Sigma = Annotated[
+    float | None, typer.Option(help="The vote's noise. By default, the run's noise-sigma.")
+]
+Draws = Annotated[
+    int | None, typer.Option(help="The vote's draws for each input. By default, 1000.")
+]
+Confidence = Annotated[
+    float | None, typer.Option(help="The confidence of each vote. By default, 0.999.")
+]
 Trust = Annotated[
     bool, typer.Option("--trust", help="Import the plug-in model that the run names.")
 ]

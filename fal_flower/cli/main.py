@@ -12,6 +12,7 @@ import typer
 
 from fal_flower import __version__, plugins
 from fal_flower.cli.audit import audit
+from fal_flower.cli.certify import certify
 from fal_flower.cli.common import EPILOG
 from fal_flower.cli.deploy import deploy
 from fal_flower.cli.partition import partition
@@ -30,7 +31,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(epilog=EPILOG)(run)
-for command in (keys, audit, export, predict, sweep, report):
+for command in (keys, audit, certify, export, predict, sweep, report):
     app.command()(command)
 for configured in (partition, stability, bounds, deploy):
     app.command(epilog=EPILOG)(configured)

@@ -6,7 +6,18 @@ from typing import Annotated
 
 import typer
 
-from fal_flower.cli.common import RunDir, Site, Trust, Weights, WhichWeights, console, short
+from fal_flower.cli.common import (
+    Confidence,
+    Draws,
+    RunDir,
+    Sigma,
+    Site,
+    Trust,
+    Weights,
+    WhichWeights,
+    console,
+    short,
+)
 from fal_flower.support.wording import inert
 
 
@@ -49,11 +60,26 @@ def predict(
     probabilities: Annotated[
         bool, typer.Option("--probabilities", help="Add a column for each class.")
     ] = False,
+    vote: Annotated[
+        bool, typer.Option("--vote", help="Take the vote of randomized smoothing, with its radius.")
+    ] = False,
+    sigma: Sigma = None,
+    draws: Draws = None,
+    confidence: Confidence = None,
 ) -> None:
     """Classify raw files, and print CSV: the file or row, the label and the confidence."""
     from fal_flower.api.result import open_run
 
     run = open_run(run_dir, trust=trust)
-    table = run.predict(*files, weights=str(weights), site=site, probabilities=probabilities)
+    table = run.predict(
+        *files,
+        weights=str(weights),
+        site=site,
+        probabilities=probabilities,
+        vote=vote,
+        sigma=sigma,
+        draws=draws,
+        confidence=confidence,
+    )
     table = table.map(lambda cell: inert(cell) if isinstance(cell, str) else cell)
     table.to_csv(sys.stdout, index=False, float_format="%.4f")

@@ -42,7 +42,9 @@ class Part:
     perturbs: bool = True
     """An attack that changes its input."""
     only_norm: str = ""
-    """An attack that is defined for this norm alone."""
+    """An attack or an objective that is defined for this norm alone."""
+    needs_bounds: bool = False
+    """An objective that trains on bounds, and so makes no attack."""
     couples_batch: bool = False
     """A smoothing step in which one example changes the gradients of the others."""
     needs: tuple[str, ...] = ()
@@ -64,6 +66,10 @@ class Part:
     def reads_counts(self) -> bool:
         """An objective that is given the client's class counts, as any plug-in is."""
         return not self.factory or Given("counts") in (self.arguments or {}).values()
+
+    @property
+    def adds_prior(self) -> bool:
+        return bool(self.factory) and self.reads_counts
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -118,6 +124,7 @@ _NETWORKS = {
     "mlp": _network("baselines:mlp", takes_rows=True),
     "shallow-mlp": _network("baselines:shallow_mlp", takes_rows=True),
     "mnist-cnn": _network("baselines:mnist_cnn"),
+    "threshold-cnn": _network("baselines:threshold_cnn"),
     "dp-cnn": _network("baselines:dp_cnn"),
     "laptop-cnn": _network("baselines:laptop_cnn", "normalization"),
 }
@@ -131,6 +138,12 @@ _ATTACKS = {
         auto={"attack-step-size": 1.0},
         only_norm="linf",
     ),
+    "gaussian": Part(
+        "clients.attacks:GaussianNoise",
+        {"sigma": Given("sigma")},
+        note="noise, for randomized smoothing",
+        also_reads=("noise-sigma",),
+    ),
     "none": Part("clients.attacks:PGD", {"rho": 0}, perturbs=False),
 }
 _OBJECTIVES = {
@@ -141,6 +154,13 @@ _OBJECTIVES = {
     "trades": Part("clients.objectives:Trades", {"beta": Key("beta")}, auto={"beta": 6.0}),
     "mart": Part("clients.objectives:Mart", {"beta": Key("beta")}, auto={"beta": 5.0}),
     "calfat": Part("clients.objectives:CalFat", {"class_counts": Given("counts")}),
+    "ibp": Part(
+        "clients.objectives:IntervalLoss",
+        {"rho": Given("rho"), "scale": Key("ibp-scale"), "movable": Given("movable")},
+        note="interval bounds, for a certificate",
+        only_norm="linf",
+        needs_bounds=True,
+    ),
 }
 _SMOOTHING_STEPS = {
     "ssa": Part("clients.smoothing:SurrogateSmoothing", {}),

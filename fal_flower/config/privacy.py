@@ -67,6 +67,8 @@ def _for_sites(config: "Config") -> Iterator[str]:
         yield "choosing a model on the clients' data gets no noise; set validation-share=0"
     if config.local_layers:
         yield "a client's local-layers would be an update kept from an earlier round; drop them"
+    if any(own.keep_moments for own in (config, *config.site_configs())):
+        yield "a client's moments would carry an update from an earlier round; drop keep-moments"
     if config.clip_norm:
         yield "dp-clip bounds each update, and the noise follows from it; drop clip-norm"
     if config.secure_aggregation:

@@ -149,7 +149,15 @@ class Config(BaseModel):
     eval_attack_steps: Integer = _key(10, "PGD steps, in evaluation", ge=1, le=10_000)
     eval_attack_step_size: Number = _key(0.25, "Their size, as a share of ρ", gt=0)
     rho_delay: Integer = _key(0, "Train on clean inputs for this many rounds first", ge=0)
-    rho_warmup: Integer = _key(0, "Then raise the training radius linearly over this many", ge=0)
+    rho_warmup: Integer = _key(
+        0,
+        "Then raise the training radius linearly over this many. With `objective=ibp`, 0 is half "
+        "the run",
+        ge=0,
+    )
+    noise_sigma: Number = _key(
+        0.25, "The standard deviation of `attack=gaussian`, on inputs in [0, 1]", gt=0, le=100
+    )
 
     smoothing: Annotated[str, part("smoothing")] = _part_key("smoothing", "rsa")
     gamma: Number = _key(1.0, "RSA's γ: the L2 radius of the noise on all weights together", ge=0)
@@ -159,6 +167,12 @@ class Config(BaseModel):
 
     objective: Annotated[str, part("objective")] = _part_key("objective", "ce")
     beta: Auto = _key("auto", "The weight of the KL term. `auto` is 6 for TRADES and 5 for MART")
+    ibp_scale: Number = _key(
+        1.1, "The radius that `objective=ibp` trains with, as a multiple of ρ", gt=0, le=100
+    )
+    balanced_softmax: bool = _key(
+        False, "Add each client's class prior to the logits of any objective, in training"
+    )
     clean_weight: Number = _key(
         0.0, "The share of the training loss that is taken on clean inputs", ge=0, le=1
     )
@@ -239,7 +253,10 @@ class Config(BaseModel):
     )
     batch_size: Integer = _key(32, "Examples a step", ge=1, le=1_000_000)
     optimizer: Annotated[str, part("optimizer")] = _part_key(
-        "optimizer", "sgd", "The clients' optimiser, made afresh each round: {}"
+        "optimizer", "sgd", "The clients' optimiser: {}"
+    )
+    keep_moments: bool = _key(
+        False, "Each client keeps its optimiser's moments between rounds, and does not begin afresh"
     )
     lr: Number = _key(0.03, "Its learning rate", gt=0, le=1e30)
     lr_schedule: Annotated[str, choice("constant", "inverse", "cosine", "step", "linear")] = _key(
@@ -318,17 +335,19 @@ class Config(BaseModel):
 
     @model_validator(mode="after")
     def _parts_combine(self) -> Self:
-        attack = self.part("attack")
-        if attack.only_norm not in ("", self.norm):
-            raise ValueError(
-                f"attack={self.attack} is defined for norm={attack.only_norm} alone; for "
-                f"{self.norm}, use attack=fast"
-            )
-        if not attack.perturbs and self.part("strategy").needs == ("drift",):
+        for key, instead in (("attack", "fast"), ("objective", "ce")):
+            if (norm := self.part(key).only_norm) not in ("", self.norm):
+                raise ValueError(
+                    f"{key}={self.value(key)} is defined for norm={norm} alone; for {self.norm}, "
+                    f"use {key}={instead}"
+                )
+        if (idle := self.without_attack) and self.part("strategy").needs == ("drift",):
             raise ValueError(
                 f"strategy={self.strategy} weighs clients by the effect of their attack, and "
-                f"attack={self.attack} has none; choose another strategy"
+                f"{idle}={self.value(idle)} has none; choose another strategy"
             )
+        if self.trains_bounds and self.precision != "fp32":
+            raise ValueError(f"bfloat16 is too coarse for objective={self.objective}; use fp32")
         if self.local_layers and self.ema_decay:
             raise ValueError(
                 "ema-decay averages the model at the server, which never sees the local-layers; "
@@ -367,6 +386,25 @@ class Config(BaseModel):
         if conflicts := list(lying.conflicts(self, sites_known=self.partition != "natural")):
             raise ValueError("\n".join(conflicts))
         return self
+
+    @property
+    def trains_bounds(self) -> bool:
+        return self.part("objective").needs_bounds
+
+    @property
+    def without_attack(self) -> str:
+        """The key, if any, by which training makes no attack."""
+        return "objective" if self.trains_bounds else "attack" * (not self.part("attack").perturbs)
+
+    @property
+    def warmup_rounds(self) -> int:
+        """Interval bounds teach nothing if they begin at the full radius."""
+        return self.rho_warmup or self.trains_bounds * (self.rounds // 2)
+
+    @property
+    def reads_counts(self) -> bool:
+        """Whether training uses the client's class counts."""
+        return self.balanced_softmax or self.part("objective").reads_counts
 
     @property
     def liars(self) -> range:
@@ -433,6 +471,8 @@ class Config(BaseModel):
             return f"lr-schedule={self.lr_schedule}"
         if self.dp_epsilon:
             return f"the noise for dp-epsilon={self.dp_epsilon:g}"
+        if self.trains_bounds and not self.rho_warmup:
+            return f"the rising radius of objective={self.objective}"
         if self.lr_warmup:
             return f"lr-warmup={self.lr_warmup:g}"
         return next(filter(None, (own.depends_on_rounds for own in self.site_configs())), "")

@@ -10,10 +10,10 @@ from fal_flower.support.errors import InputError
 from fal_flower.support.wording import joined
 
 SITE_KEYS = (
-    *("attack", "attack-steps", "attack-step-size", "rho-delay", "rho-warmup"),
+    *("attack", "attack-steps", "attack-step-size", "noise-sigma", "rho-delay", "rho-warmup"),
     *("smoothing", "gamma", "noise-samples", "shared-attack", "awp-scale"),
     *("objective", "beta", "clean-weight", "proximal-mu", "adversarial-penalty", "augment"),
-    *("local-epochs", "local-steps", "batch-size"),
+    *("ibp-scale", "balanced-softmax", "local-epochs", "local-steps", "batch-size", "keep-moments"),
     *("optimizer", "lr", "lr-schedule", "lr-warmup", "momentum", "weight-decay"),
     *("threads", "device", "precision"),
 )

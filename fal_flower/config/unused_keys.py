@@ -23,8 +23,15 @@ _SILENCED: list[tuple[tuple[str, ...], str, Callable[[Config], object]]] = [
     (
         ("rho-delay", "rho-warmup", "shared-attack"),
         "attack",
-        lambda c: not c.part("attack").perturbs,
+        lambda c: c.without_attack == "attack",
     ),
+    (
+        ("attack", "attack-steps", "attack-step-size", "noise-sigma", "shared-attack"),
+        "objective",
+        lambda c: c.trains_bounds,
+    ),
+    (("balanced-softmax",), "objective", lambda c: c.part("objective").adds_prior),
+    (("keep-moments",), "momentum", lambda c: c.optimizer == "sgd" and not c.momentum),
     (("alpha", "favoured-share"), "aggregator", lambda c: not c.weighs),
     (("strategy",), "aggregator", lambda c: not c.weighs and c.strategy != "vfal"),
 ]

@@ -50,6 +50,19 @@ def mnist_cnn(blueprint: Blueprint) -> nn.Module:
     )
 
 
+def threshold_cnn(blueprint: Blueprint) -> nn.Module:
+    """`mnist_cnn` behind a steep sigmoid at mid-grey, for images that are nearly black and white.
+
+    A pixel that an attacker cannot push across the middle then has next to no interval.
+    """
+    return nn.Sequential(_Threshold(), *mnist_cnn(blueprint).children())
+
+
+class _Threshold(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return (40 * (x - 0.5)).sigmoid()
+
+
 def dp_cnn(blueprint: Blueprint, activation: Callable[[], nn.Module] = nn.Tanh) -> nn.Module:
     """The usual network for DP-SGD on MNIST, with the tanh of Papernot et al. 2021."""
     channels, *sides = blueprint.shape

@@ -61,7 +61,7 @@ class Workload(NamedTuple):
             steps_per_round(kept, own.batch_size, own.local_epochs, own.local_steps),
             # The server asks any rule that reads a report for its loss.
             ("adversarial-loss", *["drift"] * ("drift" in needs)) if needs else (),
-            own.part("objective").reads_counts,
+            own.reads_counts,
         )
 
     @property

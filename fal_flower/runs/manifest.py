@@ -20,6 +20,7 @@ from fal_flower.support.files import replace_json
 
 FORMAT_VERSION = 3
 MANIFEST, AUDIT, OTHER_AUDITS = "run.json", "audit.json", "audits"
+CERTIFICATE = "certificate.json"
 
 
 class Manifest(DataFacts):

@@ -35,6 +35,8 @@ class Contents:
     """The correction's state."""
     plugins: Arrays = field(default_factory=dict)
     """What plug-ins put in `current_site().state`."""
+    moments: Arrays = field(default_factory=dict)
+    """The optimiser's state, with `keep-moments`."""
 
 
 class Store(Protocol):

@@ -1,6 +1,9 @@
 """Classify raw files, rows or arrays."""
 
+import math
+import secrets
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,8 +11,9 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
+from clients.voting import Ballot, DependentDrawsError, Vote, Voter
 from fal_flower.config.input_kinds import RANGED
 from fal_flower.data.readers import signal_files
 from fal_flower.data.readers.image_files import is_picture
@@ -20,6 +24,7 @@ from fal_flower.runs.manifest import Manifest
 from fal_flower.serving import preparation
 from fal_flower.serving.preparation import Rows, Warn
 from fal_flower.support.errors import InputError
+from fal_flower.support.progress import showing_tasks
 from fal_flower.support.wording import joined
 
 _BATCH_VALUES = 2**20
@@ -38,6 +43,7 @@ def predict(
     warn: Warn,
     *,
     probabilities: bool = False,
+    vote: Vote | None = None,
 ) -> pd.DataFrame:
     """Return `file` or `row`, `label` and `confidence`. Rows of several files have both."""
     if not sources:
@@ -48,6 +54,8 @@ def predict(
     if len(parts) == 1 and "row" in table and not _is_folder(sources[0]):
         table = table.drop(columns="file")
     batches = (torch.tensor(preparation.as_floats(x)) for part in parts for x in part.batches)
+    if vote:
+        return table.assign(**_votes(model, manifest, batches, vote, len(table)))
     with torch.no_grad():
         shares = torch.cat([model(x).softmax(1) for x in batches])
     confidence, chosen = shares.max(1)
@@ -57,6 +65,27 @@ def predict(
         return table
     headings = [f"probability_{name}" for name in manifest.classes]
     return pd.concat([table, pd.DataFrame(shares.numpy(), columns=headings)], axis=1)
+
+
+def _votes(
+    model: nn.Module, manifest: Manifest, batches: Iterator[Tensor], vote: Vote, total: int
+) -> dict[str, Any]:
+    """The noise is secret, or an attacker could choose an input to suit it."""
+    rng, voter, ballots = torch.Generator().manual_seed(secrets.randbits(63)), None, list[Ballot]()
+    with showing_tasks() as show:
+        for x in chain.from_iterable(batches):
+            try:
+                voter = voter or Voter(model, x[None], vote, manifest.input.movable)
+            except DependentDrawsError as error:
+                raise InputError(str(error)) from None
+            ballots.append(voter(x, rng))
+            show("Voting", len(ballots) / total)
+    labels = [manifest.classes[each.winner] if each.radius else None for each in ballots]
+    return {
+        "label": pd.Series(labels, dtype=object),
+        "confidence": [each.share for each in ballots],
+        "radius": [math.floor(1e4 * each.radius) / 1e4 for each in ballots],  # as it is printed
+    }
 
 
 def _prepared(source: Any, number: str, manifest: Manifest, warn: Warn) -> _Prepared:

@@ -1,13 +1,14 @@
-"""A sweep's audit of one run. As a program, this is an engine that audits what it trains."""
+"""A sweep's audit and certificate of a run. As a program, an engine that audits what it trains."""
 
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from fal_flower.config.schema import Config
 from fal_flower.plugins import objects
 from fal_flower.runs.manifest import read_manifest
-from fal_flower.studies.collect import read_audit, tested_clients
+from fal_flower.studies.collect import read_audit, read_certificate, tested_clients
 from fal_flower.support.events import Emit, Event
+from fal_flower.support.progress import showing_tasks
 
 
 def audit(config: Config, emit: Emit) -> None:
@@ -17,15 +18,33 @@ def audit(config: Config, emit: Emit) -> None:
     folder = Path(config.out)
     if (done := read_audit(folder)) is None or done["variant"] or done["level"] == "quick":
         emit(Event("note", "Auditing"))
-        model = objects.HELD.get(config.model)
-        options = Options(trust=True, model=model, threads=config.threads, device=config.device)
-        audits: list[tuple[Path | None, Options]] = [(folder, options)]
-        if (manifest := read_manifest(folder)).local:
-            sites = (manifest.sites[client] for client in tested_clients(folder, manifest))
-            audits = [(None, replace(options, site=site)) for site in sites]
-        for out, own in audits:
-            for warning in audit_run(folder, out, own)[0].warnings:
+        for site in _sites(folder):
+            options = Options(**_options(config), site=site)
+            for warning in audit_run(folder, None if site else folder, options)[0].warnings:
                 emit(Event("warning", warning))
+
+
+def certify(config: Config, emit: Emit) -> None:
+    from fal_flower.audit.certificates.folder import CertifyOptions, certify_run
+
+    if read_certificate(folder := Path(config.out)) is None:
+        emit(Event("note", f"Certifying {folder.name}"))
+        for site in _sites(folder):
+            options = CertifyOptions(**_options(config), site=site)
+            with showing_tasks() as show:
+                for warning in certify_run(folder, None, options, show)[0].warnings:
+                    emit(Event("warning", warning))
+
+
+def _options(config: Config) -> dict[str, Any]:
+    model = objects.HELD.get(config.model)
+    return {"trust": True, "model": model, "threads": config.threads, "device": config.device}
+
+
+def _sites(folder: Path) -> list[str | None]:
+    if not (manifest := read_manifest(folder)).local:
+        return [None]
+    return [manifest.sites[client] for client in tested_clients(folder, manifest)]
 
 
 if __name__ == "__main__":

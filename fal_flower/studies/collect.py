@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,14 @@ import pandas as pd
 from fal_flower.config.identity import compared_keys
 from fal_flower.config.schema import Config
 from fal_flower.runs.checkpoint import WEIGHT_FILES
-from fal_flower.runs.manifest import AUDIT, MANIFEST, OTHER_AUDITS, Manifest, read_manifest
+from fal_flower.runs.manifest import (
+    AUDIT,
+    CERTIFICATE,
+    MANIFEST,
+    OTHER_AUDITS,
+    Manifest,
+    read_manifest,
+)
 from fal_flower.runs.tables import (
     ATTACKER_WEIGHT,
     BACKDOOR,
@@ -25,12 +32,11 @@ from fal_flower.runs.tables import (
     read_metrics,
     sites_table,
 )
-from fal_flower.studies.columns import AUDITED, AUDITED_CLEAN, COMPUTE
+from fal_flower.studies.columns import AUDITED, AUDITED_CLEAN, CERTIFIED, CERTIFIED_VOTE, COMPUTE
 from fal_flower.studies.index import SUFFIX, Arm, Index, read_index
 from fal_flower.studies.training_cost import teraflops_by_round
 from fal_flower.support.errors import InputError
 
-_FIGURES = ("clean_accuracy", "robust_accuracy")
 _WORKING_BACKDOOR = 0.5
 
 
@@ -66,21 +72,13 @@ def read_audit(folder: Path) -> dict[str, Any] | None:
 
     With local layers, pool the audits of every site that has test data.
     """
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        manifest = read_manifest(folder)
-        if not manifest.local:
-            return _read_audit(folder, folder, manifest)
-        labels = map(manifest.site_label, tested_clients(folder, manifest))
-        found = {
-            name: _read_audit(folder, folder / OTHER_AUDITS / name, manifest) for name in labels
-        }
-        if audits := [audit for audit in found.values() if audit and audit["level"] != "quick"]:
-            sizes = [audit["examples"] for audit in audits]
-            pooled = {n: float(np.average([a[n] for a in audits], weights=sizes)) for n in _FIGURES}
-            return (
-                {"level": "default", "variant": "", **pooled} if len(audits) == len(found) else None
-            )
-    return None
+    audit = _read(folder, AUDIT, ("clean_accuracy", "robust_accuracy"))
+    return audit and {"level": "quick", "variant": "", **audit}
+
+
+def read_certificate(folder: Path) -> dict[str, Any] | None:
+    """As `read_audit`, for `certificate.json`."""
+    return _read(folder, CERTIFICATE, (CERTIFIED,))
 
 
 def tested_clients(folder: Path, manifest: Manifest) -> list[int]:
@@ -88,17 +86,42 @@ def tested_clients(folder: Path, manifest: Manifest) -> list[int]:
     return [int(row["client"]) for row in rows if row["split"] == "test"]
 
 
-def _read_audit(folder: Path, place: Path, manifest: Manifest) -> dict[str, Any] | None:
-    audit = json.loads((place / AUDIT).read_bytes())
+def _read(folder: Path, name: str, figures: Sequence[str]) -> dict[str, Any] | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        manifest, places = read_manifest(folder), [folder]
+        if manifest.local:
+            labels = map(manifest.site_label, tested_clients(folder, manifest))
+            places = [folder / OTHER_AUDITS / label for label in labels]
+        records = [json.loads((place / name).read_bytes()) for place in places]
+        if not records or not all(_is_own(record, folder, manifest) for record in records):
+            return None
+        if not manifest.local:
+            return {**records[0], **{figure: float(records[0][figure]) for figure in figures}}
+        if all(record.get("level") != "quick" for record in records):
+            sizes = [record["examples"] for record in records]
+            pooled = {n: float(np.average([r[n] for r in records], weights=sizes)) for n in figures}
+            return {"level": "default", "variant": "", **pooled}
+    return None
+
+
+def _is_own(record: dict[str, Any], folder: Path, manifest: Manifest) -> bool:
     weights = hashlib.sha256((folder / WEIGHT_FILES["latest"]).read_bytes()).hexdigest()
     honest = len(manifest.sites) - manifest.config.attackers
-    own = audit["by_client"] and (
-        len(audit["by_client"]) == honest or audit["data"] == manifest.config.dataset
+    own = record["by_client"] and (
+        len(record["by_client"]) == honest or record["data"] == manifest.config.dataset
     )
-    found = [audit[name] for name in ("weights_sha256", "split", "rho", "norm")]
-    if own and found == [weights, "test", manifest.config.radius, manifest.config.norm]:
-        return {"level": "quick", "variant": "", **audit, **{n: float(audit[n]) for n in _FIGURES}}
-    return None
+    found = [record[name] for name in ("weights_sha256", "split", "rho", "norm")]
+    return bool(own) and found == [weights, "test", manifest.config.radius, manifest.config.norm]
+
+
+def _certified(folder: Path, config: Config, audit: dict[str, Any] | None) -> dict[str, float]:
+    if not (certificate := read_certificate(folder)):
+        return {}
+    if config.norm != "linf":
+        return {CERTIFIED_VOTE: certificate[CERTIFIED]}
+    if audit and not audit["variant"] and certificate[CERTIFIED] > audit["robust_accuracy"] + 1e-9:
+        raise InputError(f"in {folder}, the audit breaks certified examples; certify it again")
+    return {CERTIFIED: certificate[CERTIFIED]}
 
 
 def settings_of(config: Config) -> dict[str, Any]:
@@ -162,6 +185,7 @@ def _results(index: Index, root: Path) -> Results:
             audit = read_audit(folder)
             rows[-1][AUDITED] = audit and audit["robust_accuracy"]
             rows[-1][AUDITED_CLEAN] = audit and audit["clean_accuracy"]
+            rows[-1] |= _certified(folder, config, audit)
             if audit and (odd := audit["variant"] or "quick" * (audit["level"] == "quick")):
                 notes.append(f"{name} has a lesser audit ({odd}); audit it again before publishing")
             model = {"model": config.network_for(manifest.input.shape)}

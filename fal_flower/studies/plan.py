@@ -16,7 +16,7 @@ from fal_flower.config.schema import Config
 from fal_flower.config.unused_keys import unused_key_warnings
 from fal_flower.config.values import match, suggestion
 from fal_flower.runs.tables import ATTACKER_WEIGHT, metric_columns
-from fal_flower.studies.columns import COMPUTE, OF_AUDIT
+from fal_flower.studies.columns import COMPUTE, OF_AUDIT, OF_CERTIFICATE, OF_LAST_ROUND
 from fal_flower.studies.index import Arm, Claim, Index
 from fal_flower.support.errors import InputError
 from fal_flower.support.wording import joined
@@ -33,6 +33,7 @@ class _StudyFile(BaseModel):
     base: str | None = None
     seeds: Annotated[list[int], Field(min_length=1)] = [0]
     audit: bool = False
+    certify: bool = False
     keys: dict[str, Any] = {}
     grid: dict[str, _Values] = {}
     vary: dict[str, _Values] = {}
@@ -48,6 +49,7 @@ class Study:
     """By run folder, so a config that two arms share is there once. Seed by seed."""
     audit: bool
     warnings: list[str]
+    certify: bool = False
 
 
 def plan_study(
@@ -84,12 +86,11 @@ def plan_study(
             hint = suggestion(name, names) or f"; the arms are {joined(names, separator='; ')}"
             raise InputError(f"a claim names {name!r}, which is no arm{hint}")
     for claim in study.claims:
-        _check_column(claim, list(configs.values()), audited=study.audit)
+        _check_column(claim, list(configs.values()), study)
     index = Index(title=study.title or path.stem, arms=[a for a, _ in arms], claims=study.claims)
     given = dict.fromkeys([*common, *(key for _, keys in arms for key in keys)])
-    return Study(
-        path.stem, index, configs, study.audit, unused_key_warnings(given, *configs.values())
-    )
+    warnings = unused_key_warnings(given, *configs.values())
+    return Study(path.stem, index, configs, study.audit, warnings, study.certify)
 
 
 def run_folder(config: Config) -> str:
@@ -97,17 +98,18 @@ def run_folder(config: Config) -> str:
     return f"{run_path(config.model_copy(update={'out': ''}), Path())}-r{config.rounds}"
 
 
-def _check_column(claim: Claim, configs: list[Config], *, audited: bool) -> None:
+def _check_column(claim: Claim, configs: list[Config], study: _StudyFile) -> None:
     known = {name for config in configs for name in metric_columns(config)} - {"round"}
-    known |= {*OF_AUDIT, COMPUTE, "heterogeneity"}
+    known |= {*OF_LAST_ROUND, COMPUTE, "heterogeneity"}
     known |= {ATTACKER_WEIGHT for config in configs if config.attackers}
     if claim.column not in known:
         hint = suggestion(claim.column, known) or f"; they are {', '.join(sorted(known))}"
         raise InputError(
             f"a claim is about {claim.column}, which is no column of the results{hint}"
         )
-    if claim.column in OF_AUDIT and not audited:
-        raise InputError(f"a claim is about {claim.column}, so the study needs audit = true")
+    for columns, entry in ((OF_AUDIT, "audit"), (OF_CERTIFICATE, "certify")):
+        if claim.column in columns and not getattr(study, entry):
+            raise InputError(f"a claim is about {claim.column}, so the study needs {entry} = true")
 
 
 def _checked(entries: Mapping[str, Any], path: Path) -> _StudyFile:

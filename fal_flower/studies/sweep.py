@@ -74,6 +74,20 @@ def run_study(
     study: Study, out: Path, placement: Placement, watch: Watch, jobs: int = 1
 ) -> dict[str, str]:
     """Run all that is left, carrying on past failures. Return those, by arm and seed."""
+    failures = _train(study, out, placement, watch, jobs)
+    for folder, config in study.configs.items() if study.certify else ():
+        if (name := f"{_arm_of(study, folder)}, seed {config.seed}") not in failures:
+            with watch() as emit:
+                try:
+                    auditing_engine.certify(config, emit)
+                except (InputError, RunError) as error:
+                    failures[name] = cause(error)
+    return failures
+
+
+def _train(
+    study: Study, out: Path, placement: Placement, watch: Watch, jobs: int
+) -> dict[str, str]:
     queue, configs = _Queue(study, out), list(study.configs.values())
     if jobs == 1:
         with Supervisor(configs, placement) as supervisor:

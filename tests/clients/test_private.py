@@ -13,13 +13,23 @@ from scipy import stats
 from torch import nn
 from torch.nn.functional import cross_entropy, linear
 
-from clients.attacks import PGD, Confined, NoisyFGSM
+from clients.attacks import PGD, Confined, GaussianNoise, NoisyFGSM
 from clients.augment import Augment
+from clients.bounds.intervals import Bounded
 from clients.client import AdversarialClient
 from clients.corrections import Scaffold
 from clients.examples import Batch, Examples
 from clients.model_state import named_trainable, set_training_modes, trainable
-from clients.objectives import BalancedSoftmax, CalFat, CrossEntropy, Mart, Trades, as_objective
+from clients.objectives import (
+    BalancedSoftmax,
+    CalFat,
+    CrossEntropy,
+    IntervalLoss,
+    Mart,
+    Trades,
+    WithPrior,
+    as_objective,
+)
 from clients.private.checks import why_not_private
 from clients.private.mechanism import DPSGD, noisy_counts
 from clients.private.per_example import PerExample
@@ -54,6 +64,8 @@ METHODS = {
     "l2": {"attack": PGD(0.5, "l2", 2)},
     "l1": {"attack": PGD(2, "l1", 2)},
     "n-fgsm": {"attack": NoisyFGSM(0.1)},
+    "gaussian": {"attack": GaussianNoise(0.3)},
+    "prior": {"objective": WithPrior(Trades(), COUNTS)},
     "no attack": {"attack": PGD(0)},
     "confined": {"attack": Confined(PGD(0.1, steps=2), torch.tensor([1]))},
     "augmented": {"augment": Augment()},
@@ -166,6 +178,22 @@ def by_opacus(model, recipe, batch):
     recipe.smoothing(model, attack_batch, rngs["smoothing"])
     samples = [weight.grad_sample for weight in model.parameters()]
     return torch.cat([(sum(s) if isinstance(s, list) else s).flatten(1) for s in samples], 1)
+
+
+def test_interval_training_clips_each_examples_whole_gradient():
+    """Opacus's hooks would miss the part that comes through the weights' absolute values."""
+    layers = [nn.Conv2d(2, 3, 3), nn.MaxPool2d(2), nn.ReLU(), nn.Flatten(), nn.Linear(12, 8)]
+    model, batch = nn.Sequential(*layers, nn.Tanh(), nn.Linear(8, 3)), data(9)[:]
+    objective, bounded = WithPrior(IntervalLoss(0.1), COUNTS), Bounded(model, batch.x)
+
+    def gradient(x, y):
+        loss = 0.7 * objective.outer(bounded, x, x, y) + 0.3 * objective.clean(model, x, y)
+        return flat(torch.autograd.grad(loss, trainable(model)))
+
+    gradients = torch.stack([gradient(x[None], y[None]) for x, y in zip(*batch, strict=True)])
+    clip = gradients.norm(dim=1).median().item()
+    found = private_sum(model, replace(PLAIN, objective=objective, clean_weight=0.3), batch, clip)
+    torch.testing.assert_close(found, clipped(gradients, clip), rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -23,7 +23,7 @@ def likely_cause(
     if not rows:
         return _OTHERWISE
     chosen = max(rows, key=lambda row: float(row["clean_accuracy"]))
-    share, balanced = int(chosen["examples"]) / sum(sizes), config.part("objective").reads_counts
+    share, balanced = int(chosen["examples"]) / sum(sizes), config.reads_counts
     batches = math.ceil(sum(sizes) / config.clients / config.batch_size)
     steps = number * (config.local_steps or config.local_epochs * batches)
     counted = config.local_steps or not (config.private or config.eval_train_size)

@@ -125,7 +125,7 @@ def train(
             worker = build_client(
                 own, request.shard, task, request.client, request.round, model, noise, poison
             )
-            worker.take_states(state, mean_state, local=roles.local)
+            worker.take_states(state, mean_state, local=roles.local, moments=kept.moments)
             trained, examples, figures = worker.fit([*weights.values()], _when(request))
         comparable = bool(config.site_sections)
         noised = {
@@ -139,6 +139,7 @@ def train(
             roles.only("local", after),
             _arrays(worker.outcome.state if mean_state else {}, "a correction's state"),
             _arrays(site.state, "current_site().state"),
+            _arrays(worker.outcome.moments, "with keep-moments, the optimiser's state"),
         )
     _check(new, state)
     metrics: Any = {"num-examples": examples, "steps": worker.outcome.steps, **figures}
@@ -151,7 +152,7 @@ def train(
         # A robust mean of changes would add up its errors for ever. From the mean, they fade.
         base = mean_state if config.defends else state
         reply["state-change"] = to_record({n: new.state[n] - base[n] for n in state})
-    if new.local or new.state or new.plugins or request.site.version:
+    if any(vars(new).values()) or request.site.version:
         before_storing()
         request.store.save(request.round, new, keep=(request.site.version, request.site.best))
         notes["stored"] = True

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fal_flower.studies.columns import CLEAN, COMPUTE, GAP, HEADINGS, OF_AUDIT, TEST, TRAIN
+from fal_flower.studies.columns import CLEAN, COMPUTE, GAP, HEADINGS, OF_LAST_ROUND, TEST, TRAIN
 from fal_flower.studies.index import Claim
 from fal_flower.studies.report.intervals import estimate, holm
 
@@ -92,7 +92,7 @@ def weigh_claims(rows: pd.DataFrame, claims: Sequence[Claim]) -> pd.DataFrame:
 
 
 def _window(claim: Claim) -> int:
-    return 1 if claim.column in OF_AUDIT else claim.evaluations
+    return 1 if claim.column in OF_LAST_ROUND else claim.evaluations
 
 
 def _changes(rows: pd.DataFrame, claim: Claim) -> Iterator[tuple[str, pd.DataFrame]]:
@@ -116,7 +116,7 @@ def _changes(rows: pd.DataFrame, claim: Claim) -> Iterator[tuple[str, pd.DataFra
     def frame(differences: list[Any]) -> pd.DataFrame:
         return pd.DataFrame(differences, columns=columns, dtype=float)
 
-    if claim.column in OF_AUDIT:
+    if claim.column in OF_LAST_ROUND:
         yield "seeds", frame([a[columns].iloc[-1] - b[columns].iloc[-1] for a, b in pairs])
         return
     by_round = ((a.set_index("round")[columns] - b.set_index("round")[columns]) for a, b in pairs)

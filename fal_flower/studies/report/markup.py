@@ -14,6 +14,7 @@ _LATEX = {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     "±": r"$\pm$",
+    "≤": r"$\le$",
     "∞": r"$\infty$",
     "−": "$-$",
     **{

@@ -8,6 +8,7 @@ import pandas as pd
 from fal_flower.runs import page as run_page
 from fal_flower.runs.manifest import read_manifest
 from fal_flower.studies.collect import Results
+from fal_flower.studies.columns import CERTIFIED, CERTIFIED_VOTE
 from fal_flower.studies.report import table_text
 from fal_flower.support.pages import element, picture, table, warnings
 
@@ -16,6 +17,10 @@ MEASURES = (
     "audited accuracy under the audit's stronger ones. The gap is robust train less robust test; "
     "a model that learns little has a small one."
 )
+_CERTIFIED = {
+    CERTIFIED: "Certified accuracy is proved: certified ≤ true robust accuracy ≤ audited.",
+    CERTIFIED_VOTE: "The certified vote is taken under noise, and the audit does not attack it.",
+}
 _COST = (
     "The cost of a run, as a mean over seeds. TFLOP counts the convolutions and matrix products "
     "of training."
@@ -28,6 +33,10 @@ _CLAIMS = (
 _BY_ROUND = "The gap, and robust and clean test accuracy, as training goes on."
 _BY_COMPUTE = "Robust and clean test accuracy against the compute spent on training."
 _BANDS = "A line is the mean over seeds, and its band is their range."
+
+
+def measures(summary: pd.DataFrame) -> str:
+    return " ".join([MEASURES, *(text for name, text in _CERTIFIED.items() if name in summary)])
 
 
 def correction(claims: pd.DataFrame) -> str:
@@ -44,7 +53,7 @@ def sections(
     yield element("h2", study.index.title) + warnings(study.notes)
     if len(summary):
         yield element("h3", "Mean ± 95% t interval")
-        caption = f"{MEASURES} Each cell is the mean over seeds ± its 95% t interval."
+        caption = f"{measures(summary)} Each cell is the mean over seeds ± its 95% t interval."
         yield table(table_text.summary_cells(summary), caption)
         if summary["seeds"].max() > 1:
             yield element("h3", "Mean ± standard deviation")

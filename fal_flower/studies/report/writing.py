@@ -80,7 +80,8 @@ def _write_for_papers(studies: Sequence[Results], reported: Sequence[Tables], fo
     for study, tables in zip(studies, reported, strict=True):
         if len(tables.summary):
             table = table_text.summary_cells(tables.summary, "std")
-            caption = f"{study.index.title}. {page.MEASURES} Mean ± standard deviation over seeds."
+            caption = f"{study.index.title}. {page.measures(tables.summary)}"
+            caption += " Mean ± standard deviation over seeds."
             caption += "".join(f" Note: {note}." for note in study.notes)
             latex.append(markup.latex_table(table, caption))
             markdown.append(f"Table: {markup.markdown(caption)}\n\n{markup.markdown_table(table)}")

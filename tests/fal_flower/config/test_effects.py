@@ -28,10 +28,12 @@ CHANGES = {
         local-steps=3 batch-size=16 optimizer=adam lr=0.1 lr-schedule=inverse lr-schedule=step
         lr-schedule=linear lr-warmup=0.5 momentum=0 weight-decay=0 precision=bf16
         local-layers=norms local-layers=head eval-fraction=0.67 site-keys={"1":{"lr":0.1}}
-        secure-aggregation=true
+        secure-aggregation=true balanced-softmax=true keep-moments=true model=threshold-cnn
     """,
     "partition=dirichlet concentration=5": "concentration=9",
     "smoothing=awp": "awp-scale=0.1",
+    "objective=ibp": "ibp-scale=2 rho-warmup=2",
+    "attack=gaussian": "noise-sigma=0.5",
     "objective=trades": "beta=1",
     "model=mlp privacy=example dp-noise=1 dp-seed=0": "dp-noise=2 dp-clip=2 dp-delta=0.1 dp-seed=1",
     "attackers=1 attacker=backdoor": """
@@ -89,6 +91,8 @@ def test_every_key_has_an_effect(train, base, monkeypatch):
         ("smoothing=ssa partition=iid", "gamma=3 noise-samples=2 shared-percent=1"),
         ("attack=none local-steps=2", "attack-steps=1 rho-warmup=2 local-epochs=3"),
         ("optimizer=adam model=nin", "momentum=0 normalization=group"),
+        ("objective=ibp", "attack=fast attack-steps=1 noise-sigma=1 shared-attack=true"),
+        ("objective=calfat", "balanced-softmax=true ibp-scale=2"),
         ("aggregator=median", "alpha=0.9 strategy=fedavg"),
     ],
 )

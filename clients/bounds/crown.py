@@ -1,0 +1,77 @@
+"""Linear bounds by backward substitution, CROWN (Zhang et al. 2018), for one example at a time."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from clients.bounds.network import Step
+from clients.bounds.operations import Affine, Box, Convolution, Relaxation, Slopes
+from clients.bounds.patches import least_by_patches
+
+_MOST_TIGHTENED = 2048  # values of a layer; the others keep their intervals
+_VALUES, _PATCHES = 2**17, 256  # the sizes of a pass, so that it stays in the cache
+
+
+class Crown:
+    """The relaxation of every step over `box`, which holds one example. Rounding is allowed for."""
+
+    def __init__(self, steps: Sequence[Step], box: Box) -> None:
+        self._steps, self.boxes = steps, [box]
+        self._relaxations: list[Relaxation] = []
+        loose = [False]  # whether a value lies behind a step that is not affine
+        for operation, inputs in steps:
+            if not isinstance(operation, Affine) and loose[inputs[0]]:
+                self._tighten(inputs[0], operation.looseness(self.boxes[inputs[0]]).flatten())
+            given = [self.boxes[place] for place in inputs]
+            output, error = operation.interval(*given), operation.rounding(*given)
+            relaxation = operation.relaxation(output, *given)
+            self._relaxations.append(relaxation._replace(offset=relaxation.offset.widened(error)))
+            self.boxes.append(output.widened(error))
+            loose.append(not isinstance(operation, Affine) or any(loose[i] for i in inputs))
+
+    def least(self, rows: Tensor, place: int) -> Tensor:
+        """Bound from below each row's dot product with the value at `place`."""
+        pending = {place: rows.view(len(rows), *self.boxes[place].low.shape[1:])}
+        total = rows.new_zeros(len(rows))
+        for number in range(place, 0, -1):
+            if (own := pending.pop(number, None)) is None:
+                continue
+            relaxation = self._relaxations[number - 1]
+            total += _least_over(own, relaxation.offset)
+            passed = relaxation.transposed(own)
+            for source, part in zip(self._steps[number - 1].inputs, passed, strict=True):
+                pending[source] = pending[source] + part if source in pending else part
+        return total + _least_over(pending[0], self.boxes[0])
+
+    def _tighten(self, place: int, looseness: Tensor) -> None:
+        if not (count := min(int((looseness > 0).sum()), _MOST_TIGHTENED)):
+            return
+        box, chain = self.boxes[place], self._local_chain(place)
+        low, high = (end.flatten().clone() for end in box)
+        size = max(8, _VALUES // max(each.low.numel() for each in self.boxes))
+        for chosen in looseness.topk(count).indices.split(_PATCHES if chain else size):
+            both = chosen.repeat(2)
+            signs = low.new_tensor([1, -1]).repeat_interleave(len(chosen))
+            if chain:
+                found = least_by_patches(chain, self.boxes[0], box.low.shape[1:], both, signs)
+            else:
+                rows = low.new_zeros(len(both), len(low)).scatter_(1, both[:, None], signs[:, None])
+                found = self.least(rows, place)
+            floor, negated = found.chunk(2)
+            low[chosen], high[chosen] = low[chosen].maximum(floor), high[chosen].minimum(-negated)
+        self.boxes[place] = Box(low.view(box.low.shape), high.view(box.low.shape))
+
+    def _local_chain(self, place: int) -> list[Relaxation]:
+        """Return the steps back to the input if each reads only nearby values, or else none."""
+        chain = []
+        while place:
+            chain.append(self._relaxations[place - 1])
+            if not isinstance(chain[-1].transposed, Convolution | Slopes):
+                return []
+            (place,) = self._steps[place - 1].inputs
+        return chain
+
+
+def _least_over(rows: Tensor, box: Box) -> Tensor:
+    rows = rows.flatten(1)
+    return rows @ box.high.flatten() + rows.relu() @ (box.low - box.high).flatten()

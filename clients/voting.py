@@ -1,0 +1,102 @@
+"""Randomized smoothing (Cohen et al. 2019): a network's vote under noise, and its L2 radius."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from scipy.special import betaincinv, ndtri
+from torch import Generator, Tensor, nn
+
+from clients.attacks import GaussianNoise, confined
+from clients.fast.freezer import Freezer
+from clients.fast.tracing import MismatchError
+from clients.model_state import same_draws
+from clients.objectives import Classifier
+
+DRAWS, CONFIDENCE = 1000, 0.999
+
+_CHOOSING = 100  # draws
+_BATCH, _BATCH_VALUES = 256, 2**22
+_PROBED = 16
+
+
+class DependentDrawsError(ValueError):
+    pass
+
+
+class Ballot(NamedTuple):
+    winner: int
+    share: float
+    """Of the counted draws."""
+    radius: float
+    """Zero if the vote abstains."""
+
+
+@dataclass(frozen=True)
+class Vote:
+    """A ballot's winner or radius is wrong with a probability of at most 1 - `confidence`."""
+
+    sigma: float
+    draws: int = DRAWS
+    confidence: float = CONFIDENCE
+
+    def radius(self, count: int) -> float:
+        """Sigma times the normal quantile of the Clopper-Pearson bound on the winner's share.
+
+        >>> round(Vote(sigma=1, draws=1000).radius(1000), 2), Vote(sigma=1).radius(540)
+        (2.46, 0.0)
+        """
+        least = betaincinv(count, self.draws - count + 1, 1 - self.confidence) if count else 0
+        return self.sigma * float(ndtri(least)) if least > 0.5 else 0.0
+
+
+class Voter:
+    """Holds votes of `model`, which is in eval mode. Only the `movable` columns get noise."""
+
+    def __init__(
+        self, model: nn.Module, sample: Tensor, vote: Vote, movable: Sequence[int] | None
+    ) -> None:
+        self._model, self._vote = model, vote
+        self._noise = confined(GaussianNoise(vote.sigma), movable, sample.device)
+        self._size = max(1, min(_BATCH, _BATCH_VALUES // sample[0].numel()))
+        self._freezer = Freezer(model, torch.cat([sample, sample]))
+        self._check(sample[0])
+
+    @torch.no_grad()
+    def __call__(self, x: Tensor, rng: Generator) -> Ballot:
+        """Choose the winner for one input, and count its votes on fresh draws."""
+        with self._freezer.frozen() as classify:
+            winner = int(self._answers(classify, x, _CHOOSING, rng).mode().values)
+            count = int((self._answers(classify, x, self._vote.draws, rng) == winner).sum())
+        return Ballot(winner, count / self._vote.draws, self._vote.radius(count))
+
+    def _answers(self, classify: Classifier, x: Tensor, draws: int, rng: Generator) -> Tensor:
+        sizes = (min(self._size, draws - done) for done in range(0, draws, self._size))
+        batches = (self._freezer.lay_out(self._noisy(x, size, rng)) for size in sizes)
+        return torch.cat([classify(batch).argmax(1) for batch in batches])
+
+    def _noisy(self, x: Tensor, copies: int, rng: Generator) -> Tensor:
+        return self._noise(torch.sum, x.expand(copies, *x.shape), rng)
+
+    @torch.no_grad()
+    def _check(self, x: Tensor) -> None:
+        """The draws must be independent, and the fast pass must be the model's."""
+        batch = self._noisy(x, _PROBED, Generator(x.device).manual_seed(0))
+
+        def logits(classify: Classifier, inputs: Tensor) -> Tensor:
+            with same_draws(x.device):
+                return classify(inputs.clone()).nan_to_num(0, 0, 0)
+
+        own = logits(self._model, batch)
+        slack = 1e-4 * float(own.abs().max())
+        beside_others = logits(self._model, torch.cat([batch[:1], 1 - batch[1:] ** 2]))
+        if not own[0].allclose(beside_others[0], 0, slack):
+            raise DependentDrawsError(
+                "a vote needs independent draws, and the model's answer for one input depends on "
+                "the others in its batch. Give BatchNorm running statistics, and normalise by "
+                "constants"
+            )
+        with self._freezer.frozen() as fast:
+            if not own.allclose(logits(fast, self._freezer.lay_out(batch)), 0, slack):
+                self._freezer.give_up(MismatchError("its fast logits differ under noise"))

@@ -1,0 +1,1 @@
+"""Certificates: lower bounds on robust accuracy, beside the upper bounds that attacks give."""

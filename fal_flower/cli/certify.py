@@ -1,0 +1,117 @@
+"""`fal-flower certify`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fal_flower.cli.audit import Device, Split, show_both_bounds
+from fal_flower.cli.common import (
+    Confidence,
+    Draws,
+    RunDir,
+    Sigma,
+    Site,
+    Trust,
+    Weights,
+    WhichWeights,
+    console,
+    resumable,
+    short,
+)
+from fal_flower.config.parse import absolute
+from fal_flower.support.progress import showing_tasks
+from fal_flower.support.wording import radius_text
+
+if TYPE_CHECKING:
+    from fal_flower.audit.certificates.record import Certificate
+
+
+def certify(
+    run_dir: RunDir,
+    rho: Annotated[str | None, typer.Option(help="Another radius, such as 4/255.")] = None,
+    norm: Annotated[str | None, typer.Option(help="linf for bounds, or l2 for smoothing.")] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Interval bounds alone.")] = False,
+    sigma: Sigma = None,
+    draws: Draws = None,
+    confidence: Confidence = None,
+    data: Annotated[
+        str | None, typer.Option(help="Certify on this data, such as a site's own.")
+    ] = None,
+    weights: WhichWeights = Weights.latest,
+    split: Annotated[Split, typer.Option(help="Use validation to choose among runs.")] = Split.test,
+    examples: Annotated[int, typer.Option(min=0, help="A seeded sample; 0 is all.")] = 0,
+    device: Annotated[Device, typer.Option(help="auto takes a GPU if there is one.")] = Device.auto,
+    threads: Annotated[int, typer.Option(min=0, help="0 takes the cores that are free.")] = 0,
+    out: Annotated[Path | None, typer.Option(help="Write here, not into the run folder.")] = None,
+    trust: Trust = False,
+    site: Site = None,
+) -> None:
+    """Prove a robust accuracy that no attack can lower, and write certificate.json."""
+    with resumable(), showing_tasks() as show:
+        from fal_flower.audit.certificates.folder import CertifyOptions, certify_run
+        from fal_flower.audit.certificates.record import PLOT
+        from fal_flower.runs.manifest import CERTIFICATE
+
+        options = CertifyOptions(
+            rho=rho,
+            norm=norm,
+            quick=quick,
+            sigma=sigma,
+            draws=draws,
+            confidence=confidence,
+            data=data,
+            weights=str(weights),
+            split=str(split),
+            examples=examples,
+            device=str(device),
+            threads=threads,
+            trust=trust,
+            site=site,
+        )
+        target = Path(absolute(out)) if out else None
+        record, target = certify_run(Path(absolute(run_dir)), target, options, show)
+    _summarise(record)
+    if record.method == "smoothing":
+        console.print(
+            f"This certifies the vote that `fal-flower predict --vote` takes, and not the network "
+            f"alone. Each example's certificate holds with {100 * (record.confidence or 0):g}% "
+            f"confidence."
+        )
+    elif not show_both_bounds(target):
+        console.print("The true robust accuracy is at least this. An audit bounds it from above.")
+    for warning in record.warnings:
+        console.print(warning, style="yellow")
+    console.print(f"\nWrote {CERTIFICATE} and {PLOT} in {short(target)}")
+
+
+def _summarise(record: "Certificate") -> None:
+    whose = f" of site {record.site}" if record.site else ""
+    raw = f" ({record.raw_rho:.4g} in the data's own unit)" if record.raw_rho else ""
+    noise = (
+        f" Its vote has {record.draws:,} draws with sigma {record.sigma:g}." if record.draws else ""
+    )
+    console.print(
+        f"The {record.weights} model{whose} on {record.examples:,} {record.split} examples, at "
+        f"{radius_text(record.rho, record.norm)}{raw}.{noise}"
+    )
+    lines = {
+        "clean": record.clean_accuracy,
+        "abstained": record.abstained,
+        "interval bounds": record.interval_accuracy,
+        "with linear bounds": record.certified_accuracy if record.method == "crown" else None,
+    }
+    for name, share in lines.items():
+        if share is not None:
+            console.print(f"  {name:22}{share:7.1%}")
+    low, high = record.confidence_interval
+    console.print(
+        f"\nCertified accuracy{' of the vote' * bool(noise)}: {record.certified_accuracy:.1%} (95% "
+        f"interval {low:.1%} to {high:.1%})",
+        style="bold",
+    )
+    console.print(f"Balanced over classes: {record.balanced_certified_accuracy:.1%}")
+    for group, entries in (("site", record.by_client), ("class", record.by_class)):
+        if entries:
+            worst = min(entries, key=lambda entry: entry["certified_accuracy"])
+            console.print(f"Worst {group}: {worst[group]}, with {worst['certified_accuracy']:.1%}")
