@@ -37,23 +37,26 @@ def arms(keys: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return changes
 
 
+def measure(task: str, out: Path) -> pd.DataFrame:
+    keys = (TASKS | UNSEEN)[task] | _COMMON
+    changes, rows = arms(keys), []
+    for seed in range(3 if "mlp" in changes else 1):  # tables are quick, and small
+        for arm, own in changes.items():
+            folder = out / task / f"{arm.replace('/', 'over')} {seed}"
+            run = fal_flower.run("auto", engine="inline", out=folder, seed=seed, **keys | own)
+            scores = run.metrics.iloc[-1][_COLUMNS].round(4).to_dict()
+            collapsed = read_manifest(folder).collapsed
+            rows.append({"task": task, "arm": arm, "seed": seed, "collapsed": collapsed} | scores)
+    return pd.DataFrame(rows)
+
+
 def main(tasks: list[str] | None = None, out: Path = Path("runs/auto")) -> None:
-    rows = []
+    by_task = dict(list(pd.read_csv(RESULTS).groupby("task"))) if RESULTS.exists() else {}
     for task in tasks or TASKS | UNSEEN:
-        keys = (TASKS | UNSEEN)[task] | _COMMON
-        changes = arms(keys)
-        for seed in range(3 if "mlp" in changes else 1):  # tables are quick, and small
-            for arm, own in changes.items():
-                folder = out / task / f"{arm.replace('/', 'over')} {seed}"
-                run = fal_flower.run("auto", engine="inline", out=folder, seed=seed, **keys | own)
-                scores = run.metrics.iloc[-1][_COLUMNS].round(4).to_dict()
-                collapsed = read_manifest(folder).collapsed
-                rows.append(
-                    {"task": task, "arm": arm, "seed": seed, "collapsed": collapsed} | scores
-                )
-    if not tasks:
-        pd.DataFrame(rows).to_csv(RESULTS, index=False)
-        write_table()
+        by_task[task] = measure(task, out)
+        in_order = (by_task[name] for name in TASKS | UNSEEN if name in by_task)
+        pd.concat(in_order).to_csv(RESULTS, index=False)
+    write_table()
 
 
 typer.run(main)

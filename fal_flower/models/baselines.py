@@ -51,11 +51,21 @@ def mnist_cnn(blueprint: Blueprint) -> nn.Module:
 
 
 def threshold_cnn(blueprint: Blueprint) -> nn.Module:
-    """`mnist_cnn` behind a steep sigmoid at mid-grey, for images that are nearly black and white.
+    """For interval training on images that are nearly black and white, such as MNIST's.
 
-    A pixel that an attacker cannot push across the middle then has next to no interval.
+    After a steep sigmoid, a pixel that an attacker cannot push past mid-grey has next to no
+    interval. With one hidden layer, interval bounds stay tight.
     """
-    return nn.Sequential(_Threshold(), *mnist_cnn(blueprint).children())
+    blueprint.require_side(8)
+    channels, *sides = blueprint.shape
+    filters = blueprint.scaled(64)
+    return nn.Sequential(
+        _Threshold(),
+        blueprint.layer("Conv", channels, filters, 10, stride=3, padding=1),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(filters * math.prod((side - 5) // 3 for side in sides), blueprint.classes),
+    )
 
 
 class _Threshold(nn.Module):
