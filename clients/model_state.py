@@ -1,9 +1,12 @@
 """Ways to use a model and leave it as it was."""
 
+import pickle
+import random
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -23,6 +26,23 @@ def restored(tensors: Iterable[Tensor]) -> Iterator[None]:
 def same_draws(device: torch.device) -> AbstractContextManager[None]:
     """Put torch's global generators back afterwards, so that they draw the same again."""
     return torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda")
+
+
+def draws_at_random(model: nn.Module, x: Tensor) -> bool:
+    """Whether a pass moves a global generator: torch's, Python's or NumPy's."""
+
+    def states() -> bytes:
+        torchs = [
+            torch.get_rng_state(),
+            *([torch.cuda.get_rng_state(x.device)] if x.is_cuda else []),
+        ]
+        others = random.getstate(), np.random.get_state()  # noqa: NPY002
+        return pickle.dumps([[state.numpy() for state in torchs], others])
+
+    with unobserved(model, x.device):
+        before = states()
+        model(x.clone())
+        return states() != before
 
 
 @contextmanager

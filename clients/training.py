@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -84,7 +84,7 @@ class Trainer:
     ) -> None:
         self.model, self.recipe, self.objective = model, recipe, as_objective(recipe.objective)
         self.network = Bounded(model, sample) if self.objective.needs_bounds else model
-        self.freezer = Freezer(model, sample)
+        self._sample = sample
         # A user's objective may want more of the model than its logits.
         fast = is_built_in(self.objective) and self.network is model
         self.classify = self.freezer.train if fast else self.network
@@ -96,13 +96,19 @@ class Trainer:
         start = {name: weight.detach().clone() for name, weight in weights.items()}
         self.local = LocalRound(weights, start, states.own, states.mean)
 
+    @cached_property
+    def freezer(self) -> Freezer:
+        """Tracing can cost more than a step, and interval training has no use for it."""
+        return Freezer(self.model, self._sample)
+
     def step(self, batch: Batch) -> None:
         """Train on one batch, without waiting for the device."""
         model, recipe, (x, y) = self.model, self.recipe, batch
         if recipe.augment:
             x = recipe.augment(x, self.rngs["augment"])
-        with self._precision(x):
-            x = self.freezer.lay_out(x)
+        if self.network is model:
+            with self._precision(x):
+                x = self.freezer.lay_out(x)
         self._differentiate(x, y)
         for regulariser in self.regularisers:
             torch.autograd.backward(regulariser(model, Batch(x, y)))

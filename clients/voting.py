@@ -10,15 +10,15 @@ from torch import Generator, Tensor, nn
 
 from clients.attacks import GaussianNoise, confined
 from clients.fast.freezer import Freezer
-from clients.fast.tracing import MismatchError
-from clients.model_state import same_draws
+from clients.fast.tracing import MismatchError, UntraceableError
+from clients.model_state import draws_at_random
 from clients.objectives import Classifier
 
 DRAWS, CONFIDENCE = 1000, 0.999
 
 _CHOOSING = 100  # draws
 _BATCH, _BATCH_VALUES = 256, 2**22
-_PROBED = 16
+_PROBED, _AGREEMENT = 16, 1e-4
 
 
 class DependentDrawsError(ValueError):
@@ -61,7 +61,11 @@ class Voter:
         self._noise = confined(GaussianNoise(vote.sigma), movable, sample.device)
         self._size = max(1, min(_BATCH, _BATCH_VALUES // sample[0].numel()))
         self._freezer = Freezer(model, torch.cat([sample, sample]))
-        self._check(sample[0])
+        if draws_at_random(model, sample):  # a batch could share one draw, such as a flip's
+            self._size = 1
+            self._freezer.give_up(UntraceableError("it is random in eval mode"))
+        else:
+            self._check(sample[0])
 
     @torch.no_grad()
     def __call__(self, x: Tensor, rng: Generator) -> Ballot:
@@ -85,18 +89,18 @@ class Voter:
         batch = self._noisy(x, _PROBED, Generator(x.device).manual_seed(0))
 
         def logits(classify: Classifier, inputs: Tensor) -> Tensor:
-            with same_draws(x.device):
-                return classify(inputs.clone()).nan_to_num(0, 0, 0)
+            return classify(inputs.clone()).nan_to_num(0, 0, 0)
 
         own = logits(self._model, batch)
-        slack = 1e-4 * float(own.abs().max())
-        beside_others = logits(self._model, torch.cat([batch[:1], 1 - batch[1:] ** 2]))
-        if not own[0].allclose(beside_others[0], 0, slack):
+        slack = _AGREEMENT * float(own.abs().median())  # a masked class's logit may be vast
+        pairs = torch.stack([batch, 1 - batch**2], 1)
+        beside_others = torch.stack([logits(self._model, pair)[0] for pair in pairs])
+        if not own.allclose(beside_others, _AGREEMENT, slack):
             raise DependentDrawsError(
                 "a vote needs independent draws, and the model's answer for one input depends on "
                 "the others in its batch. Give BatchNorm running statistics, and normalise by "
                 "constants"
             )
         with self._freezer.frozen() as fast:
-            if not own.allclose(logits(fast, self._freezer.lay_out(batch)), 0, slack):
+            if not own.allclose(logits(fast, self._freezer.lay_out(batch)), _AGREEMENT, slack):
                 self._freezer.give_up(MismatchError("its fast logits differ under noise"))

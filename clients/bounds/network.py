@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from clients.bounds.operations import Operation
 from clients.bounds.rules import (
@@ -23,7 +24,7 @@ from clients.model_state import eval_mode, unobserved
 _IN_PLACE = (operator.iadd, operator.isub, operator.imul, operator.itruediv)
 _OF_CONSTANTS = (operator.floordiv, operator.pow, torch.sqrt, "sqrt", "exp", "t", "to", "float")
 _CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_PROBES = (2, 3)  # batch sizes
+_PROBES = (3, 1)  # batch sizes; `squeeze` treats a batch of one differently
 
 
 class Step(NamedTuple):
@@ -52,11 +53,15 @@ class Network:
             raise UnboundedError("it does not return the last value that it computes")
         self._refuse_overwriting()
 
+    def __call__(self, x: Tensor) -> Tensor:
+        logits: Tensor = self._run(x)[list(self._places)[-1]]
+        return logits
+
     def steps(self, dtype: torch.dtype, clean: Tensor | None = None) -> list[Step]:
         """Read the weights as they stand. A BatchNorm in training mode needs the `clean` batch."""
         modules = self._root.modules()
-        learns = any(m.training and isinstance(m, nn.modules.batchnorm._BatchNorm) for m in modules)
-        values = self._run(clean) if learns and clean is not None else {}
+        learns = any(m.training and isinstance(m, _BatchNorm) for m in modules)
+        values = self._run(clean.clone()) if learns and clean is not None else {}
         constants, steps = dict(self._sizes), []
         for node in self._nodes[1:-1]:
             if node in self._places:
@@ -150,7 +155,7 @@ class Network:
         return bool(asked or named or node.target in _IN_PLACE)
 
     def _run(self, x: Tensor) -> dict[fx.Node, Any]:
-        values = {self._nodes[0]: x.clone()}
+        values = {self._nodes[0]: x}
         for node in self._nodes[1:-1]:
             try:
                 values[node] = self._evaluate(node, values)
@@ -195,10 +200,14 @@ def _faults(module: nn.Module) -> Iterator[str]:
     kind: Any = type(module)
     if isinstance(module, torch.jit.ScriptModule):
         yield "is TorchScript"
-    if tracing.is_hooked(module):
+    known = rule_for(kind) or kind is nn.Sequential
+    replaced = known and not kind.forward.__globals__["__name__"].startswith("torch")
+    if replaced or tracing.is_hooked(module):
         yield "has a hook, or a method that was replaced"
     if kind.__call__ is not nn.Module.__call__ or kind._call_impl is not nn.Module._call_impl:
         yield "has a __call__ of its own"
+    if isinstance(module, _BatchNorm) and module.running_mean is None:
+        yield "has no running statistics"
     for base in kind.__mro__[1:]:
         if kind not in RULES and base in RULES and base not in _CONTAINERS:
             yield f"is an unknown subclass of {base.__name__}"

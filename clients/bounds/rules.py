@@ -111,10 +111,10 @@ def _scaled(call: Call, factor: Tensor | float, shift: Tensor | None = None) -> 
 def _batch_norm(call: Call) -> Affine:
     """In training, the clean batch's statistics stand for the running ones (Shi et al. 2021)."""
     layer, spatial = call.layer, [1] * (len(call.output) - 1)
-    _require(layer.running_mean is not None, "has no running statistics")
     mean, variance = call.cast(layer.running_mean), call.cast(layer.running_var)
     if layer.training:
-        assert call.clean is not None
+        if call.clean is None:
+            raise UnboundedError("stays in training mode")
         axes = [0, *range(2, call.clean.dim())]
         variance, mean = torch.var_mean(call.clean, axes, correction=0)
     scale = (variance + layer.eps).rsqrt() * (1 if layer.weight is None else layer.weight)

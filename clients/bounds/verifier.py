@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from clients.bounds.crown import Crown
+from clients.bounds.fidelity import checked_network
 from clients.bounds.intervals import input_box, propagate, worst_logits
-from clients.bounds.network import Network
 from clients.bounds.operations import Box
 from clients.bounds.rules import UnboundedError
 
@@ -23,7 +23,7 @@ class Verifier:
         self._model = model
         self._movable = None if movable is None else torch.tensor(movable, device=sample.device)
         with torch.no_grad():
-            self._steps = Network(model, sample).steps(torch.float64)
+            self._steps = checked_network(model, sample).steps(torch.float64)
 
     @torch.no_grad()
     def answers(self, x: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from clients.bounds.network import Network
+from clients.bounds.fidelity import checked_network
 from clients.bounds.rules import UnboundedError
 from clients.model_state import eval_mode, trainable
 from clients.streams import Streams
@@ -33,7 +33,7 @@ def build_checked_model(
     if bounded := [own for own in (config, *config.site_configs()) if own.trains_bounds]:
         try:
             with eval_mode(model):
-                Network(model, torch.zeros(2, *shape)).steps(torch.float32)
+                checked_network(model, torch.zeros(2, *shape)).steps(torch.float32)
         except UnboundedError as error:
             raise InputError(
                 f"objective={bounded[0].objective} cannot bound {name}, because {error}"

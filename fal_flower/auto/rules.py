@@ -46,6 +46,8 @@ def model(data: Survey, config: Config, given: Given) -> Choice | None:
     if data.kind == "table" or (data.kind == "image" and min(data.shape[1:]) < 8):
         reason = "One hidden layer suits a table, or an input too small for convolutions."
         return Choice({"model": "shallow-mlp", "width": 1}, reason)
+    if config.trains_bounds and data.kind == "image":
+        return Choice({"model": "mnist-cnn", "width": 1}, "Each layer loosens interval bounds.")
     if config.privacy != "none":
         reason = "Privacy allows no BatchNorm, and its noise does least harm to a small network."
         return Choice({"model": "dp-cnn", "width": 1}, reason)
@@ -98,7 +100,22 @@ def loss(data: Survey, config: Config, given: Given) -> Choice | None:
         reason = f"The sites hold different classes: their skew is {data.skew:.2f}, from 0 to 1."
     else:
         return Choice({"objective": "ce"}, "The classes are even, within and across the sites.")
-    return Choice({"objective": "balanced"}, reason)
+    keys = {"balanced-softmax": True} if config.trains_bounds else {"objective": "balanced"}
+    return Choice(keys, reason)
+
+
+def intervals(data: Survey, config: Config, given: Given) -> Choice | None:
+    if not config.trains_bounds or config.private or config.init or "local-epochs" in given:
+        return None
+    keys: dict[str, Any] = {
+        "local-steps": 1,
+        "rounds": 400,
+        "lr": 0.2,
+        "momentum": 0,
+        "weight-decay": 0,
+    }
+    keys |= {"server-optimizer": "adam", "server-lr": 0.01}
+    return Choice(keys, "Interval training needs many steps, in which no site drifts.")
 
 
 def weighting(data: Survey, config: Config, given: Given) -> Choice | None:
@@ -203,6 +220,8 @@ def server(data: Survey, config: Config, given: Given) -> Choice | None:
 
 
 def radius(data: Survey, config: Config, given: Given) -> Choice | None:
+    if config.trains_bounds:  # whose radius rises by default
+        return None
     if config.init and config.rounds >= 7:
         keys = {"rho-warmup": config.rounds // 7, "rho-delay": config.rounds // 14}
         return Choice(keys, "The attack comes in slowly, while the new task is being learnt.")
@@ -221,6 +240,6 @@ def scoring(data: Survey, config: Config, given: Given) -> Choice | None:
 
 
 RULES: tuple[Callable[[Survey, Config, Given], Choice | None], ...] = (
-    *(sites, model, upsample, attack, loss, weighting, smoothing, augment, batch, rounds, steps),
-    *(optimiser, rate, schedule, server, radius, scoring),
+    *(sites, model, upsample, attack, loss, weighting, smoothing, augment, batch, intervals),
+    *(rounds, steps, optimiser, rate, schedule, server, radius, scoring),
 )

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from clients.private.streams import SECRET_BYTES, SecretStreams
 from clients.voting import Ballot, DependentDrawsError, Vote, Voter
 from fal_flower.config.input_kinds import RANGED
 from fal_flower.data.readers import signal_files
@@ -71,7 +72,8 @@ def _votes(
     model: nn.Module, manifest: Manifest, batches: Iterator[Tensor], vote: Vote, total: int
 ) -> dict[str, Any]:
     """The noise is secret, or an attacker could choose an input to suit it."""
-    rng, voter, ballots = torch.Generator().manual_seed(secrets.randbits(63)), None, list[Ballot]()
+    rng = SecretStreams(secret=secrets.token_bytes(SECRET_BYTES)).generator("vote")
+    voter, ballots = None, list[Ballot]()
     with showing_tasks() as show:
         for x in chain.from_iterable(batches):
             try:

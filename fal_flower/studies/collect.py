@@ -115,7 +115,7 @@ def _is_own(record: dict[str, Any], folder: Path, manifest: Manifest) -> bool:
 
 
 def _certified(folder: Path, config: Config, audit: dict[str, Any] | None) -> dict[str, float]:
-    if not (certificate := read_certificate(folder)):
+    if not (certificate := read_certificate(folder)) or certificate["variant"]:
         return {}
     if config.norm != "linf":
         return {CERTIFIED_VOTE: certificate[CERTIFIED]}

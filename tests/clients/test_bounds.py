@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parametrizations
-from torchvision.transforms import Normalize
+from torchvision.transforms import Normalize, v2
 
 from clients.bounds import crown, operations
 from clients.bounds.intervals import Bounded, initialise_for_intervals, input_box, propagate
@@ -284,6 +284,10 @@ def aliased(x):
         (Apply(functional.dropout), "random in eval mode"),
         (Apply(lambda x: x + 1e-6 * torch.randn(4)), "random in eval mode"),
         (Apply(lambda x: x if isinstance(x, torch.Tensor) else x * 1.0005), "something other"),
+        (Apply(lambda x: x.clamp(max=9) if torch.is_tensor(x) else x), "leaves out clamp"),
+        (Apply(lambda x: -x if torch.rand(()) < 1e-9 else x), "random in eval mode"),
+        (Apply(lambda x: -x if random.random() < 1e-9 else x), "random in eval mode"),
+        (Apply(lambda x: x.view(-1, 1, 4).squeeze()), "squeeze does not treat each example"),
         (Apply(lambda x, f: f(x) + x, nn.ReLU(inplace=True)), "overwrites a value"),
         (Apply(aliased), "iadd overwrites a value"),
     ],
@@ -292,6 +296,18 @@ def test_what_has_no_bounds_is_refused_by_name(layer, reason):
     model, x = nn.Sequential(nn.Linear(4, 4), layer, nn.Linear(4, 2)).eval(), torch.rand(5, 4)
     with pytest.raises(UnboundedError, match=reason):
         Verifier(model, x, None).answers(x)
+
+
+def test_a_transform_that_lets_a_tracer_through_is_refused():
+    model = nn.Sequential(v2.Normalize([0], [1]), nn.Flatten(), nn.Linear(4, 2)).eval()
+    with pytest.raises(UnboundedError, match="v2 transforms"):
+        Verifier(model, torch.rand(2, 1, 2, 2), None)
+
+
+def test_a_forward_that_was_replaced_on_its_class_is_refused(monkeypatch):
+    monkeypatch.setattr(nn.ReLU, "forward", lambda _, x: x.abs())
+    with pytest.raises(UnboundedError, match="method that was replaced"):
+        Network(nn.Sequential(nn.ReLU()), torch.rand(2, 4))
 
 
 def test_a_hook_on_every_module_is_refused():

@@ -81,6 +81,9 @@ def test_a_file_for_each_site_needs_no_key(payments, tmp_path):
         "aggregator=median norm=l2 rho=1",
         "rho=0",
         "rho=0.3 smoothing=opsa",
+        "objective=ibp",
+        "objective=ibp rounds=3 privacy=example dp-noise=1",
+        "attack=gaussian norm=l2 rho=0.25",
         "secure-aggregation=true correction=scaffold",
         "privacy=example dp-epsilon=3",
         "privacy=example dp-noise=1 local-epochs=1",
@@ -157,6 +160,8 @@ def test_only_untuned_keys_on_other_data_draw_a_mention():
         ({"local-steps": 2}, {}, "about 20 steps. If it lasts, raise rounds"),
         ({}, {"skew": 0.8}, "different classes: set objective=balanced"),
         ({"rho": 0.3, "objective": "balanced"}, {"skew": 0.8, "common": 9000}, "rho-warmup"),
+        ({"objective": "ibp"}, {"skew": 0.8}, "set balanced-softmax=true"),
+        ({"objective": "ibp"}, {}, "interval bounds are too loose"),
         ({}, {}, "lower lr, or else rho"),
     ],
 )

@@ -15,6 +15,7 @@ from fal_flower.audit.certificates.record import PROGRESS, Certificate
 from fal_flower.audit.folder import Options, Subject, run_threat, subject_of
 from fal_flower.runs.manifest import CERTIFICATE, OTHER_AUDITS, read_manifest
 from fal_flower.runs.stores import run_folder
+from fal_flower.support.errors import RunError
 from fal_flower.support.events import Show, unseen
 from fal_flower.support.files import check_writable
 
@@ -55,7 +56,11 @@ def certify_run(
             | proofs.figures(record.rho, found.clients[rows] == client)
             for client in np.unique(found.clients[rows]).tolist()
         ]
-    check_against_audits(record, folder, place)
+    try:
+        check_against_audits(record, folder, place)
+    except RunError:
+        (place / PROGRESS).unlink()  # a rerun must not reuse refuted proofs
+        raise
     write_certificate(place, record)
     (place / PROGRESS).unlink()
     return record, place

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fal_flower import __version__
 from fal_flower.audit.certificates.provers import Proof
 from fal_flower.support import files
 
@@ -24,7 +25,7 @@ class Journal:
 
     def resume(self, settings: Sequence[object], logits: list[float]) -> None:
         """Earlier proofs count only with the same settings, and the same `logits` on a sample."""
-        subject = json.dumps([*self._subject, *settings])
+        subject = json.dumps([__version__, *self._subject, *settings])
         self._heading = {"subject": subject, "logits": logits}
         with suppress(OSError, ValueError, KeyError, TypeError):
             kept = json.loads(self._path.read_bytes() if self._path else "")

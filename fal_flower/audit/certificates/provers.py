@@ -15,6 +15,7 @@ from fal_flower.audit.verdict import LARGER, SMALLER
 class Proof(NamedTuple):
     """What is known of one example."""
 
+    answer: int
     right: bool
     radius: float
     """It is robust up to here."""
@@ -36,7 +37,8 @@ class BoundProver:
 
     def __call__(self, x: Tensor, y: Tensor, first: int) -> list[Proof]:
         """What holds at rho is tried at larger radii, and what does not at smaller ones."""
-        right, rho = self._verifier.answers(x) == y, self._rho
+        answers, rho = self._verifier.answers(x), self._rho
+        right = answers == y
         radii = x.new_zeros(len(x), dtype=torch.float64)
 
         def attempt(among: Tensor, radius: float) -> tuple[Tensor, Tensor]:
@@ -53,7 +55,7 @@ class BoundProver:
         holding = right & (radii == 0)
         for factor in SMALLER:
             _, holding = attempt(holding, factor * rho)
-        return list(map(Proof, right.tolist(), radii.tolist(), by_intervals.tolist()))
+        return list(map(Proof, *(each.tolist() for each in (answers, right, radii, by_intervals))))
 
 
 class VoteProver:
@@ -70,5 +72,5 @@ class VoteProver:
             with self._streams.as_global(f"vote {number} dropout"):
                 winner, _, radius = self._voter(one, self._streams.generator(f"vote {number}"))
             right = winner == label and radius > 0
-            proofs.append(Proof(right, radius * right, abstained=not radius))
+            proofs.append(Proof(winner, right, radius * right, abstained=not radius))
         return proofs

@@ -93,7 +93,7 @@ def prove(
             seed=seed,
             effort=method,
             show=show,
-        ) as (target, _, _),
+        ) as (target, _, told),
         _explaining_refusals(),
     ):
         sample = target.examples[:2].x
@@ -113,8 +113,10 @@ def prove(
         finally:
             journal.save()
         labels = examples.labels.cpu().numpy()
-        warnings = [] if vote else [*uselessness(target.predict().cpu().numpy(), labels, classes)]
-    right, radii, by_intervals, abstained = map(np.array, zip(*journal.proofs, strict=True))
+    answers, right, radii, by_intervals, abstained = map(
+        np.array, zip(*journal.proofs, strict=True)
+    )
+    warnings = [*told, *uselessness(answers, labels, classes)]
     found = Proofs(right, radii)
     by_class = [{"class": classes[k], **found.figures(rho, labels == k)} for k in np.unique(labels)]
     curve = {0.0: right} | {f * rho: radii >= f * rho for f in (*SMALLER, 1, *LARGER)}

@@ -34,16 +34,20 @@ def likely_cause(
             "The privacy noise has probably drowned the gradients: raise batch-size or "
             "dp-epsilon, or use a smaller model"
         )
+    balancing = "objective=balanced" if config.objective == "ce" else "balanced-softmax=true"
     if share >= _DOMINANT and not balanced:
         return (
             f"The likely cause is that class {chosen['class']} has {share:.0%} of the examples: "
-            f"set objective=balanced"
+            f"set {balancing}"
         )
     if counted and steps < _FEW_STEPS:
         return f"A site has taken only about {steps} steps. If it lasts, raise rounds"
     if skew is not None and skew >= _SKEWED and not balanced:
+        return f"The likely cause is that the sites hold very different classes: set {balancing}"
+    if config.trains_bounds:
         return (
-            "The likely cause is that the sites hold very different classes: set objective=balanced"
+            "The likely cause is that the interval bounds are too loose: raise rounds, lower rho, "
+            "or use a network of fewer layers"
         )
     if config.norm == "linf" and config.radius >= _LARGE_RADIUS:
         return (

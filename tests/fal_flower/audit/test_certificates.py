@@ -197,10 +197,47 @@ def test_a_vote_errs_no_more_often_than_its_confidence_allows():
     assert 10 < sum(voter(x[0], rng).radius > 0.1 for _ in range(400)) <= 40
 
 
-def test_draws_that_depend_on_each_other_are_refused():
-    model = nn.Sequential(nn.BatchNorm1d(1, track_running_stats=False), threshold())
+class Running(nn.Module):
+    """Each row sees those before it, as in a recurrent layer without `batch_first`."""
+
+    def forward(self, x):
+        return x.cumsum(0)
+
+
+class Masking(nn.Module):
+    def forward(self, z):
+        return nn.functional.pad(z, (0, 1), value=-1e9)
+
+
+class Tossing(nn.Module):
+    def forward(self, x):
+        return 1 - x if torch.rand(()) < 0.5 else x
+
+
+@pytest.mark.parametrize("mixing", [nn.BatchNorm1d(1, track_running_stats=False), Running()])
+@pytest.mark.parametrize("ending", [nn.Identity(), Masking()])
+def test_draws_that_depend_on_each_other_are_refused(mixing, ending):
+    model = nn.Sequential(mixing, threshold(), ending)
     with pytest.raises(InputError, match="independent draws"):
         fal_flower.certify_model(model, (np.ones((2, 1)), [1, 1]), 0.1, "l2", sigma=0.5)
+
+
+def test_a_random_model_tosses_its_coin_for_each_draw():
+    model, data = nn.Sequential(Tossing(), threshold()), (np.ones((12, 1)), [1] * 12)
+    found = fal_flower.certify_model(model, data, 0.05, "l2", sigma=0.1, draws=100)
+    assert found.abstained == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"norm": "l2", "sigma": 0.1}])
+def test_a_model_of_one_class_is_warned_of(options):
+    found = fal_flower.certify_model(threshold(), (np.ones((40, 1)), [0, 1] * 20), 0.1, **options)
+    assert any("predicts one class" in warning for warning in found.warnings)
+
+
+def test_what_a_wrapper_adds_is_not_dropped():
+    (model := nn.DataParallel(threshold())).register_forward_pre_hook(lambda _, x: x[0] - 0.35)
+    with pytest.raises(InputError, match="has a hook"):
+        fal_flower.certify_model(model, (np.full((2, 1), 0.9), [1, 1]), 0.1)
 
 
 def test_a_run_trained_on_noise_certifies_and_predicts_by_its_vote(digit_arrays, capsys):
