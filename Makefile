@@ -1,13 +1,17 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 
-.PHONY: demo test test-slow gpu-check check docs
+.PHONY: demo test test-quick test-slow gpu-check check docs
 
 demo: .venv/.base
 	$(BIN)/fal-flower run out=runs/demo
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-quick: .venv/.dev
+	$(BIN)/pytest clients strategies tests/strategies tests/clients/test_attacks.py \
+		tests/clients/test_parts.py tests/fal_flower/config/test_config.py tests/docs/test_links.py
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow

@@ -19,7 +19,10 @@ from fal_flower.support.errors import InputError
 from fal_flower.support.plots import save
 
 _PUBLIC_RUN = "cifar10-laptop"  # whose folder is published too, for anyone to attack its model
-DOCUMENTS = [RESULTS.parents[1] / f"docs/{name}.md" for name in ("results", "lying-sites")]
+DOCUMENTS = [
+    *(RESULTS.parents[1] / f"docs/{name}.md" for name in ("results", "lying-sites")),
+    RESULTS / "README.md",
+]
 
 
 def finished_rows(index: Path, name: str) -> pd.DataFrame:

@@ -1,7 +1,7 @@
 """Settings that between them use every built-in network and every part of a client."""
 
+from fal_flower.config.keys import MODELS
 from fal_flower.config.parse import split_words
-from fal_flower.config.schema import MODELS
 
 _LINES = [
     *(f"model={name}" for name in MODELS),

@@ -10,7 +10,8 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from fal_flower.auto.survey import Survey
-from fal_flower.config.schema import MODELS, Config
+from fal_flower.config.keys import MODELS
+from fal_flower.config.schema import Config
 from fal_flower.config.values import TIMM
 from fal_flower.runs.manifest import MANIFEST, read_manifest
 from fal_flower.runs.resuming import init_file

@@ -19,6 +19,7 @@ from fal_flower.cli.common import (
     short,
 )
 from fal_flower.config.identity import run_path
+from fal_flower.config.keys import listing
 from fal_flower.config.parse import to_toml, validate
 from fal_flower.config.schema import Config
 from fal_flower.launch.placement import Placement
@@ -73,11 +74,12 @@ def run(
 
 
 def keys() -> None:
-    """List every key, with its default and its meaning."""
-    for field in Config.model_fields.values():
-        default = f"{field.default:.6g}" if isinstance(field.default, float) else field.default
-        console.print(f"{field.alias}={str(default).lower()}", style="bold")
-        console.print(f"    {(field.description or '').replace('`', '')}")
+    """List every key by its job, with its default, its unit and its meaning."""
+    for heading, entries in listing().items():
+        console.print(f"\n{heading}", style="bold underline")
+        for name, default, unit, meaning in entries:
+            console.print(f"{name}={default}", style="bold")
+            console.print(f"    {meaning}{unit and f'. Unit: {unit}'}".replace("`", ""))
 
 
 def _describe(config: Config, placement: Placement, path: Path) -> None:

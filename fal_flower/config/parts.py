@@ -129,7 +129,7 @@ _NETWORKS = {
     "laptop-cnn": _network("baselines:laptop_cnn", "normalization"),
 }
 _ATTACKS = {
-    "pgd": _pgd(Key("attack-steps"), Given("start"), 0.25),
+    "pgd": _pgd(Key("attack-steps"), Given("start"), 0.25, note="projected gradient descent"),
     "fast": _pgd(1, "uniform", 1.25, note="one step"),
     "fast-unclipped": _pgd(1, "unclipped", 1.25),
     "n-fgsm": Part(
@@ -147,9 +147,11 @@ _ATTACKS = {
     "none": Part("clients.attacks:PGD", {"rho": 0}, perturbs=False),
 }
 _OBJECTIVES = {
-    "ce": Part("clients.objectives:CrossEntropy", {}),
+    "ce": Part("clients.objectives:CrossEntropy", {}, note="cross-entropy"),
     "balanced": Part(
-        "clients.objectives:BalancedSoftmax", {"class_counts": Given("counts")}, note="softmax"
+        "clients.objectives:BalancedSoftmax",
+        {"class_counts": Given("counts")},
+        note="balanced softmax, for rare classes and skewed sites",
     ),
     "trades": Part("clients.objectives:Trades", {"beta": Key("beta")}, auto={"beta": 6.0}),
     "mart": Part("clients.objectives:Mart", {"beta": Key("beta")}, auto={"beta": 5.0}),
@@ -163,7 +165,7 @@ _OBJECTIVES = {
     ),
 }
 _SMOOTHING_STEPS = {
-    "ssa": Part("clients.smoothing:SurrogateSmoothing", {}),
+    "ssa": Part("clients.smoothing:SurrogateSmoothing", {}, note="plain adversarial training"),
     "rsa": Part(
         "clients.smoothing:RandomizedSmoothing",
         {
@@ -171,11 +173,18 @@ _SMOOTHING_STEPS = {
             "noise_samples": Key("noise-samples"),
             "shared_attack": Key("shared-attack"),
         },
+        note="with random noise on the weights",
     ),
-    "opsa": Part("clients.smoothing:SurrogateSmoothing", {}, auto={"model": "shallow-cnn"}),
+    "opsa": Part(
+        "clients.smoothing:SurrogateSmoothing",
+        {},
+        auto={"model": "shallow-cnn"},
+        note="plain, on a wide and shallow network",
+    ),
     "awp": Part(
         "clients.smoothing:AdversarialWeightPerturbation",
         {"scale": Key("awp-scale")},
+        note="with the worst small change to the weights",
         couples_batch=True,
     ),
 }
@@ -196,10 +205,11 @@ _CORRECTIONS = {
     "scaffold": Part("clients.corrections:Scaffold", {}),
 }
 _WEIGHTINGS = {
-    "vfal": Part("strategies.weighting:equal"),
+    "vfal": Part("strategies.weighting:equal", note="equally"),
     "sfal": Part(
         "strategies.weighting:Slack",
         {"alpha": Key("alpha"), "favoured_share": Key("favoured-share")},
+        note="slack: more for those with the lowest loss",
         needs=("loss",),
     ),
     "fedavg": Part("strategies.weighting:by_examples", note="by size"),
@@ -237,7 +247,7 @@ _MIXINGS = {
     "nearest": Part(
         "strategies.defences:NearestMixing",
         {"share": Key("trim-share")},
-        note="each update becomes the mean of its nearest",
+        note="each update becomes the mean of its nearest neighbours",
         needs_single_updates=True,
         check="fal_flower.assembly.strategy:check_mixing",
     ),
@@ -245,7 +255,9 @@ _MIXINGS = {
 _SCALE = {"scale": Key("attacker-scale")}
 _ATTACKERS = {
     "none": Part("clients.liars:Attacker", {}),
-    "honest": Part("clients.liars:Attacker", {}, note="the control: no lie, and not scored"),
+    "honest": Part(
+        "clients.liars:Attacker", {}, note="as a control: they tell no lie, but are not scored"
+    ),
     "label-flip": Part(
         "clients.liars:LabelFlip", _SCALE | {"classes": Given("classes")}, poisons_data=True
     ),

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from clients.seeds import stream
-from fal_flower.config.schema import MAX_CLIENTS, Config
+from fal_flower.config.keys import MAX_CLIENTS
+from fal_flower.config.schema import Config
 from fal_flower.data import partition, sources
 from fal_flower.data.columns import with_used_categories
 from fal_flower.data.examples import Labelled, Source, Splits, aligned, rows_by_owner

@@ -5,7 +5,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from fal_flower.config.schema import Config, Number
+from fal_flower.config.keys import Number
+from fal_flower.config.schema import Config
 from fal_flower.data.examples import Splits
 from fal_flower.data.inputs import Task
 from fal_flower.support.errors import InputError, PublicError

@@ -18,7 +18,7 @@ from fal_flower.studies.collect import read_audit
 from fal_flower.studies.columns import CLEAN, GAP, TEST
 from fal_flower.studies.report.comparisons import summarise, weigh_claims
 
-PUBLISHED = sorted(folder.name for folder in RESULTS.iterdir())
+PUBLISHED = sorted(folder.name for folder in RESULTS.iterdir() if folder.is_dir())
 SEARCHES = [name for name in PUBLISHED if name.endswith(("gamma", "rate", "search"))]
 
 

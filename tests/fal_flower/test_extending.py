@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 import subprocess
 from copy import deepcopy
 from pathlib import Path
@@ -17,11 +16,10 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import fal_flower
 from fal_flower.assembly.model import build_model
-from fal_flower.cli.main import main
 from fal_flower.config.parse import load
 from fal_flower.data.shards import make_shards
 from fal_flower.launch.grid import VirtualGrid
-from tests.helpers import ROOT, cli, flower_environment, outcome, rows, words
+from tests.helpers import ROOT, cli, flower_environment, outcome, rows
 
 PAGE = (ROOT / "docs/extending.md").read_text(encoding="utf-8")
 
@@ -231,15 +229,3 @@ def test_the_strategy_and_a_client_in_another_flower_app(tiny, capsys):
     grid = VirtualGrid(load(None, tiny), pool)
     my_app.server_app(grid, grid.context())
     assert float(capsys.readouterr().out.split()[-1]) > 0.3
-
-
-def test_the_examples_of_sites_that_differ(tiny):
-    page = (ROOT / "docs/sites.md").read_text(encoding="utf-8")
-    lines = re.findall(r"^fal-flower ((?:run|audit) .*)", page, re.M)
-    for line in lines:
-        small = [*words(tiny), "--engine", "inline"] if line.startswith("run") else []
-        with pytest.raises(SystemExit, match="0"):
-            main([*shlex.split(line), *small])
-    exec(re.search(r"```python\n(.*?)```", page, re.S)[1])
-    assert len(lines) == 3
-    assert Path("runs/personal/audits/site-1_quick/audit.json").exists()

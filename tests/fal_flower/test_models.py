@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 from fal_flower.assembly.model_checks import build_checked_model
+from fal_flower.config.keys import MODELS
 from fal_flower.config.parse import validate
-from fal_flower.config.schema import MODELS
 from fal_flower.support.errors import InputError
 
 
