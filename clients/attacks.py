@@ -17,12 +17,13 @@ Start: TypeAlias = Literal["uniform", "unclipped", "near", "clean"]
 
 @dataclass(frozen=True)
 class PGD:
-    """Maximise a loss within `rho` of each image and inside [0, 1] (Eq. 2).
+    """The projected gradient descent attack (Eq. 2).
 
-    `step_size` is a share of `rho`. The search starts uniformly in the ball, `near` the image
-    (at x + 0.001 N(0, I)) or at the `clean` image. An `unclipped` start is a uniform one that may
-    lie outside [0, 1]. Only the input's gradient is computed.
-    Inputs outside [0, 1] are refused, unless they are `trusted`, which spares a GPU the wait.
+    It maximises a loss within `rho` of each input and inside [0, 1], and computes only the input's
+    gradient. `step_size` is a fraction of `rho`. `start` is `uniform` (a random point within
+    `rho`), `unclipped` (the same, but it may lie outside [0, 1]), `near` (x + 0.001 N(0, I)) or
+    `clean` (x itself). Inputs outside [0, 1] raise an error. `trusted=True` skips that check, which
+    saves a GPU synchronisation.
 
     >>> x = torch.tensor([[0.5, 0.875]])
     >>> PGD(rho=0.25)(torch.sum, x, torch.Generator()).tolist()

@@ -9,10 +9,10 @@ from torch.nn.functional import pad
 
 @dataclass(frozen=True)
 class Augment:
-    """Shift by up to an eighth of each side (4 pixels of 32), and mirror the last axis.
+    """Data augmentation by random shifts (`crop`) and mirroring of the last axis (`flip`).
 
-    An image or a volume is filled with black. A signal, whose 0 is far from its baseline, repeats
-    its first or last value.
+    A shift is up to an eighth of each side (4 pixels of 32). An image or a volume is padded with
+    black. A signal, whose 0 is far from its baseline, is padded with its first or last value.
     """
 
     crop: bool = True

@@ -29,17 +29,19 @@ _COMPARED = 128  # examples; few, since a weak site must attack them too
 
 
 class AdversarialClient(NumPyClient):
-    """Train `model` on `train` by `recipe`, and score it on `train`, `test` and `validation`.
+    """A Flower `NumPyClient` that trains `model` adversarially, as its `Recipe` describes.
 
-    The data moves to the model's device. Randomness comes from `seed`, the `client` number and
-    the `server-round` entry of each call's config. Scoring uses `eval_attack`: by default, ten
-    steps of PGD at the radius of the recipe's attack. `scores` holds the latest, by split,
-    and `outcome` that of the latest training.
-    An `eval_train_size` scores only that many of `train`, the same ones in every round. `frozen`
-    holds the arrays that never change, and so are in no message.
+    `train`, `test` and `validation` are `Examples`, and move to the model's device. All three are
+    scored under `eval_attack`: by default, ten steps of PGD at the radius of the recipe's attack. A
+    nonzero `eval_train_size` scores only that many of `train`, the same ones in every round.
+    Randomness comes from `seed`, the `client` number and `server-round` in each call's config.
 
-    With `privacy`, training is DP-SGD, and its randomness comes from the secret. The client then
-    neither reports a training loss nor scores `train`; `private_figure` gives a noised loss.
+    The attribute `scores` holds the latest scores by split, and `outcome` the result of the latest
+    training. `frozen` holds the arrays that never change, which messages leave out.
+
+    With `privacy`, training is differentially private (DP-SGD), and its randomness comes from
+    `privacy.secret`. The client then neither reports a training loss nor scores `train`;
+    `private_figure` gives a loss with noise added.
     """
 
     def __init__(
@@ -232,7 +234,10 @@ def _arrays(record: ArrayRecord) -> dict[str, NDArray]:
 
 
 class SSAClient(AdversarialClient):
-    """Surrogate smoothness approximation (Eq. 5): plain adversarial training."""
+    """An `AdversarialClient` that does plain adversarial training.
+
+    The paper calls this surrogate smoothness approximation (SSA, Eq. 5).
+    """
 
     def __init__(
         self, model: nn.Module, recipe: Recipe, train: Examples, test: Examples, **options: Any
@@ -242,7 +247,11 @@ class SSAClient(AdversarialClient):
 
 
 class RSAClient(AdversarialClient):
-    """Randomized smoothness approximation (Eq. 6): `noise_samples` draws of radius `gamma`."""
+    """An `AdversarialClient` that adds random noise to the weights in each step.
+
+    This is randomized smoothness approximation (RSA, Eq. 6). Each step averages the gradient over
+    `noise_samples` draws of noise, each of L2 norm `gamma`.
+    """
 
     def __init__(
         self,
@@ -260,4 +269,7 @@ class RSAClient(AdversarialClient):
 
 
 class OPSAClient(SSAClient):
-    """Over-parameterized smoothness approximation (Eq. 7): SSA's step on a wide, shallow model."""
+    """An `SSAClient` for a wide, shallow `model`, which you supply.
+
+    This is over-parameterized smoothness approximation (OPSA, Eq. 7).
+    """

@@ -30,7 +30,12 @@ class LocalRound:
 
 
 class Correction:
-    """Subclass this, and override what your method needs. Gradients are off in every method."""
+    """The base class for methods, such as Scaffold, that keep a state at each client.
+
+    Override the methods that you need. All run with autograd off. Their `local` argument has the
+    client's `weights`, their values at the `start` of the round, its `state`, all clients'
+    `mean_state`, the step's learning rate `lr`, and `lr_sum`, the sum of the rates so far.
+    """
 
     def initial_state(self, weights: Tensors) -> Tensors:
         """Return the state that every client begins with: any named float tensors."""
@@ -40,7 +45,7 @@ class Correction:
         """Change the weights' `.grad`, before the optimiser reads it."""
 
     def after_step(self, local: LocalRound) -> None:
-        """Change the weights, after the optimiser has."""
+        """Change the weights, after the optimiser's step."""
 
     def new_state(self, local: LocalRound) -> Tensors:
         """Return the client's state at the end of its round."""

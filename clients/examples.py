@@ -58,7 +58,10 @@ class LazyInputs:
 
 @dataclass(frozen=True)
 class Examples:
-    """Inputs of any kind (uint8, or floats in [0, 1]), channels first, and their class indices."""
+    """A data set of inputs and their class indices.
+
+    `images` holds inputs of any kind, channels first, as uint8 or as floats in [0, 1].
+    """
 
     images: Tensor | LazyInputs
     labels: Tensor

@@ -21,14 +21,17 @@ Update: TypeAlias = Mapping[str, NDArray[Any]]
 
 
 class Attacker:
-    """Subclass this, and override what your attack needs. As it stands, it tells no lie."""
+    """The base class for simulating a malicious site, which poisons its data or forges updates.
+
+    Override `poison`, `forge` or both. The base class behaves as an honest site.
+    """
 
     def poison(self, x: Tensor, y: Tensor, rng: Generator) -> tuple[Tensor, Tensor]:
-        """Return the inputs and class indices to train on, given all of the site's own."""
+        """Return the inputs and class indices to train on, given the site's real `x` and `y`."""
         return x, y
 
     def forge(self, own: Update, honest: Sequence[Update]) -> Update:
-        """Return the update to send, given the site's `own` and those of the honest sites."""
+        """Return the update to send, given the site's `own` update and the `honest` sites'."""
         return own
 
 

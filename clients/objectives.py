@@ -55,7 +55,7 @@ class Objective(ABC):
 
 @dataclass(frozen=True)
 class CrossEntropy(Objective):
-    """Plain adversarial training (Madry et al. 2018)."""
+    """The loss of plain adversarial training: cross-entropy under attack (Madry et al. 2018)."""
 
     def inner(self, model: Classifier, x: Tensor, y: Tensor) -> LossOfInput:
         return lambda x_adv: cross_entropy(model(x_adv), y, reduction="sum")
@@ -67,7 +67,11 @@ class CrossEntropy(Objective):
 
 @dataclass(frozen=True)
 class Trades(Objective):
-    """CE(z(x), y) + beta KL(p(x) || p(x')), attacking the KL term (Zhang et al. 2019)."""
+    """The TRADES loss (Zhang et al. 2019): clean cross-entropy plus `beta` KL(p(x) || p(x')).
+
+    p(x) and p(x') are the predicted probabilities for the clean and the attacked input. The attack
+    maximises their Kullback-Leibler (KL) divergence.
+    """
 
     beta: float = 6.0
     start = "near"
@@ -83,7 +87,11 @@ class Trades(Objective):
 
 @dataclass(frozen=True)
 class Mart(CrossEntropy):
-    """Boosted cross-entropy, plus a KL term weighted by 1 - p_y(x) (Wang et al. 2020)."""
+    """The MART loss (Wang et al. 2020), which stresses misclassified examples.
+
+    It is boosted cross-entropy, plus the KL term of `Trades` weighted by `beta` (1 - p_y(x)), where
+    p_y(x) is the probability of the true class on the clean input.
+    """
 
     beta: float = 5.0
     start = "near"
@@ -114,7 +122,11 @@ class BalancedSoftmax(Objective):
 
 
 class CalFat(BalancedSoftmax):
-    """Balanced softmax, with an attack on the KL of the shifted logits (Chen et al. 2022)."""
+    """The CalFAT loss (Chen et al. 2022), for clients whose classes are imbalanced.
+
+    It is cross-entropy on logits shifted by the log of `class_counts`, the client's number of
+    examples in each class. The attack maximises the KL divergence of the shifted predictions.
+    """
 
     start = "near"
 

@@ -22,7 +22,10 @@ class Penalty(Protocol):
 
 @dataclass(frozen=True)
 class Proximal:
-    """FedProx (Li et al. 2020): mu / 2 |theta - theta_global|^2."""
+    """FedProx's penalty (Li et al. 2020), which pulls a client towards the global model.
+
+    It adds `mu` / 2 |theta - theta_global|^2 to the loss, where theta is the client's weights.
+    """
 
     mu: float
 
@@ -33,9 +36,10 @@ class Proximal:
 
 @dataclass(frozen=True)
 class AdversarialPenalty:
-    """Remark 8: weight |theta - theta_twin|, where the twin trains on the same batches, clean.
+    """A penalty that pulls a client's model towards a twin trained without attacks (Remark 8).
 
-    The norm has no gradient at zero, where every round starts. There it contributes none.
+    It adds `weight` |theta - theta_twin| to the loss. The twin trains on the same batches. Every
+    round starts at distance 0, where the norm has no gradient and the penalty contributes none.
     """
 
     weight: float

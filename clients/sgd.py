@@ -27,12 +27,11 @@ def steady(progress: float) -> float:
 
 @dataclass(frozen=True)
 class LocalSGD:
-    """A client's work in one round. The defaults are the paper's.
+    """The settings of a client's optimiser for one round. The defaults are the paper's.
 
-    `steps`, unless 0, takes the place of `epochs`. `schedule` turns a step's place in the round,
-    from 0 to 1, into its share of `lr`. `optimizer(parameters, lr)` takes the place of SGD, and so
-    of `momentum` and `weight_decay`. With `keep_moments`, a round's optimiser begins with the
-    state in which the last one ended.
+    A nonzero `steps` replaces `epochs`. `schedule` maps progress through the round, from 0 to 1, to
+    a multiplier of `lr`. `optimizer(parameters, lr)` replaces SGD, and so `momentum` and
+    `weight_decay`. `keep_moments` carries the optimiser's state over from one round to the next.
     """
 
     epochs: int = 3

@@ -25,7 +25,7 @@ Smoothing: TypeAlias = Callable[[nn.Module, AttackBatch, Generator], None]
 
 @dataclass(frozen=True)
 class SurrogateSmoothing:
-    """SSA (Eq. 5): the gradient at the attack's end point. OPSA takes the same step."""
+    """The plain step of SSA (Eq. 5) and OPSA: the loss's gradient at the attacked inputs."""
 
     def __call__(self, model: nn.Module, attack_batch: AttackBatch, rng: Generator) -> None:
         backward(attack_batch()())
@@ -33,10 +33,11 @@ class SurrogateSmoothing:
 
 @dataclass(frozen=True)
 class RandomizedSmoothing:
-    """RSA (Eq. 6): the mean adversarial gradient at theta + gamma u over `noise_samples` draws.
+    """RSA's step (Eq. 6): the mean adversarial gradient over `noise_samples` noisy weight draws.
 
-    u is uniform on the unit sphere of all trainable parameters together. Every draw is attacked
-    afresh, unless `shared_attack` makes one attack on the unperturbed weights serve them all.
+    Each draw is theta + `gamma` u, where theta is all the trainable parameters together and u is
+    uniform on the unit sphere. Every draw is attacked afresh, unless `shared_attack` reuses one
+    attack on the unperturbed weights. For the certificate of this name, see `certify_model`.
     """
 
     gamma: float
@@ -59,7 +60,10 @@ class RandomizedSmoothing:
 
 @dataclass(frozen=True)
 class AdversarialWeightPerturbation:
-    """AWP (Wu et al. 2020): the gradient at w + scale |w| g / |g|, for each weight matrix."""
+    """AWP's step (Wu et al. 2020): the gradient after the worst small change to the weights.
+
+    Each weight matrix w with gradient g is moved to w + `scale` |w| g / |g|.
+    """
 
     scale: float = 0.01
 

@@ -29,9 +29,11 @@ from clients.streams import Streams
 
 @dataclass(frozen=True)
 class Recipe:
-    """A training method, as a combination of parts.
+    """A client's training method: its attack, loss (`objective`), gradient step and optimiser.
 
-    `clean_weight` is the share of the training loss that is taken on the clean inputs.
+    `smoothing` takes each step's gradient, and `penalties` are added to the loss. `bf16` trains in
+    bfloat16. `measure_drift` reports how much the attack changes the predictions. `clean_weight` is
+    the share of the training loss that is taken on the clean inputs.
     """
 
     attack: Attack

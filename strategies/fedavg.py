@@ -37,15 +37,18 @@ class ClientStates(NamedTuple):
 
 
 class WeightedFedAvg(Strategy):
-    """Average the clients' models with the weights that `weighting` gives them.
+    """A Flower strategy that averages the clients' models with weights that you choose.
 
-    `start` waits up to `wait_timeout` seconds for `min_nodes` nodes, and trains a `fraction` of
-    them each round. A round with sound replies from less than a `quorum` of those asked raises
+    `weighting` maps the clients' `Report`s to their weights. `start` waits up to `wait_timeout`
+    seconds for `min_nodes` nodes, trains a `fraction` of them each round, and evaluates an
+    `eval_fraction`. If the share of valid replies in a round is below `quorum`, it raises
     `RuntimeError`. Replies are sorted by their `client` metric, so their order never matters.
+    `required_scores` names the metrics that an evaluation reply must have, and `step` holds the
+    server's other parts, such as its aggregator.
 
-    `train_round` and `evaluation_round` take the state and return the result, and change nothing.
-    `step` gives the server's other parts. Flower's own interface passes no state, so its methods
-    keep that in `state`, and their latest results in `trained` and `evaluated`.
+    `train_round` and `evaluation_round` take the server's state, return a result, and change
+    nothing. Flower's own methods take no state, so they keep it in `state`, and their latest
+    results in `trained` and `evaluated`.
     """
 
     def __init__(
@@ -185,7 +188,12 @@ class WeightedFedAvg(Strategy):
 
 
 class SlackFedAvg(WeightedFedAvg):
-    """SFAL: favour the clients with the lowest adversarial loss (Eqs. 8 and 9)."""
+    """A Flower strategy that favours the clients with the lowest adversarial loss.
+
+    This is slack federated adversarial learning (SFAL, Eqs. 8 and 9). The `favoured_share` of
+    clients with the lowest loss get weight 1 + `alpha`, and the rest 1 - `alpha`. `alpha="auto"`
+    sets it from the losses. `options` go to `WeightedFedAvg`.
+    """
 
     def __init__(
         self, alpha: float | Literal["auto"] = 1 / 6, favoured_share: float = 0.2, **options: Any
@@ -194,7 +202,10 @@ class SlackFedAvg(WeightedFedAvg):
 
 
 class VanillaFedAvg(WeightedFedAvg):
-    """VFAL: the unweighted mean."""
+    """A Flower strategy that takes the unweighted mean of the clients' models.
+
+    This is vanilla federated adversarial learning (VFAL). `options` go to `WeightedFedAvg`.
+    """
 
     def __init__(self, **options: Any) -> None:
         super().__init__(equal, **options)

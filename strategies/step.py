@@ -57,7 +57,12 @@ _ROUND: ContextVar[ServerRound] = ContextVar("round")
 
 
 def current_round() -> ServerRound:
-    """Return the round that the server is aggregating, to a rule, an aggregator or `at_server`."""
+    """Return the round that the server is now aggregating.
+
+    Call it from a weighting rule, an aggregator or `Correction.at_server`. The round has a
+    `number`, the clients' `reports`, `steps` and `weights`, and the names of the trainable
+    `parameters`.
+    """
     try:
         return _ROUND.get()
     except LookupError:

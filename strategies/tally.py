@@ -19,7 +19,7 @@ class QuorumError(RuntimeError):
     """Too few of the clients that were asked gave a sound reply."""
 
     def __init__(self, sound: int, asked: int, needed: int, failures: Mapping[int, Failure]):
-        summary = f"only {sound} of {asked} clients gave a sound reply"
+        summary = f"only {sound} of {asked} clients gave a valid reply"
         super().__init__("; ".join([summary, *described(failures)]))
         self.sound, self.asked, self.needed, self.failures = sound, asked, needed, failures
 

@@ -14,9 +14,11 @@ MAX_AUTO_ALPHA = 0.99
 
 
 class Report(NamedTuple):
-    """What a client says of its round. A rule gets these sorted by client number.
+    """The figures that one client reports after training, from which its weight is computed.
 
-    The loss is NaN if the client gave none, which only `equal` and `by_examples` accept.
+    A weighting rule gets the reports sorted by `client` number. `examples` counts the client's
+    training examples, and `drift` is how much the attack changes its predictions. The loss is NaN
+    if the client sent none, which only the rules `equal` and `by_examples` accept.
     """
 
     client: int
@@ -40,9 +42,10 @@ def normalised(scores: ArrayLike) -> Weights:
 
 
 def slack_weights(losses: ArrayLike, *, alpha: float, favoured: int) -> Weights:
-    """Weigh the `favoured` lowest-loss clients 1 + alpha and the rest 1 - alpha (Eq. 8).
+    """Return SFAL's weight for each client, given their adversarial `losses` (Eq. 8).
 
-    Ties go to the earlier client.
+    The `favoured` clients with the lowest loss get 1 + `alpha` and the rest 1 - `alpha`, scaled to
+    sum to 1. Ties go to the earlier client.
 
     >>> slack_weights([0.9, 0.2, 0.5], alpha=0.5, favoured=1).tolist()
     [0.2, 0.6, 0.2]

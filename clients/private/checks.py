@@ -54,7 +54,10 @@ def _faults_of_recipe(recipe: Recipe) -> Iterator[str]:
     if recipe.bf16:
         yield "bfloat16 rounds too coarsely to bound a gradient's norm; use float32"
     if type(recipe.smoothing) not in (SurrogateSmoothing, RandomizedSmoothing):
-        yield f"{_name(recipe.smoothing)} may move the weights by a whole batch; use SSA or RSA"
+        yield (
+            f"{_name(recipe.smoothing)} may let one example change the gradients of the others in "
+            f"its batch; use SSA or RSA"
+        )
     for penalty in recipe.penalties:
         if type(penalty) is not Proximal:
             yield f"{_name(penalty)} may read the batch without clipping or noise; leave it out"

@@ -43,11 +43,13 @@ def audit_model(
     out: str | Path | None = None,
     **options: Any,
 ) -> Audit:
-    """Audit any classifier, which is left unchanged. Nothing is written without `out`.
+    """Measure any classifier's accuracy under strong attacks of radius `rho`.
 
-    `data` is `(x, y)` or a `Dataset`: inputs in [0, 1] or as bytes, and the index of each one's
-    right output. `fixed_columns` are the places in a row that an attacker cannot change. The
-    `options` are `quick`, `full`, `examples`, `restarts`, `device` and `threads`.
+    `data` is `(x, y)` or a `Dataset`, with inputs as floats in [0, 1] or uint8, and labels as
+    indices of the model's outputs. `fixed_columns` are the indices of the table columns that an
+    attacker cannot change. The `options` are `quick`, `full`, `examples`, `restarts`, `device` and
+    `threads`, as in `fal-flower audit`. The model is not modified, and files are written only if
+    you give a folder as `out`.
     """
     (rho, norm), effort = threat(rho, norm), Effort.checked(options)
     copy, examples, classes, movable = _prepared(model, data, fixed_columns, seed, effort, out)
@@ -84,9 +86,11 @@ def certify_model(
 ) -> Certificate:
     """Prove a lower bound on a classifier's robust accuracy. The arguments are `audit_model`'s.
 
-    Under `linf` the proof is by bounds, and `quick` stops at intervals. Under `l2` it is of the
-    model's vote under noise, which takes `sigma`, and optionally `draws` and `confidence`. The
-    other `options` are `examples`, `device` and `threads`.
+    With `norm="linf"` the proof is by bound propagation, and `quick` uses interval bounds only.
+    With `norm="l2"` it is by randomized smoothing, and covers the model's vote over noisy copies of
+    each input. That needs `sigma`, the noise's standard deviation, and takes `draws` (copies of
+    each input, by default 1000) and `confidence` (by default 0.999). The other `options` are
+    `examples`, `device` and `threads`.
     """
     (rho, norm), method = threat(rho, norm), Method.checked(options)
     vote = method.vote(rho, norm)
@@ -128,8 +132,8 @@ def _prepared(
     if len(fixed_columns):
         if len(shape) != 1 or not set(fixed_columns) < set(range(shape[0])):
             raise InputError(
-                f"fixed_columns must be some, not all, of the places in a row, and an input has "
-                f"the shape {shape}"
+                f"fixed_columns must be the indices of some, not all, of a table's columns, and "
+                f"these inputs have the shape {shape}"
             )
         movable = sorted(set(range(shape[0])) - set(fixed_columns))
     if out is not None:
@@ -145,8 +149,9 @@ def _examples(model: nn.Module, data: Any) -> tuple[Examples, int]:
     x, y = np.asarray(pair.x), pair.y
     if y.dtype.kind not in "biuf" or y.size != len(y) or (y % 1).any():
         raise InputError(
-            "each label must be a whole number: the index of the model's right output. Datasets "
-            "that number their classes differently each need a target_transform that gives it"
+            "each label must be a whole number: the index of its class among the model's "
+            "outputs. If your datasets number their classes differently, give each a "
+            "target_transform that returns that index"
         )
     try:
         inputs = torch.tensor(x if x.dtype == np.uint8 else x.astype(np.float32))
@@ -166,8 +171,9 @@ def _examples(model: nn.Module, data: Any) -> tuple[Examples, int]:
         )
     if (named := numbered(data, y)) and (count := min(map(len, named.classes))) < classes:
         told = (
-            f"The data numbers {counted(count, 'class name')} from 0, and the model has {classes} "
-            f"outputs. If it lacks a class, give a target_transform to the model's numbers"
+            f"The data numbers its {counted(count, 'class name')} from 0, but the model has "
+            f"{classes} outputs. If the data lacks one of the model's classes, give it a "
+            f"target_transform that maps its labels to the model's"
         )
         warn([told])
     return examples, classes

@@ -34,7 +34,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RunResult:
-    """`model` and `dataset` are the Python objects, if any, that the folder cannot hold."""
+    """A run folder, with methods to load, audit, certify, export and use its model.
+
+    `run` and `open_run` return one, and its arguments are those of `open_run`. Its `metrics`
+    attribute is `metrics.csv` as a DataFrame.
+    """
 
     path: Path
     _: KW_ONLY
@@ -56,14 +60,15 @@ class RunResult:
     def load_model(self, *, weights: str = "latest", site: str | int | None = None) -> "nn.Module":
         """Return the `latest`, `averaged` or `best` model, on the CPU and in eval mode.
 
-        A run with `local-layers` needs the `site`, here and to audit, export or predict.
+        A run with `local-layers` has a model for each site, so pass the `site`'s name or number.
+        `audit`, `export` and `predict` need it too.
         """
         from fal_flower.runs.loading import load_model
 
         return load_model(self.path, weights=weights, trust=self.trust, model=self.model, site=site)
 
     def plot(self) -> "Figure":
-        """Return the figure of `gap.png`, which a notebook shows."""
+        """Return the plot of accuracy over rounds (`gap.png`) as a Matplotlib figure."""
         from fal_flower.federation.server.figures import gap_figure
 
         if not (rows := read_metrics(self.path)):
@@ -85,7 +90,11 @@ class RunResult:
         out: str | Path | None = None,
         **options: Any,
     ) -> "Audit | Membership":
-        """Audit as `fal-flower audit` does, with its options. `data` takes what `dataset` does."""
+        """Measure the model's accuracy under strong attacks, as `fal-flower audit` does.
+
+        `options` are that command's options. `data` replaces the run's data, and takes anything
+        that `run`'s `dataset` does. `membership=True` runs a membership inference attack instead.
+        """
         from fal_flower.audit.folder import Options, audit_run
         from fal_flower.audit.membership.folder import audit_membership
 
@@ -96,7 +105,10 @@ class RunResult:
     def certify(
         self, *, data: Any = None, out: str | Path | None = None, **options: Any
     ) -> "Certificate":
-        """Certify as `fal-flower certify` does, with its options. `data` is as for `audit`."""
+        """Prove a lower bound on the model's robust accuracy, as `fal-flower certify` does.
+
+        `options` are that command's options. `data` is as for `audit`.
+        """
         from fal_flower.audit.certificates.folder import CertifyOptions, certify_run
 
         record: Certificate = self._examine(certify_run, CertifyOptions, data, out, options)
@@ -130,9 +142,10 @@ class RunResult:
         site: str | int | None = None,
         raw: bool = False,
     ) -> Path:
-        """Write the model as ONNX, by default `model.onnx` in the run folder, and check it.
+        """Export the model to ONNX, check that its outputs match PyTorch's, and return the path.
 
-        With `raw`, the graph takes raw data, and prepares it as `predict` does.
+        The default `path` is `model.onnx` in the run folder. With `raw`, the graph takes raw data,
+        and preprocesses it as `predict` does.
         """
         from fal_flower.serving.export import export_onnx
 
@@ -155,10 +168,11 @@ class RunResult:
         draws: int | None = None,
         confidence: float | None = None,
     ) -> "pd.DataFrame":
-        """Classify raw data: files, folders, DataFrames, arrays or tensors.
+        """Classify raw files, folders, DataFrames, arrays or tensors, and return a DataFrame.
 
-        `probabilities` adds a column for each class. `vote` answers by randomized smoothing, with
-        the options of `certify`, and adds each certified `radius`. An abstention has no label.
+        `probabilities` adds a column for each class. `vote` predicts by randomized smoothing, with
+        `sigma`, `draws` and `confidence` as in `certify_model`, and adds each input's certified
+        `radius`. Where the vote abstains, the row has no label.
         """
         from fal_flower.assembly.voting import vote_of
         from fal_flower.serving.predict import predict
@@ -167,7 +181,10 @@ class RunResult:
         if not vote and any(setting is not None for setting in settings):
             raise InputError("sigma, draws and confidence are for a vote; add --vote, or vote=True")
         if vote and probabilities:
-            raise InputError("a vote has no probabilities; its confidence is the winner's share")
+            raise InputError(
+                "vote and probabilities cannot be used together; with vote, the confidence is "
+                "the share of the votes that the predicted class won"
+            )
         chosen = vote_of(manifest.config, *settings) if vote else None
         model, told = self.load_model(weights=weights, site=site), list[str]()
         table = predict(
@@ -198,7 +215,11 @@ class RunResult:
 def open_run(
     folder: str | Path, *, model: Any = None, dataset: Any = None, trust: bool = False
 ) -> RunResult:
-    """Open any run folder. Give `model` and `dataset` again if they were Python objects."""
+    """Open an existing run folder as a `RunResult`.
+
+    Pass `model` and `dataset` again if the run was given them as Python objects. `trust=True`
+    allows importing the run's plug-in model, which runs its code.
+    """
     read_manifest(path := run_folder(Path(absolute(folder))))
     if dataset is not None:
         from fal_flower.data.readers.in_memory import gathered

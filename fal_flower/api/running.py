@@ -24,12 +24,15 @@ def run(
     ray_address: str | None = None,
     **keys: Any,
 ) -> RunResult:
-    """Train, or resume, as `fal-flower run` does. Write `local-epochs` as `local_epochs`.
+    """Train a model or resume its run, as `fal-flower run` does, and return a `RunResult`.
 
-    The preset `"auto"` chooses the keys that you leave out, to suit the data.
-    `model` may be an `nn.Module`, and any plug-in key a factory. `dataset` may be `(x, y)`, a
-    `Dataset`, a DataFrame, a dict of arrays, or a dict of sites. None of them is changed.
-    Raises `InputError` for bad input and `RunError` for a run that fails.
+    `keys` are config keys, with `local-epochs` written as `local_epochs`. The preset `"auto"`
+    chooses the keys that you leave out, to suit the data. `model` may be an `nn.Module`, and any
+    plug-in key may be a factory. `dataset` may be `(x, y)`, a `Dataset`, a DataFrame, a dict of
+    arrays, or a dict of sites. Your objects are not modified.
+
+    `engine` is `"ray"`, or `"inline"` for one process. `workers` clients train at once, each on
+    `gpu_share` of a GPU. Raises `InputError` for bad input and `RunError` for a run that fails.
     """
     held: dict[str, Any] = {}
     keys = with_references(keys, held)

@@ -44,7 +44,12 @@ class StudyResult:
 def report(
     *folders: str | Path, out: str | Path | None = None, target: float | None = None
 ) -> StudyResult:
-    """Compare sweeps or runs, as `fal-flower report` does."""
+    """Compare sweeps or runs in tables, figures and an HTML page, as `fal-flower report` does.
+
+    `out` is by default `report/` in the first folder. `target` is a robust test accuracy, such as
+    0.25, and the report gives the compute needed to reach it. The result holds the tables as
+    DataFrames: `results`, `summary`, `claims` and `settings`.
+    """
     if not (paths := [Path(absolute(getattr(each, "path", each))) for each in folders]):
         raise InputError("give at least one folder to report on")
     home = paths[0].parent if paths[0].is_file() else paths[0]
@@ -64,10 +69,12 @@ def sweep(
     ray_address: str | None = None,
     **keys: Any,
 ) -> StudyResult:
-    """Run or resume a study file, or a dict of its entries, as `fal-flower sweep` does.
+    """Train and compare the configs of a study, or resume it, as `fal-flower sweep` does.
 
-    `keys`, and a dict's keys and arms, may hold objects as `run`'s do. Failed runs are warned of
-    and listed in the result. If all fail, it raises `RunError`.
+    `study` is a TOML file or a dict of the same entries, and `out` is the folder for the runs.
+    `jobs` runs train at once. `keys` override the study's keys. They, and the keys and arms of a
+    dict, may hold Python objects, as in `run`. Each failed run prints a warning and is listed in
+    the result's `failures`. Raises `RunError` if every run fails.
     """
     placement = Placement(engine, workers, gpu_share, ray_address)
     with unwinding_first():

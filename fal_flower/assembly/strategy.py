@@ -147,14 +147,15 @@ def check_mixing(config: Config) -> list[str]:
     count = participant_count(config.clients, config.fraction)
     if not suspects(count, config.trim_share):
         return [
-            f"trim-share={config.trim_share:g} of {count} clients a round suspects none, so mixing "
-            f"makes every update the plain mean; raise it, or set mixing=none"
+            f"trim-share={config.trim_share:g} of {count} clients a round suspects none of lying, "
+            f"so mixing replaces every update with the plain mean; raise trim-share, or set "
+            f"mixing=none"
         ]
     if config.part("aggregator").needs_single_updates or config.clip_norm:
         return []
     return [
-        "a liar stays in its own mixed update, so mixing does not bound it under the mean; add "
-        "aggregator=trimmed-mean"
+        "a lying site's update is part of its own mixed update, so mixing does not bound it "
+        "under the mean; add aggregator=trimmed-mean"
     ]
 
 

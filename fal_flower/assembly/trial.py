@@ -73,9 +73,9 @@ def doubts(model: nn.Module, x: Tensor, classes: int | None, name: str) -> Itera
         logits = sound_logits(model, x, classes, name)
         if is_random(model, x):
             yield (
-                f"{name} is random in eval mode. Attacks that take it for fixed overstate its "
-                f"robustness, as in metrics.csv; the audit allows for it. If a dropout is to "
-                f"blame, give it training=self.training"
+                f"{name} is random in eval mode. The attack behind metrics.csv assumes a "
+                f"deterministic model, and so overstates its robustness; the audit allows for "
+                f"randomness. If a dropout is to blame, give it training=self.training"
             )
         elif len(x) > 1:
             yield from _batch_doubts(model, x, logits, name)

@@ -16,8 +16,9 @@ def vote_of(
     if sigma is None:
         if config is None or config.attack != "gaussian":
             raise InputError(
-                "smoothing needs sigma, the size of its noise. A run with attack=gaussian has one "
-                "of its own, and is certified far better"
+                "randomized smoothing needs sigma, the standard deviation of its noise. A run "
+                "trained with attack=gaussian has a default sigma, and gets far better "
+                "certificates"
             )
         sigma = config.noise_sigma
     draws = DRAWS if draws is None else draws

@@ -127,7 +127,9 @@ def uselessness(
     votes, counts = np.bincount(predicted), np.bincount(labels)
     clean, commonest = (predicted == labels).mean(), counts.max() / len(labels)
     if commonest == 1:
-        yield f"Every example is of class {classes[labels[0]]}, so these figures speak of it alone"
+        yield (
+            f"Every example is of class {classes[labels[0]]}, so these figures cover no other class"
+        )
     elif votes.max() >= _ONE_CLASS * len(labels) and clean <= commonest + 0.1 * (1 - commonest):
         yield (
             f"The model predicts one class, {classes[int(votes.argmax())]}, for nearly every "

@@ -30,30 +30,70 @@ Device = StrEnum("Device", ["auto", "cpu", "cuda"])
 
 def audit(
     run_dir: RunDir,
-    rho: Annotated[str | None, typer.Option(help="Another radius, such as 4/255.")] = None,
-    norm: Annotated[str | None, typer.Option(help="Another norm: linf, l2 or l1.")] = None,
-    quick: Annotated[bool, typer.Option("--quick", help="The cheap attacks alone.")] = False,
+    rho: Annotated[
+        str | None, typer.Option(help="The attack's radius, such as 4/255. By default, the run's.")
+    ] = None,
+    norm: Annotated[
+        str | None,
+        typer.Option(
+            help="The attack's norm: linf, l2 or l1. By default, the run's. Another needs --rho."
+        ),
+    ] = None,
+    quick: Annotated[
+        bool,
+        typer.Option(
+            "--quick",
+            help="Skip AutoAttack: faster, but can overstate robust accuracy.",
+        ),
+    ] = False,
     full: Annotated[
-        bool, typer.Option("--full", help="All of standard AutoAttack, on every example.")
+        bool,
+        typer.Option(
+            "--full",
+            help="Run all four standard AutoAttack attacks on every example. This is slower.",
+        ),
     ] = False,
     data: Annotated[
-        str | None, typer.Option(help="Audit on this data, such as a site's own.")
+        str | None,
+        typer.Option(
+            help="Audit on the data at this path, such as one site's. By default, the run's data."
+        ),
     ] = None,
     weights: WhichWeights = Weights.latest,
-    split: Annotated[Split, typer.Option(help="Use validation to choose among runs.")] = Split.test,
-    examples: Annotated[int, typer.Option(min=0, help="A seeded sample; 0 is all.")] = 0,
-    restarts: Annotated[int, typer.Option(min=1, help="Random starts of PGD.")] = 3,
-    device: Annotated[Device, typer.Option(help="auto takes a GPU if there is one.")] = Device.auto,
-    threads: Annotated[int, typer.Option(min=0, help="0 takes the cores that are free.")] = 0,
-    out: Annotated[Path | None, typer.Option(help="Write here, not into the run folder.")] = None,
+    split: Annotated[
+        Split,
+        typer.Option(
+            help="Which held-out examples to use. Use validation when choosing among runs."
+        ),
+    ] = Split.test,
+    examples: Annotated[
+        int, typer.Option(min=0, help="Use a random sample of this many examples. 0 uses all.")
+    ] = 0,
+    restarts: Annotated[
+        int,
+        typer.Option(min=1, help="Random restarts of the projected gradient descent (PGD) attack."),
+    ] = 3,
+    device: Annotated[
+        Device, typer.Option(help="Where to compute. auto uses a GPU if there is one.")
+    ] = Device.auto,
+    threads: Annotated[
+        int, typer.Option(min=0, help="The number of CPU threads. 0 uses the cores that are free.")
+    ] = 0,
+    out: Annotated[
+        Path | None, typer.Option(help="The folder for the results. By default, the run folder.")
+    ] = None,
     trust: Trust = False,
     site: Site = None,
     membership: Annotated[
         bool,
-        typer.Option("--membership", help="Try to tell training examples from others instead."),
+        typer.Option(
+            "--membership",
+            help="Run a membership inference attack instead: test whether the model's confidence "
+            "reveals which examples it was trained on.",
+        ),
     ] = False,
 ) -> None:
-    """Attack a trained model harder than training did, and write audit.json."""
+    """Measure a trained model's accuracy under strong attacks, and write audit.json."""
     with resumable("Nothing was written."), showing_tasks() as show:
         from fal_flower.audit.folder import Options, audit_run
         from fal_flower.audit.membership.folder import MEMBERSHIP, ROC, audit_membership
@@ -143,8 +183,8 @@ def _list_attacks(record: "Audit") -> None:
         scope = ""
         if (tried := record.coverage.get(name)) and tried["tried"] < tried["survivors"]:
             scope = (
-                f"  broke none of a sample of {tried['tried']:,}; on all {tried['survivors']:,} "
-                f"it might take up to {100 * tried['left_open']:.1f} points"
+                f"broke none of a sample of {tried['tried']:,}; on all {tried['survivors']:,} it "
+                f"might lower the accuracy by up to {100 * tried['left_open']:.1f} points"
             )
         console.print(f"  {name:22}{accuracy:7.1%}{scope}")
 
@@ -168,6 +208,9 @@ def _conclude(record: "Audit") -> None:
     for warning in record.warnings:
         console.print(warning, style="yellow")
     if record.level == "quick":
-        console.print("The quick attacks can overstate by several points. Publish the default.")
+        console.print(
+            "The quick attacks can overstate robust accuracy by several points. Audit without "
+            "--quick before you publish."
+        )
     elif any(warning.startswith(SIGN) for warning in record.warnings):
         console.print("Quote the audited figure, not the one in metrics.csv.")

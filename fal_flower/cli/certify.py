@@ -29,25 +29,55 @@ if TYPE_CHECKING:
 
 def certify(
     run_dir: RunDir,
-    rho: Annotated[str | None, typer.Option(help="Another radius, such as 4/255.")] = None,
-    norm: Annotated[str | None, typer.Option(help="linf for bounds, or l2 for smoothing.")] = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Interval bounds alone.")] = False,
+    rho: Annotated[
+        str | None, typer.Option(help="The attack's radius, such as 4/255. By default, the run's.")
+    ] = None,
+    norm: Annotated[
+        str | None,
+        typer.Option(
+            help="The attack's norm: linf (proved by bound propagation) or l2 (by randomized "
+            "smoothing). By default, the run's."
+        ),
+    ] = None,
+    quick: Annotated[
+        bool,
+        typer.Option(
+            "--quick",
+            help="For linf, use interval bounds only. This is faster, but may prove less.",
+        ),
+    ] = False,
     sigma: Sigma = None,
     draws: Draws = None,
     confidence: Confidence = None,
     data: Annotated[
-        str | None, typer.Option(help="Certify on this data, such as a site's own.")
+        str | None,
+        typer.Option(
+            help="Certify on the data at this path, such as one site's. By default, the run's data."
+        ),
     ] = None,
     weights: WhichWeights = Weights.latest,
-    split: Annotated[Split, typer.Option(help="Use validation to choose among runs.")] = Split.test,
-    examples: Annotated[int, typer.Option(min=0, help="A seeded sample; 0 is all.")] = 0,
-    device: Annotated[Device, typer.Option(help="auto takes a GPU if there is one.")] = Device.auto,
-    threads: Annotated[int, typer.Option(min=0, help="0 takes the cores that are free.")] = 0,
-    out: Annotated[Path | None, typer.Option(help="Write here, not into the run folder.")] = None,
+    split: Annotated[
+        Split,
+        typer.Option(
+            help="Which held-out examples to use. Use validation when choosing among runs."
+        ),
+    ] = Split.test,
+    examples: Annotated[
+        int, typer.Option(min=0, help="Use a random sample of this many examples. 0 uses all.")
+    ] = 0,
+    device: Annotated[
+        Device, typer.Option(help="Where to compute. auto uses a GPU if there is one.")
+    ] = Device.auto,
+    threads: Annotated[
+        int, typer.Option(min=0, help="The number of CPU threads. 0 uses the cores that are free.")
+    ] = 0,
+    out: Annotated[
+        Path | None, typer.Option(help="The folder for the results. By default, the run folder.")
+    ] = None,
     trust: Trust = False,
     site: Site = None,
 ) -> None:
-    """Prove a robust accuracy that no attack can lower, and write certificate.json."""
+    """Prove a lower bound on a model's accuracy under attack, and write certificate.json."""
     with resumable(), showing_tasks() as show:
         from fal_flower.audit.certificates.folder import CertifyOptions, certify_run
         from fal_flower.audit.certificates.record import PLOT

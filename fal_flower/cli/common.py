@@ -23,43 +23,79 @@ from fal_flower.support.signals import as_interrupts
 console = Console(markup=False, highlight=False, soft_wrap=True)
 
 EPILOG = (
-    f"Presets: {', '.join(parse.PRESET_NAMES)}. With none, the embedded demo. "
-    "auto chooses keys that suit your data.\n\n"
-    "`fal-flower keys` lists every key."
+    f"Presets: {', '.join(parse.PRESET_NAMES)}. With no preset or file, the command uses "
+    f"the demo on built-in digits. The preset auto chooses settings that suit your "
+    f"data.\n\nA key=value, such as rounds=20, overrides one setting of the preset or "
+    f"file. `fal-flower keys` lists every key."
 )
 
 Words = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[PRESET | FILE.toml] [key=value ...]",
-        help="What to compute: a preset or a file, and keys to lay over it.",
+        help="The config: a preset or a TOML file, then key=value settings that override it.",
         show_default=False,
     ),
 ]
 Workers = Annotated[
-    int | None, typer.Option(help="Clients that work at once. By default, as many as fit.")
+    int | None,
+    typer.Option(
+        help="How many clients train at once. By default, as many as the CPUs and GPUs allow."
+    ),
 ]
-GpuShare = Annotated[float | None, typer.Option(help="The part of one GPU that each worker gets.")]
+GpuShare = Annotated[
+    float | None, typer.Option(help="The fraction of one GPU that each worker gets, such as 0.25.")
+]
 RayAddress = Annotated[str | None, typer.Option(help="HOST:PORT of a Ray cluster to run on.")]
-Engine = Annotated[str, typer.Option(help="ray, or inline for one process.")]
+Engine = Annotated[
+    str,
+    typer.Option(
+        help="How to run the clients: ray (in parallel) or inline (in turn, in one process)."
+    ),
+]
 
 Weights = StrEnum("Weights", ["latest", "averaged", "best"])
-RunDir = Annotated[Path, typer.Argument(help="A run folder.", show_default=False)]
-WhichWeights = Annotated[Weights, typer.Option(help="Which of the run's models.")]
+RunDir = Annotated[
+    Path, typer.Argument(help="A folder written by `fal-flower run`.", show_default=False)
+]
+WhichWeights = Annotated[
+    Weights,
+    typer.Option(
+        help="Which saved model to use: the latest, its moving average (needs a run with "
+        "ema-decay), or the best on validation data (needs validation-share)."
+    ),
+]
 Site = Annotated[
-    str | None, typer.Option(help="A site's name or number. A run with local-layers needs one.")
+    str | None,
+    typer.Option(
+        help="The name or number of the site whose model to use. Needed if the run set "
+        "local-layers, which gives each site its own model."
+    ),
 ]
 Sigma = Annotated[
-    float | None, typer.Option(help="The vote's noise. By default, the run's noise-sigma.")
+    float | None,
+    typer.Option(
+        help="Randomized smoothing: the standard deviation of the noise. By default, the run's "
+        "noise-sigma."
+    ),
 ]
 Draws = Annotated[
-    int | None, typer.Option(help="The vote's draws for each input. By default, 1000.")
+    int | None,
+    typer.Option(
+        help="Randomized smoothing: the number of noisy copies of each input. By default, 1000."
+    ),
 ]
 Confidence = Annotated[
-    float | None, typer.Option(help="The confidence of each vote. By default, 0.999.")
+    float | None,
+    typer.Option(
+        help="Randomized smoothing: the confidence level of each certificate. By default, 0.999."
+    ),
 ]
 Trust = Annotated[
-    bool, typer.Option("--trust", help="Import the plug-in model that the run names.")
+    bool,
+    typer.Option(
+        "--trust", help="Allow importing the run's plug-in model, which runs that plug-in's code."
+    ),
 ]
 
 

@@ -19,14 +19,28 @@ def deploy(
     sites: Annotated[
         int | None, typer.Option(min=1, help="The number of sites. It sets the clients key.")
     ] = None,
-    port: Annotated[int, typer.Option(min=1, max=65535, help="The SuperLink's port.")] = 8000,
+    port: Annotated[
+        int,
+        typer.Option(
+            min=1, max=65535, help="The port on which the server (Flower's SuperLink) listens."
+        ),
+    ] = 8000,
     public_key: Annotated[
         list[str] | None,
-        typer.Option(metavar="SITE=FILE", help="A site's own public key. May be repeated."),
+        typer.Option(
+            metavar="SITE=FILE",
+            help="A site's number and its own public key file, such as 2=key.pub. May be repeated. "
+            "Keys are generated for the other sites.",
+        ),
     ] = None,
-    out: Annotated[Path, typer.Option(help="A new folder for it all.")] = Path("federation"),
+    out: Annotated[
+        Path,
+        typer.Option(
+            help="A new folder, to hold a subfolder for the server, the operator and each site."
+        ),
+    ] = Path("federation"),
 ) -> None:
-    """Prepare the certificates, keys, app and commands to run a config across real sites."""
+    """Write the TLS certificates, keys and start scripts for training across real machines."""
     from fal_flower.deploy.bundle import write_federation
 
     source, keys = parse.split_words(words or ())

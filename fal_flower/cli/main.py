@@ -49,7 +49,10 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Federated adversarial learning on Flower, Ray and PyTorch."""
+    """Train one classifier across many sites, so that it withstands adversarial inputs.
+
+    For a one-minute demo on built-in digits, type `fal-flower run`.
+    """
 
 
 @contextmanager

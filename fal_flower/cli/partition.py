@@ -22,10 +22,13 @@ _MOST_ROWS = 50
 def partition(
     words: Words = None,
     out: Annotated[
-        Path | None, typer.Option(help="A new folder for site-N.npz files and the heat map.")
+        Path | None,
+        typer.Option(
+            help="A new folder for each client's data (site-N.npz) and a heat map of the split."
+        ),
     ] = None,
 ) -> None:
-    """Show how the data is split among clients, and export a file for each site."""
+    """Show how the data is split among clients. With --out, save each client's data."""
     from fal_flower.data.heat_map import draw_split
     from fal_flower.data.readers.npz import write_npz
     from fal_flower.data.shards import make_shards

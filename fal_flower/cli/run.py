@@ -52,10 +52,14 @@ def run(
     ray_address: RayAddress = None,
     engine: Engine = "ray",
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show the config, the split and a time estimate.")
+        bool,
+        typer.Option(
+            "--dry-run",
+            help="Do not train. Show the config, each client's data and a time estimate.",
+        ),
     ] = False,
 ) -> None:
-    """Train a model. The same command again resumes it."""
+    """Train a model, with all clients simulated. Repeat the command to resume the run."""
     config, placement = config_from(words), Placement(engine, workers, gpu_share, ray_address)
     path = run_path(config, Path.cwd())
     if dry_run:
@@ -74,7 +78,7 @@ def run(
 
 
 def keys() -> None:
-    """List every key by its job, with its default, its unit and its meaning."""
+    """List every config key (setting) by topic, with its default, unit and meaning."""
     for heading, entries in listing().items():
         console.print(f"\n{heading}", style="bold underline")
         for name, default, unit, meaning in entries:

@@ -24,17 +24,20 @@ from fal_flower.support.wording import inert
 def export(
     run_dir: RunDir,
     out: Annotated[
-        Path | None, typer.Option(help="By default, model.onnx in the run folder.")
+        Path | None,
+        typer.Option(help="The ONNX file to write. By default, model.onnx in the run folder."),
     ] = None,
     weights: WhichWeights = Weights.latest,
     trust: Trust = False,
     site: Site = None,
     raw: Annotated[
         bool,
-        typer.Option("--raw", help="Take raw data, and prepare it inside the graph."),
+        typer.Option(
+            "--raw", help="Include the preprocessing in the ONNX graph, so that it takes raw data."
+        ),
     ] = False,
 ) -> None:
-    """Write the model as ONNX, which needs no fal-flower, and check it against torch."""
+    """Export a trained model to ONNX, and check that its outputs match PyTorch's."""
     from fal_flower.api.result import open_run
 
     with console.status("Exporting"):
@@ -50,7 +53,7 @@ def predict(
         list[Path],
         typer.Argument(
             metavar="FILE ...",
-            help="Images, tables, arrays, sound files, or folders.",
+            help="The inputs to classify: images, tables, arrays, sound files, or folders.",
             show_default=False,
         ),
     ],
@@ -58,16 +61,21 @@ def predict(
     trust: Trust = False,
     site: Site = None,
     probabilities: Annotated[
-        bool, typer.Option("--probabilities", help="Add a column for each class.")
+        bool, typer.Option("--probabilities", help="Add a column with each class's probability.")
     ] = False,
     vote: Annotated[
-        bool, typer.Option("--vote", help="Take the vote of randomized smoothing, with its radius.")
+        bool,
+        typer.Option(
+            "--vote",
+            help="Predict by randomized smoothing, a vote over noisy copies of each input, and add "
+            "the certified L2 radius.",
+        ),
     ] = False,
     sigma: Sigma = None,
     draws: Draws = None,
     confidence: Confidence = None,
 ) -> None:
-    """Classify raw files, and print CSV: the file or row, the label and the confidence."""
+    """Classify files with a trained model, and print each label and confidence as CSV."""
     from fal_flower.api.result import open_run
 
     run = open_run(run_dir, trust=trust)

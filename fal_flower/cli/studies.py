@@ -27,20 +27,34 @@ _ONLY_ON_THE_PAGE = ["train_clean_accuracy", "train_robust_accuracy"]  # a termi
 
 def sweep(
     study_file: Annotated[Path, typer.Argument(metavar="STUDY.toml", show_default=False)],
-    out: Annotated[Path, typer.Option(help="A folder for the runs. Studies may share one.")],
+    out: Annotated[
+        Path, typer.Option(help="The folder for the runs and the report. Studies may share one.")
+    ],
     keys: Annotated[
-        list[str] | None, typer.Argument(metavar="[key=value ...]", help="Over the study's keys.")
+        list[str] | None,
+        typer.Argument(
+            metavar="[key=value ...]",
+            help="Settings that override the study's keys. An arm's own keys override these.",
+        ),
     ] = None,
     workers: Workers = None,
     gpu_share: GpuShare = None,
     ray_address: RayAddress = None,
     engine: Engine = "ray",
-    jobs: Annotated[int, typer.Option(help="Runs at once. Small runs go faster side by side.")] = 1,
+    jobs: Annotated[
+        int, typer.Option(help="How many runs train at once. Small runs finish sooner in parallel.")
+    ] = 1,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check every run, estimate the time, and stop.")
+        bool,
+        typer.Option(
+            "--dry-run", help="Do not train. Check every run's config and estimate the time."
+        ),
     ] = False,
 ) -> None:
-    """Run every arm of a study with the same seeds, then report. The same command resumes it."""
+    """Train and compare the configs that a study file lists.
+
+    Each config (arm) is trained once for each seed. Repeat the command to resume.
+    """
     stray, overrides = split_words(keys or ())
     if stray:
         raise InputError(f"cannot read {stray!r}: give one study file, and then key=value")
@@ -60,16 +74,24 @@ def report(
         list[Path],
         typer.Argument(
             metavar="DIR ...",
-            help="A sweep's folder or one NAME.study.json in it, a run, or a folder of runs.",
+            help="What to compare: a sweep's folder, one NAME.study.json in it, a run folder, or a "
+            "folder of runs.",
             show_default=False,
         ),
     ],
-    out: Annotated[Path | None, typer.Option(help="By default, report/ in the first DIR.")] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(help="The folder for the report. By default, report/ in the first DIR."),
+    ] = None,
     target: Annotated[
-        float | None, typer.Option(help="Give the compute to reach this robust accuracy, as 0.25.")
+        float | None,
+        typer.Option(
+            help="Report the compute needed to reach this robust test accuracy, such as 0.25. By "
+            "default, the highest that every run reaches."
+        ),
     ] = None,
 ) -> None:
-    """Write tables, figures and a page that compare runs."""
+    """Compare runs, and write the result as tables, figures and an HTML page."""
     from fal_flower.api import studies
 
     _show(studies.report(*folders, out=out, target=target))

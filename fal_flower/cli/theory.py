@@ -12,13 +12,25 @@ from fal_flower.support import files
 
 def stability(
     words: Words = None,
-    twins: Annotated[int, typer.Option(min=1, help="Runs with one example replaced.")] = 3,
+    twins: Annotated[
+        int,
+        typer.Option(
+            min=1, help="The number of twin runs, each with one training example replaced."
+        ),
+    ] = 3,
     control: Annotated[
-        bool, typer.Option("--control", help="Add a twin with nothing replaced.")
+        bool,
+        typer.Option(
+            "--control",
+            help="Add a twin run with nothing replaced, which should differ by exactly 0.",
+        ),
     ] = False,
     out: Annotated[Path, typer.Option(help="A new folder for the results.")] = Path("stability"),
 ) -> None:
-    """Measure on-average stability with twin runs, and plot it beside the gap."""
+    """Measure how much a model changes when one training example is replaced.
+
+    This is on-average stability. The command compares a base run with its twin runs.
+    """
     config, target = config_from(words, writes_run=False), Path(absolute(out))
     from fal_flower.support.progress import showing_progress
     from fal_flower.theory.stability import draw_stability, measure
@@ -47,9 +59,14 @@ def stability(
 
 def bounds(
     words: Words = None,
-    out: Annotated[Path, typer.Option(help="The plot: a .png or .pdf.")] = Path("bounds.png"),
+    out: Annotated[Path, typer.Option(help="The plot to write: a .png or .pdf file.")] = Path(
+        "bounds.png"
+    ),
 ) -> None:
-    """Give the paper's Table 1, term by term, for a config or a run folder."""
+    """Compute the theoretical generalization bounds for a config or a run folder.
+
+    They are from Table 1 of Ding et al. (AAAI 2025), and hold up to unknown constants.
+    """
     from fal_flower.runs.manifest import MANIFEST
     from fal_flower.theory.bounds import draw_bounds, setting_of_config, setting_of_run, table
 

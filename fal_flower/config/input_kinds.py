@@ -28,7 +28,7 @@ def conflicts(config: "Config") -> Iterator[str]:
             )
         return
     given = {
-        "image-size is for images; crop or resample them before the run": config.image_size,
+        "image-size is for images; crop or resample other inputs before the run": config.image_size,
         "pixel-max is for images; set value-range=LOW,HIGH": config.pixel_max,
         "category-columns is for tables; drop it": config.category_columns,
         "fixed-columns is for tables; drop it": config.fixed_columns,

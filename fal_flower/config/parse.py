@@ -118,7 +118,10 @@ def read_toml(path: Path) -> dict[str, Any]:
         with path.open("rb") as file:
             raw = file.read(_MAX_FILE_BYTES + 1)
         if len(raw) > _MAX_FILE_BYTES:
-            raise InputError(f"{path} is over 1 MiB, too large for a config; is it a dataset=?")
+            raise InputError(
+                f"{path} is over 1 MiB, too large for a config; if it is data, give it as "
+                f"dataset=PATH"
+            )
         wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = re.sub(r"\r\n?", "\n", raw.decode("utf-16" if wide else "utf-8-sig"))
         if not text.strip():

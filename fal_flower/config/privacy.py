@@ -58,17 +58,29 @@ def _for_sites(config: "Config") -> Iterator[str]:
             f"for; set strategy=vfal"
         )
     if config.part("aggregator").needs_single_updates:
-        yield f"the noise is made for a sum, and not for {config.aggregator}; set aggregator=mean"
+        yield (
+            f"the privacy noise is calibrated for a sum of updates, not for {config.aggregator}; "
+            f"set aggregator=mean"
+        )
     if config.part("mixing").needs_single_updates:
         yield f"mixing={config.mixing} lets one update move all the others; set mixing=none"
     if config.correction != "none":
         yield f"the state of correction={config.correction} gets no noise; set correction=none"
     if config.validation_share:
-        yield "choosing a model on the clients' data gets no noise; set validation-share=0"
+        yield (
+            "choosing the best model on the clients' data is outside the privacy guarantee; set "
+            "validation-share=0"
+        )
     if config.local_layers:
-        yield "a client's local-layers would be an update kept from an earlier round; drop them"
+        yield (
+            "local-layers would carry a client's update into later rounds, which the privacy "
+            "noise does not allow for; drop local-layers"
+        )
     if any(own.keep_moments for own in (config, *config.site_configs())):
-        yield "a client's moments would carry an update from an earlier round; drop keep-moments"
+        yield (
+            "a client's optimiser state would carry its update into later rounds, which the "
+            "privacy noise does not allow for; drop keep-moments"
+        )
     if config.clip_norm:
         yield "dp-clip bounds each update, and the noise follows from it; drop clip-norm"
     if config.secure_aggregation:

@@ -22,13 +22,13 @@ def conflict(config: "Config") -> str:
         )
     if config.site_sections:
         return (
-            "site-keys could single a site out, by a rate near zero at all the others; give every "
-            "site the same keys"
+            "site-keys could single a site out of the secure sum, by setting a learning rate "
+            "near zero at all the others; give every site the same keys"
         )
     if config.correction not in ("none", "scaffold"):
         return (
-            f"the state of correction={config.correction} is a second sum, which could give a "
-            f"site's update away; use correction=scaffold or none"
+            f"the state of correction={config.correction} is a second sum that the server sees, "
+            f"and the two sums could reveal one site's update; use correction=scaffold or none"
         )
     if config.correction == "scaffold" and (
         config.strategy != "vfal" or not config.local_steps or config.clip_norm

@@ -201,7 +201,7 @@ def _input(sites: Sequence[SiteFacts], config: Config) -> Input:
         if config.radius and not found.movable:
             raise InputError(
                 "an attacker can change no column, since each is a category or in fixed-columns; "
-                "free a column of numbers, or set rho=0"
+                "leave a numeric column out of fixed-columns, or set rho=0"
             )
         return found
     check_shapes({name: site.shape for name, site in _by_name(sites).items()})

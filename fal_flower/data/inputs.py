@@ -116,7 +116,10 @@ class Input(BaseModel):
         for warning in tally.warnings(name):
             warn(warning)
         if raw.dtype.kind == "f" and 0 <= extremes[0] < extremes[1] <= 1 and high - low > _WIDE:
-            warn(f"{name} looks scaled already, but raw values from {low:g} to {high:g} are wanted")
+            warn(
+                f"{name} looks scaled already, but the model takes raw values from {low:g} to "
+                f"{high:g}"
+            )
         values = signal_arrays.scaled(raw, self.value_range)
         return values / np.float32(255) if values.dtype == np.uint8 else values
 

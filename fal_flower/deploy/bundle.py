@@ -38,8 +38,8 @@ def write_federation(
     check_count(config, participant_count(config.clients, config.fraction))
     if config.private and (config.dp_noise or config.dp_seed):
         raise InputError(
-            "a site's cap is an ε, and its noise is secret; deploy with dp-epsilon, and with "
-            "neither dp-noise nor dp-seed"
+            "a real site caps its privacy budget as an ε, and keeps its noise secret; deploy "
+            "with dp-epsilon, and with neither dp-noise nor dp-seed"
         )
     address, tls = _address(host, port), credentials.make_tls(host)
     keys, secret = _node_keys(config.clients, public_keys), secrets.token_hex()

@@ -29,7 +29,7 @@ class Logged:
 
 
 def log_metric(name: str, value: Any) -> None:
-    """Record a number, or a tensor of one, in `logged.csv`, from any plug-in at either end.
+    """Record a number or a one-element tensor in `logged.csv`, from a client or server plug-in.
 
     The file holds each name's mean over a round. Outside a run's training this does nothing.
     """

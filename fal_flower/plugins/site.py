@@ -34,7 +34,11 @@ class Site:
 
 
 def current_site() -> Site:
-    """Return the site that is training, to a plug-in that runs there."""
+    """Return the site that is now training. Call it from a client's plug-in.
+
+    The site has a `name`, a `number`, the `round`, the `model` in training, the `start_model` that
+    the round began with, and a `state` dict of tensors that it keeps between rounds.
+    """
     try:
         return _SITE.get()
     except LookupError:

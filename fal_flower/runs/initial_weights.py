@@ -42,9 +42,9 @@ def load_init(model: nn.Module, config: Config, data: DataFacts) -> list[str]:
     if Path(config.init).is_dir() and (local := read_manifest(Path(config.init)).local):
         lacked = {name: own[name] for name in local if name in own and name not in found}
         found |= lacked
-        warnings += ["The run in init kept some layers at its sites, so those are new"] * bool(
-            lacked
-        )
+        warnings += [
+            "The run in init kept some layers at its sites, so those start untrained"
+        ] * bool(lacked)
     if not found.keys() & own.keys():
         found = {inner_prefix(model) + name: value for name, value in found.items()}
     misfits = {

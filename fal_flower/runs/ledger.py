@@ -80,7 +80,9 @@ def fix_split(store: Store, shard: Splits, config: Config) -> None:
         ledger.split = f"{split} {shard.fingerprint}"
         store.write_ledger(ledger.encode())
     elif (then := ledger.split.partition(" ")[0]) != split:
-        raise PublicError(f"its private runs began with {then}, which they must all keep")
+        raise PublicError(
+            f"its first private run had {then}, and every later one must have the same"
+        )
     elif ledger.split != f"{split} {shard.fingerprint}":
         raise InputError(
             f"its data, or the keys that read it, differ from those that {store.ledger} was begun "

@@ -43,9 +43,9 @@ def load_model(
     """Return a run's model, on the CPU and in eval mode. It takes a batch of inputs in [0, 1].
 
     `weights` is `latest`, `averaged` or `best`. Output i is class i of `classes` in `run.json`.
-    A run whose model is a plug-in names code to import, and so needs `trust=True`. One whose model
-    was an object needs it again as `model`: a module, which is copied, or a factory. A run with
-    `local-layers` has a model for each `site`, which is given by its name or its number.
+    Loading a plug-in model runs its code, and so needs `trust=True`. If the run's model was a
+    Python object, pass it again as `model`: a module, which is copied, or a factory. A run with
+    `local-layers` has a model for each site, so pass the `site`'s name or number.
     """
     folder = run_folder(Path(run_dir).expanduser())
     if weights not in WEIGHT_FILES:

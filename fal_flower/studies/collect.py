@@ -120,7 +120,10 @@ def _certified(folder: Path, config: Config, audit: dict[str, Any] | None) -> di
     if config.norm != "linf":
         return {CERTIFIED_VOTE: certificate[CERTIFIED]}
     if audit and not audit["variant"] and certificate[CERTIFIED] > audit["robust_accuracy"] + 1e-9:
-        raise InputError(f"in {folder}, the audit breaks certified examples; certify it again")
+        raise InputError(
+            f"in {folder}, the certified accuracy is above the audited accuracy, so the "
+            f"certificate cannot be right; certify the run again"
+        )
     return {CERTIFIED: certificate[CERTIFIED]}
 
 
@@ -187,7 +190,9 @@ def _results(index: Index, root: Path) -> Results:
             rows[-1][AUDITED_CLEAN] = audit and audit["clean_accuracy"]
             rows[-1] |= _certified(folder, config, audit)
             if audit and (odd := audit["variant"] or "quick" * (audit["level"] == "quick")):
-                notes.append(f"{name} has a lesser audit ({odd}); audit it again before publishing")
+                notes.append(
+                    f"{name} has a non-default audit ({odd}); audit it again before publishing"
+                )
             model = {"model": config.network_for(manifest.input.shape)}
             settings[arm.name] = settings_of(config) | model
     table = pd.DataFrame(rows)

@@ -58,7 +58,10 @@ def neighbours(config: Config, twins: int) -> tuple[list[Splits], list[Neighbour
     spares = []
     for client in (order[twin % len(shards)] for twin in range(twins)):
         if len(shards[client].train) < 2:
-            raise InputError(f"client {client} has too few examples to spare one for {twins} twins")
+            raise InputError(
+                f"client {client} has too few examples to set one aside as a replacement, with "
+                f"--twins {twins}"
+            )
         kept, spare = shards[client].train.hold_out(0, rng)
         shards[client] = replace(shards[client], train=kept)
         spares.append((client, spare))

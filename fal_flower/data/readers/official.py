@@ -86,7 +86,9 @@ def _idx_pair(folder: Path, split: str) -> list[Path]:
     if images is None and labels is None:
         return []
     if images is None or labels is None:
-        raise InputError(f"{images or labels} has no file of {'labels' if images else 'images'}")
+        raise InputError(
+            f"{images or labels} has no matching file of {'labels' if images else 'images'}"
+        )
     return [images, labels]
 
 

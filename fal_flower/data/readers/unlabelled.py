@@ -56,7 +56,7 @@ def _array(path: Path, kind: str) -> NDArray[Any]:
         return signal_files.load(str(path)).values
     if path.suffix.lower() != ".npz":
         suffixes = joined([*signal_files.SUFFIXES[kind], ".npz"] + [".csv"] * (kind == "signal"))
-        raise InputError(f"this model takes {kind}s ({suffixes}), and {path} is none")
+        raise InputError(f"this model takes {kind}s ({suffixes}), and {path} is not such a file")
     with opened_npz(path) as archive:
         if archive.is_exported:
             raise InputError(f"{path} holds a site's scaled data; give the raw {kind}s")

@@ -66,7 +66,10 @@ class Node:
             except InputError as error:
                 reply = self._failure(message, Code.BAD_INPUT, str(error))
             if reply is None:
-                log(f"{asked(message)}: dropped, since it expired or its run ended; nothing left")
+                log(
+                    f"{asked(message)}: dropped, since it expired or its run ended; no reply was "
+                    f"sent"
+                )
                 return
             log(f"{asked(message)}: after {time.monotonic() - began:.1f} s, {left(reply)}")
             self._fleet.send(reply, time.monotonic() - began, retrying)

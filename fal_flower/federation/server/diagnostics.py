@@ -90,8 +90,9 @@ class Diagnostics:
         if before and set(now.split(", ")) - set(before.split(", ")) and "device" not in self._seen:
             self._seen.add("device")
             text = (
-                f"Round {number} ran on {now}, and the one before on {before}. They round and draw "
-                f"differently, so no single device will reproduce this run; set device to hold one"
+                f"Round {number} ran on {now}, and the one before on {before}. Their rounding and "
+                f"random numbers differ, so no single device will reproduce this run; set "
+                f"device=cpu or device=cuda to stay on one"
             )
             self._emit(Event("warning", text))
 

@@ -47,7 +47,7 @@ def explained(
         return RunError(f"training diverged in round {number}; {fix}. {told[0]}")
     if not simulated:
         return RunError(
-            f"round {number} has sound replies from {error.sound} of {error.asked} sites, and the "
+            f"round {number} has valid replies from {error.sound} of {error.asked} sites, and the "
             f"quorum is {error.needed}: {'; '.join(told)}"
         )
     if isinstance(first := failures[0], Error) and first.code == Code.BAD_INPUT:

@@ -131,8 +131,8 @@ class SecureSite:
         earlier, now = self._earlier(session), session.sum
         if earlier and (earlier.weights, earlier.clip_norm) != (now.weights, now.clip_norm):
             raise RefusalError(
-                "this very update has been in a sum with other sites or weights, and the "
-                "difference of the two could be one site's update; give a new run another seed"
+                "this same update has been in a sum with other sites or weights, and subtracting "
+                "the two sums could reveal one site's update; give a new run another seed"
             )
 
     def _earlier(self, session: _Session) -> _Sum | None:

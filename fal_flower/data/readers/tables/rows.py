@@ -117,7 +117,10 @@ def _changes(
     sheet: Sheet, fields: Sequence[Field], cells: Cells, rounding: _Rounding
 ) -> Iterator[str]:
     for changed, how in (
-        (rounding.coarse(), "lose digits, since only 7 are kept. Subtract their common part"),
+        (
+            rounding.coarse(),
+            "lose digits, since only 7 are kept. Subtract a constant offset from them",
+        ),
         (np.isinf(cells).any(axis=0), "that are infinite or beyond 3e38 are clipped to the range"),
     ):
         if names := [fields[place].name for place in np.flatnonzero(changed).tolist()]:
