@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import re
 from pathlib import Path
 
 import fal_flower
@@ -97,7 +98,8 @@ def described(name, thing, level):
             for each in inspect.signature(thing).parameters.values()
             if each.name != "self"
         ]
-        call = f"`{name}{inspect.Signature(arguments)}`\n\n".replace("<factory>", "…")
+        call = f"`{name}{inspect.Signature(arguments)}`\n\n"
+        call = re.sub(r"<function (\w+) at \w+>", r"\1", call).replace("<factory>", "…")
     text = inspect.cleandoc(thing.__doc__).partition(">>>")[0].strip()
     yield f"{'#' * level} `{name}`\n\n{call}{text}\n"
     if thing in (fal_flower.RunResult, fal_flower.Correction, fal_flower.Attacker):

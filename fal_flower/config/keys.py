@@ -125,7 +125,7 @@ class _Clients(_Group):
     shared_percent: Number = _key(
         5.0,
         "For `skew`: how much of its block each client gives to every other, the paper's a. "
-        "Larger is less skew, and 100/m is none",
+        "Larger is less skew. At 100 divided by `clients`, there is no skew",
         "percent",
         ge=0,
         le=100,
