@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from experiments import tables
+from experiments.auto import table as auto_study
+from experiments.auto.tasks import TASKS, UNSEEN
 from experiments.publish import DOCUMENTS
 from experiments.tables import RESULTS, VALIDATION, last_rounds, study_of, with_tables
 from fal_flower.assembly.cost import flops_per_example
@@ -48,6 +50,13 @@ def test_a_page_shows_those_tables(page):
     text = page.read_text("utf-8")
     bare = re.sub(r"(?<=-->\n)(\|.*\n)*", "", text)
     assert with_tables(bare) == text != bare
+
+
+def test_the_study_of_auto_is_whole_and_is_in_its_page():
+    rows = pd.read_csv(auto_study.RESULTS).query("arm == 'auto'")
+    assert list(rows["task"].unique()) == list(TASKS | UNSEEN)
+    assert not rows["collapsed"].any()
+    assert auto_study.table() in auto_study.DOCUMENT.read_text("utf-8")
 
 
 def test_the_presets_gamma_is_the_best_on_validation_data():
@@ -95,9 +104,10 @@ def test_the_recommended_defence_stays_near_the_honest_run():
     assert min(attacked) > honest - 5
 
 
-@pytest.mark.parametrize("name", ["recommended", "cifar10-laptop"])
+@pytest.mark.parametrize("name", ["recommended", "cifar10-laptop", "certified-mnist"])
 def test_a_preset_is_what_its_study_ran(name):
-    preset, ran = load(name), config_of(name, name)
+    ran = config_of(name, name)
+    preset = load(name, {"eval-every": ran.eval_every})
     assert (compared_keys(ran), ran.rounds) == (compared_keys(preset), preset.rounds)
 
 
