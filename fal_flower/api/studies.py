@@ -38,7 +38,7 @@ class StudyResult:
     runs: int = 0
 
     def _repr_html_(self) -> str:
-        return pages.table(table_text.summary_cells(self.summary), page.MEASURES)
+        return pages.table(table_text.summary_cells(self.summary), page.measures(self.summary))
 
 
 def report(

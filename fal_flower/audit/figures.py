@@ -9,10 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
+from clients.voting import Vote
 from fal_flower.audit.certificates.record import Certificate
 from fal_flower.data.signal_arrays import Range, in_raw_unit
 from fal_flower.support.plots import BLUE, GREY, ORANGE, save, tidy
-from fal_flower.support.wording import radius_text, shortened
+from fal_flower.support.wording import counted, radius_text, shortened
 
 _CHANNELS = 3  # of a signal that are drawn
 
@@ -44,12 +45,17 @@ def draw_bounds(path: Path, certificate: Certificate, audited: dict[float, float
     lows = [100 * value for value in curve.values()]
     if audited:
         highs = [100 * audited[radius] for radius in curve]
-        axes.plot(list(curve), highs, "o-", color=ORANGE, label=f"Audited: {audited[rho]:.1%}")
-        axes.fill_between(
-            list(curve), lows, highs, color=GREY, alpha=0.2, lw=0, label="The true accuracy"
-        )
+        label = f"Audited: {audited[rho]:.1%}"
+        axes.plot(list(curve), highs, "o-", color=ORANGE, markersize=10, linewidth=3.5, label=label)
+        label = "The true accuracy lies between"
+        axes.fill_between(list(curve), lows, highs, color=GREY, alpha=0.2, lw=0, label=label)
     axes.plot(list(curve), lows, "s-", color=BLUE, label=f"Certified: {curve[rho]:.1%}")
     axes.axvline(rho, color=GREY, linewidth=0.8, linestyle=":")
+    if certificate.sigma and certificate.draws and certificate.confidence:
+        vote = Vote(certificate.sigma, certificate.draws, certificate.confidence)
+        if (reach := vote.radius(vote.draws)) < max(curve):
+            label = f"Beyond the reach of {vote.draws:,} draws"
+            axes.axvspan(reach, max(curve), color=GREY, alpha=0.2, lw=0, label=label)
     whose = f"The vote with sigma {certificate.sigma:g}" if certificate.sigma else "Robust accuracy"
     _finish(axes, max(curve), rho, certificate.norm, whose + " (figures at {})")
     save(figure, path)
@@ -58,7 +64,7 @@ def draw_bounds(path: Path, certificate: Certificate, audited: dict[float, float
 def _finish(axes: Axes, largest: float, rho: float, norm: str, title: str) -> None:
     ticks = [multiple * rho for multiple in range(round(largest / rho) + 1)]
     axes.set_xticks(ticks, [radius_text(tick, norm).partition("= ")[2] for tick in ticks])
-    axes.set(xlabel="Radius", ylabel="Accuracy (%)", ylim=(0, None))
+    axes.set(xlabel="Radius", ylabel="Accuracy (%)", ylim=(0, 104))
     axes.set_title(title.format(radius_text(rho, norm)))
     axes.legend(frameon=False)
     tidy(axes)
@@ -141,8 +147,10 @@ def draw_signals(path: Path, pairs: Sequence[Pair], title: str, value_range: Ran
     save(figure, path)
 
 
-def draw_changes(path: Path, changes: Mapping[str, float], rho: float, norm: str) -> None:
-    """For a table: the columns that the attack moved most."""
+def draw_changes(
+    path: Path, changes: Mapping[str, float], rows: int, rho: float, norm: str
+) -> None:
+    """For a table: the columns that the attack moved most, over some broken `rows`."""
     most = sorted(changes, key=lambda name: -abs(changes[name]))[:15]
     figure = Figure(figsize=(7, 1.6 + 0.25 * len(most)), layout="constrained")
     axes = figure.subplots()
@@ -150,7 +158,7 @@ def draw_changes(path: Path, changes: Mapping[str, float], rho: float, norm: str
     axes.set_yticks(range(len(most)), [shortened(name, 30) for name in most], parse_math=False)
     axes.axvline(0, color=GREY, linewidth=0.8)
     axes.invert_yaxis()
-    axes.set_xlabel("Mean change (% of the column's range)")
+    axes.set_xlabel(f"Mean change over {counted(rows, 'broken row')} (% of the column's range)")
     verdict = "How rows were broken" if most else "No correctly classified row was broken"
     figure.suptitle(f"{verdict} at {radius_text(rho, norm)}")
     tidy(axes, grid="x")

@@ -118,6 +118,7 @@ def audit_run(
     )
     own = {"variant": subject.variant, "outcomes": subject.outcomes(verdict.search.robust.tolist())}
     record = record.model_copy(update=subject.fields | own)
+    record.warnings += found.warnings
     if found.clients is not None:
         sites = by_group(verdict, found.clients[rows], "client", range(len(manifest.sites)))
         record.by_client = [entry | {"site": manifest.sites[entry["client"]]} for entry in sites]

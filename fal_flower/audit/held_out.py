@@ -24,6 +24,7 @@ class HeldOut(NamedTuple):
     """Each example's client, where the data is the run's own."""
     whole: bool
     """Whether it is the run's own, from every client."""
+    warnings: tuple[str, ...] = ()
 
     @property
     def fingerprint(self) -> str:
@@ -58,7 +59,13 @@ def gather(manifest: Manifest, data: str | None, split: str, client: int | None 
             f"the test examples of other data, such as a site's own, give --data PATH"
         )
     else:
-        examples, clients = _foreign(manifest, data), None
+        source = read_other(manifest, data)
+        unsplit = (
+            f"{data} is not this run's data and has no test set, so all its examples count as test "
+            f"examples. If the model was trained on some of them, the figures are too high."
+        )
+        warnings = () if source.test else (unsplit,)
+        return HeldOut(_foreign(manifest, data, source), None, whole, warnings)
     return HeldOut(examples, clients, whole)
 
 
@@ -111,9 +118,8 @@ def read_other(manifest: Manifest, name: str) -> Source:
         return sources.read(name, config, expected=columns)
 
 
-def _foreign(manifest: Manifest, name: str) -> Labelled:
-    wanted, source = manifest.input, read_other(manifest, name)
-    found = source.test or source.train
+def _foreign(manifest: Manifest, name: str, source: Source) -> Labelled:
+    wanted, found = manifest.input, source.test or source.train
     if not (wanted.columns or found.columns):
         found = replace(found, inputs=resized_all(found.inputs, wanted.image_size))
     if not (wanted.columns and found.columns) and found.shape != wanted.shape:

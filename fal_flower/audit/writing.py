@@ -22,7 +22,8 @@ def write_audit(out: Path, record: Audit, verdict: Verdict, kind: Input, names: 
     with updating_folder(out) as folder:
         figures.draw_curve(folder / CURVE, verdict.curve, rho, norm)
         if kind.kind == "table":
-            figures.draw_changes(folder / EXAMPLES, _changes(search, kind), rho, norm)
+            changes = _changes(search, kind)
+            figures.draw_changes(folder / EXAMPLES, changes, len(search.found), rho, norm)
         else:
             pairs = _pairs(search, names, _PAIRS[kind.kind])
             title = figures.heading(pairs, rho, norm, kind.value_range)

@@ -142,6 +142,6 @@ def _summarise(record: "Certificate") -> None:
     )
     console.print(f"Balanced over classes: {record.balanced_certified_accuracy:.1%}")
     for group, entries in (("site", record.by_client), ("class", record.by_class)):
-        if entries:
+        if len(entries) > 1:
             worst = min(entries, key=lambda entry: entry["certified_accuracy"])
             console.print(f"Worst {group}: {worst[group]}, with {worst['certified_accuracy']:.1%}")

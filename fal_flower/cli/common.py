@@ -69,7 +69,8 @@ Site = Annotated[
     str | None,
     typer.Option(
         help="The name or number of the site whose model to use. Needed if the run set "
-        "local-layers, which gives each site its own model."
+        "local-layers, which gives each site its own model. An audit or a certificate then uses "
+        "that site's examples alone."
     ),
 ]
 Sigma = Annotated[

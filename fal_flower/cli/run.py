@@ -162,6 +162,7 @@ def _summarise(path: Path) -> None:
     options = " --trust" * ("model" in references(manifest.config))
     if manifest.local:
         options += f" --site {shlex.quote(manifest.sites[0])}"
-    console.print(
-        f"\nFor stronger attacks: fal-flower audit {shlex.quote(str(short(path)))}{options}"
-    )
+    arguments = shlex.quote(str(short(path))) + options
+    console.print(f"\nFor stronger attacks: fal-flower audit {arguments}")
+    if manifest.config.objective == "ibp" or manifest.config.attack == "gaussian":
+        console.print(f"For a proof: fal-flower certify {arguments}")

@@ -89,5 +89,6 @@ def predict(
         draws=draws,
         confidence=confidence,
     )
+    table = table.assign(label=table["label"].astype("string"))  # a blank would make 1 into 1.0
     table = table.map(lambda cell: inert(cell) if isinstance(cell, str) else cell)
     table.to_csv(sys.stdout, index=False, float_format="%.4f")

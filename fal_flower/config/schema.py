@@ -40,7 +40,8 @@ class Config(Keys):
                     f"mean {self.rho:g}/{ends[1] - ends[0]:g}?"
                 )
             raise ValueError(
-                f"rho={self.rho:g} is beyond the pixel range [0, 1]; did you mean {self.rho:g}/255?"
+                f"rho={self.rho:g} is a share of each value's range, and must be below 1; for "
+                f"pixels, did you mean {self.rho:g}/255?"
             )
         if self.alpha != "auto" and self.alpha >= 1:
             raise ValueError(

@@ -40,7 +40,9 @@ def sections(folder: Path, manifest: Manifest, number: int) -> Iterator[str]:
         f"The figures are for test examples, after round {number} of {config.rounds}. The attack "
         f"is {config.eval_attack_steps} steps of projected gradient descent (PGD) at "
         f"{radius_text(config.radius, config.norm)}. A stronger attack may lower them: "
-        f"fal-flower audit tries several." + " Each site has its own model." * bool(manifest.local),
+        f"fal-flower audit tries several, and fal-flower report shows what it found."
+        + " Each site has its own model."
+        * bool(manifest.local),
     )
     yield pages.warnings(["The model predicts one class."] * manifest.collapsed)
     if liars := [manifest.sites[client] for client in config.liars]:

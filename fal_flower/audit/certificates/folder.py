@@ -50,6 +50,7 @@ def certify_run(
     reached = (proofs.radii[:, None] >= list(record.curve)[1:]).sum(1)
     outcomes = subject.outcomes(reached.tolist())
     record = record.model_copy(update=subject.fields | {"variant": variant, "outcomes": outcomes})
+    record.warnings += found.warnings
     if found.clients is not None:
         record.by_client = [
             {"client": client, "site": manifest.sites[client]}

@@ -8,7 +8,7 @@ import pandas as pd
 from fal_flower.runs import page as run_page
 from fal_flower.runs.manifest import read_manifest
 from fal_flower.studies.collect import Results
-from fal_flower.studies.columns import CERTIFIED, CERTIFIED_VOTE
+from fal_flower.studies.columns import AUDITED, CERTIFIED, CERTIFIED_VOTE
 from fal_flower.studies.report import table_text
 from fal_flower.support.pages import element, picture, table, warnings
 
@@ -16,6 +16,10 @@ MEASURES = (
     "Accuracy in percent at the last round. Robust accuracy is under the run's PGD attack, and "
     "audited accuracy under the audit's stronger ones. The gap is robust train less robust test; "
     "a model that learns little has a small one."
+)
+_POOLED = (
+    "The clean and robust columns are means over the clients, while an audit or a certificate "
+    "counts all examples together, so its figure can be the higher one."
 )
 _CERTIFIED = {
     CERTIFIED: "Certified accuracy is proved: certified ≤ true robust accuracy ≤ audited.",
@@ -36,7 +40,9 @@ _BANDS = "A line is the mean over seeds, and its band is their range."
 
 
 def measures(summary: pd.DataFrame) -> str:
-    return " ".join([MEASURES, *(text for name, text in _CERTIFIED.items() if name in summary)])
+    pooled = [_POOLED] * any(name in summary for name in (AUDITED, *_CERTIFIED))
+    certified = (text for name, text in _CERTIFIED.items() if name in summary)
+    return " ".join([MEASURES, *pooled, *certified])
 
 
 def correction(claims: pd.DataFrame) -> str:

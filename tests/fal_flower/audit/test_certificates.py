@@ -240,7 +240,9 @@ def test_what_a_wrapper_adds_is_not_dropped():
         fal_flower.certify_model(model, (np.full((2, 1), 0.9), [1, 1]), 0.1)
 
 
-def test_a_run_trained_on_noise_certifies_and_predicts_by_its_vote(digit_arrays, capsys):
+def test_a_run_trained_on_noise_certifies_and_predicts_by_its_vote(
+    digit_arrays, capsys, monkeypatch
+):
     keys = {"objective": "ce", "attack": "gaussian", "noise-sigma": 0.3, "norm": "l2", "rho": 0.2}
     run = fal_flower.run(engine="inline", **BY_INTERVALS | keys)
     assert "not the network" in command(capsys, "certify", run.path)
@@ -252,10 +254,20 @@ def test_a_run_trained_on_noise_certifies_and_predicts_by_its_vote(digit_arrays,
     assert columns & {"certified_accuracy", "certified_vote_accuracy"} == {
         "certified_vote_accuracy"
     }
+    assert "counts all examples together" in Path("report/summary.md").read_text()
+    np.savez("other.npz", x=digit_arrays[0][:20], y=digit_arrays[1][:20])
+    for other in (run.certify(data="other.npz", draws=50), run.audit(data="other.npz", quick=True)):
+        assert "all its examples count as test examples" in other.warnings[-1]
+    assert found.warnings == []
     np.save("x.npy", digit_arrays[0][:2])
     table = pd.read_csv(io.StringIO(command(capsys, "predict", run.path, "x.npy", "--vote")))
     assert table["label"].tolist() == [0, 1]
     assert (table["radius"] > 0.1).all()
+    one_abstains = pd.DataFrame({"label": pd.Series([1, None], dtype=object), "radius": [0.5, 0]})
+    with monkeypatch.context() as patch:
+        patch.setattr(type(run), "predict", lambda *_, **__: one_abstains)
+        printed = command(capsys, "predict", run.path, "x.npy", "--vote")
+    assert printed.split() == ["label,radius", "1,0.5000", ",0.0000"]
     drowned = run.predict(digit_arrays[0][:2], vote=True, sigma=100, draws=30, confidence=1 - 1e-9)
     assert (drowned["label"].isna().all(), drowned["radius"].sum()) == (True, 0)
 
