@@ -41,14 +41,14 @@ def model(data: Survey, config: Config, given: Given) -> Choice | None:
         return Choice({"model": PRETRAINED}, "This is a small network with published weights.")
     if config.init:
         return _model_of_init(data, config)
+    if config.trains_bounds:
+        return Choice({"model": "shallow-mlp", "width": 1}, "Each layer loosens interval bounds.")
     if data.kind == "table" and data.shape[0] > max(128, 4 * data.columns):
         reason = f"Most of its {data.shape[0]:,} input values are categories, best left uncentred."
         return Choice({"model": "mlp"}, reason)
     if data.kind == "table" or (data.kind == "image" and min(data.shape[1:]) < 8):
         reason = "One hidden layer suits a table, or an input too small for convolutions."
         return Choice({"model": "shallow-mlp", "width": 1}, reason)
-    if config.trains_bounds and data.kind == "image":
-        return Choice({"model": "mnist-cnn", "width": 1}, "Each layer loosens interval bounds.")
     if config.privacy != "none":
         reason = "Privacy allows no BatchNorm, and its noise does least harm to a small network."
         return Choice({"model": "dp-cnn", "width": 1}, reason)

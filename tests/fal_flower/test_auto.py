@@ -172,3 +172,9 @@ def test_a_collapse_comes_with_its_likely_cause(keys, facts, fix):
     ]
     cause = likely_cause(Config(**keys), facts.get("skew", 0), 10, classes, facts.get("loss", 0.7))
     assert fix in cause
+
+
+def test_training_for_a_certificate_learns_images():
+    keys = {"dataset": "digits", "clients": 2, "partition": "iid", "rounds": 80, "test-size": 100}
+    run = fal_flower.run("auto", objective="ibp", rho=0.05, engine="inline", **keys)
+    assert run.certify(quick=True).certified_accuracy > 0.5

@@ -47,7 +47,7 @@ def likely_cause(
     if config.trains_bounds:
         return (
             "The likely cause is that the interval bounds are too loose: raise rounds, lower rho, "
-            "or use a network of fewer layers"
+            "set optimizer=adam, or use a network of fewer layers"
         )
     if config.norm == "linf" and config.radius >= _LARGE_RADIUS:
         return (
