@@ -66,7 +66,10 @@ def check_size(config: Config, shape: Shape, classes: int) -> None:
 def own_copy(module: nn.Module) -> nn.Module:
     """Copy a caller's module to the CPU, without the wrappers that only say how to run it."""
     for inner in ("_orig_mod", "module"):  # torch.compile's, and DataParallel's
-        wraps = inner == "_orig_mod" or type(module).forward is nn.DataParallel.forward
+        parallel = isinstance(module, nn.DataParallel)  # TorchScript's class hides its `forward`
+        wraps = inner == "_orig_mod" or (
+            parallel and type(module).forward is nn.DataParallel.forward
+        )
         if wraps and not (module._forward_hooks or module._forward_pre_hooks):
             module = getattr(module, inner, module)
     return clone(module).cpu()
