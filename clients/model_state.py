@@ -113,3 +113,10 @@ def aliases(model: nn.Module) -> dict[str, str]:
 
 def trainable(model: nn.Module) -> list[nn.Parameter]:
     return list(named_trainable(model).values())
+
+
+def without_gradients(model: nn.Module) -> nn.Module:
+    """Do `model.requires_grad_(False)`, which TorchScript lacks."""
+    for parameter in model.parameters():
+        parameter.requires_grad_(False)
+    return model

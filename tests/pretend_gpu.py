@@ -12,6 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from clients.bounds import network
 from clients.streams import Streams
 
 DEVICE = torch.device("meta")
@@ -50,6 +51,7 @@ class PretendGPU(TorchDispatchMode):
         super().__init__()
         self.waits, self._device_seeds = Counter(), set()
         monkeypatch.setattr(Streams, "generator", lambda *asked: self._generator(*asked))
+        monkeypatch.setattr(network, "_PLAIN_TENSORS", (*network._PLAIN_TENSORS, _OnDevice))
         monkeypatch.setattr(torch, "tensor", partial(_made_on_the_host, torch.tensor))
 
     def _generator(self, streams, purpose):

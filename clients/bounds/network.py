@@ -23,6 +23,7 @@ from clients.model_state import eval_mode, unobserved
 
 _IN_PLACE = (operator.iadd, operator.isub, operator.imul, operator.itruediv)
 _OF_CONSTANTS = (operator.floordiv, operator.pow, torch.sqrt, "sqrt", "exp", "t", "to", "float")
+_PLAIN_TENSORS = (Tensor, nn.Parameter)
 _CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _PROBES = (3, 1)  # batch sizes; `squeeze` treats a batch of one differently
 
@@ -212,7 +213,7 @@ def _faults(module: nn.Module) -> Iterator[str]:
         if kind not in RULES and base in RULES and base not in _CONTAINERS:
             yield f"is an unknown subclass of {base.__name__}"
     for name, tensor in [*module.named_parameters("", False), *module.named_buffers("", False)]:
-        if type(tensor) not in (Tensor, nn.Parameter):
+        if type(tensor) not in _PLAIN_TENSORS:
             yield f"holds {name} as a {type(tensor).__name__}, which is a subclass of Tensor"
 
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from clients.examples import Examples
 from clients.fast.fallbacks import collecting_fallbacks, fallback_warning
+from clients.model_state import without_gradients
 from clients.seeds import stream
 from clients.streams import Streams
 from fal_flower.assembly.trial import doubts, is_random
@@ -119,7 +120,7 @@ def targeting(
     """
     streams = Streams(seed, device=pick_device(effort.device))
     model, examples = model.to(streams.device), examples.to(streams.device)
-    model.requires_grad_(False)
+    without_gradients(model)
     threads = None if effort.threads else FreeCores(torch.get_num_threads())
     with reproducibly(threads() if threads else effort.threads), streams.as_global("audit"):
         sample = examples[:8].x

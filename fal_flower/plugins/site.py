@@ -8,7 +8,7 @@ from functools import cached_property
 
 from torch import Tensor, nn
 
-from clients.model_state import clone
+from clients.model_state import clone, without_gradients
 
 _SITE: ContextVar["Site"] = ContextVar("site")
 
@@ -30,7 +30,7 @@ class Site:
     @cached_property
     def start_model(self) -> nn.Module:
         """A copy of the model as the round began, in eval mode and with no trainable weights."""
-        return self._make_start_model().eval().requires_grad_(False)
+        return without_gradients(self._make_start_model().eval())
 
 
 def current_site() -> Site:

@@ -234,6 +234,14 @@ def test_a_model_of_one_class_is_warned_of(options):
     assert any("predicts one class" in warning for warning in found.warnings)
 
 
+def test_torchscript_has_no_bounds_but_can_vote_and_be_audited():
+    model, data = torch.jit.script(threshold()), (np.full((2, 1), 0.9), [1, 1])
+    with pytest.raises(InputError, match="is TorchScript"):
+        fal_flower.certify_model(model, data, 0.1)
+    assert fal_flower.certify_model(model, data, 0.1, norm="l2", sigma=0.1).certified_accuracy == 1
+    assert fal_flower.audit_model(model, data, 0.1, quick=True).robust_accuracy == 1
+
+
 def test_what_a_wrapper_adds_is_not_dropped():
     (model := nn.DataParallel(threshold())).register_forward_pre_hook(lambda _, x: x[0] - 0.35)
     with pytest.raises(InputError, match="has a hook"):

@@ -219,7 +219,9 @@ def test_a_damaged_ledger_stops_the_site(sites):
 
 def test_a_later_run_cannot_score_what_an_earlier_one_protected(sites):
     sites.run()
-    with pytest.raises((InputError, RunError), match=r"began with validation-share=0.0,"):
+    with pytest.raises(
+        (InputError, RunError), match=r"first private run had validation-share=0.0,"
+    ):
         sites.run(out="second", **{"validation-share": 0.5})
 
 
