@@ -15,7 +15,7 @@ from strategies import rounds
 from strategies.arrays import Arrays
 from strategies.replies import read_arrays, to_arrays, to_record
 from strategies.rounds import Aggregate, Exchange, Hold, Replies, Rules
-from strategies.secure.server import secure_round
+from strategies.secure.server import SumLog, secure_round
 from strategies.step import ServerState, ServerStep, Update
 from strategies.tally import Failure, Tally, by_client, described, tally
 from strategies.weighting import Slack, Weighting, equal
@@ -94,9 +94,9 @@ class WeightedFedAvg(Strategy):
         return rounds.train_round(self._rules, state, number, clients, send, hold)
 
     def secure_round(
-        self, state: ServerState, number: int, clients: Sequence[int], send: Exchange
+        self, state: ServerState, number: int, clients: Sequence[int], send: Exchange, log: SumLog
     ) -> tuple[ServerState, Aggregate]:
-        return secure_round(self._rules, state, number, clients, send)
+        return secure_round(self._rules, state, number, clients, send, log)
 
     def evaluation_round(
         self, model: Arrays, number: int, clients: Sequence[int], send: Exchange

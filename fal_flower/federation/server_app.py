@@ -28,6 +28,7 @@ from fal_flower.privacy.guarantee import announcement, plan_guarantee
 from fal_flower.runs.checkpoint import CHECKPOINT
 from fal_flower.runs.folder import open_folder
 from fal_flower.runs.initial_weights import with_origin
+from fal_flower.runs.pending_sum import PendingSum
 from fal_flower.runs.resuming import check_resumable
 from fal_flower.support import internals
 from fal_flower.support.errors import InputError
@@ -92,8 +93,9 @@ def _serve(grid: Nodes, config: Config, path: Path, show: Emit, *, simulated: bo
     for event in remarks:
         emit(event)
     strategy = build_strategy(config, model, roles, roster.quorum)
+    trained = [*shared_parameters(model, roles)]
     run = Federation(
-        config, data, roles, strategy, [*shared_parameters(model, roles)], roster.clients(), privacy
+        config, data, roles, strategy, trained, roster.clients(), privacy, PendingSum(path)
     )
     weights = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
     initial = ServerState(weights, mean_state=initial_state(config, model, roles))

@@ -20,6 +20,7 @@ from fal_flower.models.roles import Roles
 from fal_flower.runs import tables
 from fal_flower.runs.checkpoint import CHECKPOINT, Checkpoint, read_checkpoint
 from fal_flower.runs.manifest import MANIFEST, Manifest, library_versions, read_manifest
+from fal_flower.runs.pending_sum import PENDING_SUM
 from fal_flower.runs.resuming import check_resumable, source_hashes
 from fal_flower.runs.states import prune_states, read_state
 from fal_flower.runs.tables import CLASSES, CLIENTS, CONFUSION, LOGGED, METRICS, SITES, Row
@@ -88,7 +89,8 @@ class RunFolder:
             self._tables[name].append(added)
         checkpoint.write(self.path)
         self.checkpoint = checkpoint
-        (self.path / _HELD).unlink(missing_ok=True)
+        for name in (_HELD, PENDING_SUM):
+            (self.path / name).unlink(missing_ok=True)
         self._write_derived_files()
         self.set_status("running")
         if METRICS in rows:

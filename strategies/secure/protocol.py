@@ -44,14 +44,6 @@ class Advert(BaseModel):
         return f"keys {site} {self.instruction} {self.cipher_key} {self.mask_key}"
 
 
-class Offer(BaseModel):
-    """What a site sends in place of its update."""
-
-    advert: Advert
-    earlier: dict[int, FiniteFloat] = {}
-    """The weights of a sum that this very update has been in, if the round is being repeated."""
-
-
 class Roster(BaseModel):
     """The sites that have trained."""
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from flwr.app import MessageType, RecordDict
 from numpy.typing import NDArray
@@ -14,7 +15,7 @@ from strategies.sampling import quorum_count
 from strategies.secure import primitives
 from strategies.secure.encoding import EncodingError, Layout
 from strategies.secure.limits import LEAST_SITES, fault_in
-from strategies.secure.protocol import MASKED, SECURE, Offer, Plan, Roster, Share, heard, saying
+from strategies.secure.protocol import MASKED, SECURE, Advert, Plan, Roster, Share, heard, saying
 from strategies.step import ServerState, ServerStep, StepError, Update
 from strategies.tally import Failure, QuorumError, tally
 from strategies.weighting import normalised, reads_loss
@@ -22,14 +23,30 @@ from strategies.weighting import normalised, reads_loss
 _Read = TypeVar("_Read")
 
 
+class SumLog(Protocol):
+    """The server's own record of a round's contributors and weights, which outlasts a restart.
+
+    It must never come from the sites: one that chose the weights could single another site out.
+    """
+
+    def read(self, number: int) -> dict[int, float]: ...
+
+    def write(self, number: int, weights: dict[int, float]) -> None: ...
+
+
 class _Trained(NamedTuple):
-    offer: Offer
+    advert: Advert
     update: Update
     """Without its arrays, which stay at the site."""
 
 
 def secure_round(
-    rules: Rules, state: ServerState, number: int, clients: Sequence[int], exchange: Exchange
+    rules: Rules,
+    state: ServerState,
+    number: int,
+    clients: Sequence[int],
+    exchange: Exchange,
+    log: SumLog,
 ) -> tuple[ServerState, Aggregate]:
     """Do what `train_round` does. A site that fails once its update is in still counts."""
     step, drawn = rules.step, rules.trainers(clients, number)
@@ -38,7 +55,7 @@ def secure_round(
 
     def read(client: int, reply: RecordDict) -> _Trained:
         report = read_report(client, reply, needs_loss=reads_loss(step.weighting))
-        return _Trained(heard(reply, "offer", Offer), Update(report, {}, {}, read_steps(reply)))
+        return _Trained(heard(reply, "advert", Advert), Update(report, {}, {}, read_steps(reply)))
 
     plan = saying("plan", Plan(parameters=list(step.parameters), aliases=dict(step.aliases)))
     content = RecordDict({**instructions(to_record(state.model), number), **plan})
@@ -46,11 +63,12 @@ def secure_round(
         content["mean-state"] = to_record(state.mean_state)
     trained = talk.ask(MessageType.TRAIN, ((client, content) for client in drawn), read, quorum)
 
-    weights = _weights(step, trained, number, talk)
-    roster = Roster(adverts={site: trained[site].offer.advert for site in weights}, weights=weights)
+    weights = _weights(step, trained, number, talk, log.read(number))
+    roster = Roster(adverts={site: trained[site].advert for site in weights}, weights=weights)
     layout = Layout(Untied(state.model, step.aliases), state.mean_state, step.parameters)
     total = layout.zeros()
-    contributors = _sum_into(total, roster, talk, max(quorum, roster.threshold))
+    needed = max(quorum, roster.threshold)
+    contributors = _sum_into(total, roster, talk, needed, partial(log.write, number))
     counted = [weights[site] for site in contributors]
     try:
         model, state_change = layout.mean(total, sum(counted))
@@ -96,10 +114,14 @@ class _Talk:
 
 
 def _weights(
-    step: ServerStep, trained: Mapping[int, _Trained], number: int, talk: _Talk
+    step: ServerStep,
+    trained: Mapping[int, _Trained],
+    number: int,
+    talk: _Talk,
+    earlier: dict[int, float],
 ) -> dict[int, float]:
     """A round that is played again after an interruption must make the sum that it made before."""
-    if earlier := next((each.offer.earlier for each in trained.values() if each.offer.earlier), {}):
+    if earlier:
         left_out = BadReplyError("this round was summed without it before an interruption")
         talk.failures |= dict.fromkeys(trained.keys() - earlier.keys(), left_out)
         if len(present := earlier.keys() & trained.keys()) < len(earlier):
@@ -115,7 +137,11 @@ def _weights(
 
 
 def _sum_into(
-    total: dict[str, NDArray[Any]], roster: Roster, talk: _Talk, needed: int
+    total: dict[str, NDArray[Any]],
+    roster: Roster,
+    talk: _Talk,
+    needed: int,
+    note: Callable[[dict[int, float]], None],
 ) -> list[int]:
     """Add the sites' weighted updates to `total`, and return whose they are."""
 
@@ -141,6 +167,7 @@ def _sum_into(
     contributors = list(talk.ask(SECURE, inboxes, add, needed))
     named = _to_all(contributors, "confirm", contributors)
     signatures = talk.ask(SECURE, named, read_signature, roster.threshold)
+    note({site: roster.weights[site] for site in contributors})
     signed = _to_all(signatures, "unmask", signatures)
     revealed = talk.ask(SECURE, signed, read_revealed, roster.threshold)
 

@@ -115,9 +115,6 @@ class Attempt(BaseModel):
             for site, (pair, own) in self.shares.items()
         }
 
-    def weights(self) -> dict[int, float]:
-        return {site: self.roster.weights[site] for site in self.contributors}
-
     def _check_sum(self, me: Identity, sites: list[int], among: Collection[int]) -> None:
         if len(set(sites)) < len(sites) or me.site not in sites or not set(sites) <= set(among):
             raise RefusalError("the sites named lack this one, repeat one, or include a stranger")

@@ -34,6 +34,7 @@ from strategies.arrays import weighted_mean
 from strategies.fedavg import WeightedFedAvg
 from strategies.replies import to_record
 from strategies.rounds import Aggregate, Exchange, instructions, mean_scores
+from strategies.secure.server import SumLog
 from strategies.step import ServerState
 from strategies.tally import Failure
 from strategies.weighting import Slack
@@ -52,6 +53,7 @@ class Federation:
     clients: list[int]
     """In the order in which they are sent their messages."""
     privacy: Guarantee | None
+    sums: SumLog
 
 
 class Outcome(NamedTuple):
@@ -78,7 +80,9 @@ def train(run: Federation, before: Checkpoint, exchange: Exchange) -> tuple[Chec
             )
             result = Aggregate(state.model, [], [], failed)
         elif config.secure_aggregation:
-            state, result = run.strategy.secure_round(state, number, run.clients, exchange)
+            state, result = run.strategy.secure_round(
+                state, number, run.clients, exchange, run.sums
+            )
         else:
             state, result = run.strategy.train_round(state, number, run.clients, exchange, hold)
         if config.attackers and result.reports:  # privacy=site withholds who took part

@@ -28,7 +28,7 @@ from strategies.arrays import Arrays, Untied
 from strategies.defences import clipped
 from strategies.replies import BadReplyError, NonFiniteError, to_record
 from strategies.secure.encoding import EncodingError, Layout
-from strategies.secure.protocol import MASKED, Offer, Plan, Roster, heard, saying
+from strategies.secure.protocol import MASKED, Plan, Roster, heard, saying
 from strategies.secure.site import Attempt, Identity, RefusalError
 
 _SESSION, _UPDATE = "secure-session", "secure-update"
@@ -38,7 +38,6 @@ _STAGES = ("share", "mask", "confirm", "unmask")
 class _Sum(BaseModel):
     """A sum that an update has been in."""
 
-    run: str
     clip_norm: float
     weights: dict[int, float] = {}
 
@@ -82,16 +81,14 @@ class SecureSite:
         told = _instruction(request, plan, steps, arrays=start, mean_state=mean_state)
         session = _Session(
             attempt=Attempt(instruction=told, equal_weights=bool(mean_state)),
-            sum=_Sum(run=f"{request.run.run} {request.run.store_id}", clip_norm=config.clip_norm),
+            sum=_Sum(clip_norm=config.clip_norm),
             update_hash=checksum(request.round, trained) if self.sums else "",
         )
-        offer = Offer(advert=session.attempt.advertise(self.identity))
-        if (earlier := self._earlier(session)) and earlier.run == session.sum.run:
-            offer.earlier = earlier.weights
+        advert = session.attempt.advertise(self.identity)
         self._keep(session)
         self.state[_UPDATE] = to_record(update)
         figures = {key: r for key, r in reply.items() if not isinstance(r, ArrayRecord)}
-        return RecordDict({**figures, **saying("offer", offer)})
+        return RecordDict({**figures, **saying("advert", advert)})
 
     def answer(self, content: RecordDict) -> RecordDict:
         """Take the attempt's next step. Any other request, or a refusal, ends the attempt."""
@@ -108,14 +105,15 @@ class SecureSite:
         attempt, me, stage = session.attempt, self.identity, _STAGES[session.stages_done]
         if stage == "share":
             reply = saying(stage, attempt.share(me, heard(content, stage, Roster)))
+            sites = attempt.roster.sites
         elif stage == "mask":
             inbox, update = heard(content, stage, dict[int, str]), read_arrays(self.state, _UPDATE)
             reply = RecordDict({MASKED: to_record(attempt.mask(me, inbox, update))})
             del self.state[_UPDATE]
+            sites = list(attempt.shares)
         elif stage == "confirm":
             reply = saying(stage, attempt.confirm(me, heard(content, stage, list[int])))
-            session.sum.weights = attempt.weights()
-            self._refuse_a_second_sum(session)
+            sites = attempt.contributors
         else:
             reply = saying(stage, attempt.unmask(me, heard(content, stage, dict[int, str])))
             if self.sums:
@@ -123,22 +121,21 @@ class SecureSite:
                 files.replace_json(self.sums / session.update_hash, session.sum.model_dump())
             self._forget()
             return reply
+        # At every stage, since the other sites can unmask a sum once the masked update is in it.
+        session.sum.weights = {site: attempt.roster.weights[site] for site in sites}
+        self._refuse_a_second_sum(session)
         session.stages_done += 1
         self._keep(session)
         return reply
 
     def _refuse_a_second_sum(self, session: _Session) -> None:
-        earlier, now = self._earlier(session), session.sum
-        if earlier and (earlier.weights, earlier.clip_norm) != (now.weights, now.clip_norm):
+        if not (self.sums and (path := self.sums / session.update_hash).exists()):
+            return
+        if _Sum.model_validate_json(path.read_bytes()) != session.sum:
             raise RefusalError(
                 "this same update has been in a sum with other sites or weights, and subtracting "
                 "the two sums could reveal one site's update; give a new run another seed"
             )
-
-    def _earlier(self, session: _Session) -> _Sum | None:
-        if self.sums and (path := self.sums / session.update_hash).exists():
-            return _Sum.model_validate_json(path.read_bytes())
-        return None
 
     def _keep(self, session: _Session) -> None:
         self.state[_SESSION] = ConfigRecord({"json": session.model_dump_json()})

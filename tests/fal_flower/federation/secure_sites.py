@@ -1,5 +1,6 @@
 """Five real sites, with the keys and terms that `deploy` wrote, on a grid in this process."""
 
+import shutil
 from collections import defaultdict
 from pathlib import Path
 
@@ -48,6 +49,10 @@ class SecureSites:
         app = make_server_app(lambda event: self.events.append(str(event)), simulated=False)
         app(self, Context(1, 0, {}, RecordDict(), self.config))
         return folder
+
+    def forget_sums(self):
+        for folder in list(Path("federation").glob("site-*/sums")):
+            shutil.rmtree(folder)
 
     def get_node_ids(self):
         return [70 + site for site in self.nodes]

@@ -12,7 +12,7 @@ from fal_flower.config.parse import load, split_words
 from fal_flower.federation.server import rounds
 from fal_flower.runs.checkpoint import read_checkpoint
 from fal_flower.support.errors import InputError, RunError
-from strategies.secure import primitives
+from strategies.secure import primitives, protocol
 from tests.fal_flower.federation.secure_sites import STAGES, SecureSites, stage_of
 from tests.helpers import outcome, rows
 
@@ -120,7 +120,35 @@ def test_a_round_that_was_unmasked_and_lost_is_summed_as_before(sites, monkeypat
     resumed = load_file(sites.run() / "model.safetensors")
     assert any("summed without it before an interruption" in event for event in sites.events)
     sites.lost = {(1, "mask")}
+    sites.forget_sums()
     np.testing.assert_equal(resumed, load_file(sites.run("whole") / "model.safetensors"))
+
+
+def test_no_site_can_choose_the_weights_of_a_sum(sites, monkeypatch):
+    def claiming(stage, body):
+        claim = {"earlier": {0: 1 / 3, 1: 1 / 3, 2: 0, 3: 0, 4: 1 / 3}}
+        return protocol.saying(stage, body.model_dump() | claim if stage == "advert" else body)
+
+    honest = outcome(sites.run())
+    sites.forget_sums()
+    monkeypatch.setattr("fal_flower.federation.site.secure.saying", claiming)
+    assert outcome(sites.run("claimed")) == honest
+
+
+def test_the_server_notes_a_sum_before_any_site_unmasks_it_and_until_it_is_committed(sites):
+    sites.lost = {(1, "mask"), (2, "unmask")}
+    with pytest.raises(RunError, match="from 3 of 5 sites"):
+        sites.run()
+    note = Path("out/uncommitted-sum.json")
+    whole = note.read_text()
+    assert list(json.loads(whole)["weights"]) == ["0", "2", "3", "4"]
+    sites.lost = set()
+    note.write_text(whole[:20])
+    with pytest.raises(InputError, match=r"uncommitted-sum\.json is damaged"):
+        sites.run()
+    note.write_text(whole)
+    assert rows(sites.run(), "clients.csv")[1]["status"] != "ok"
+    assert not note.exists()
 
 
 @pytest.mark.parametrize("change", [{"strategy": "vfal"}, {"clip-norm": 0.01}])

@@ -15,7 +15,7 @@ from fal_flower.federation.transport.messages import (
 from fal_flower.support.errors import RunError
 from strategies.replies import to_record
 from strategies.secure import primitives
-from strategies.secure.protocol import SECURE, Offer, Roster, heard, saying
+from strategies.secure.protocol import SECURE, Advert, Roster, heard, saying
 from tests.fal_flower.federation.secure_sites import SITES, SecureSites, stage_of
 
 pytestmark = pytest.mark.usefixtures("messages")
@@ -31,7 +31,7 @@ class Server:
             sites.run(**{"attack": "none", "smoothing": "ssa"} | keys)
         self.instruction = next(m.content for m, _ in sites.heard if stage_of(m) == "plan")
         self.adverts = {
-            message.metadata.dst_node_id - 70: heard(reply.content, "offer", Offer).advert
+            message.metadata.dst_node_id - 70: heard(reply.content, "advert", Advert)
             for message, reply in sites.heard
             if stage_of(message) == "plan"
         }
@@ -47,7 +47,7 @@ class Server:
 
     def train(self, site, **changes):
         reply = self.send(site, RecordDict({**self.instruction, **changes}), "train")
-        self.adverts[site] = heard(reply, "offer", Offer).advert
+        self.adverts[site] = heard(reply, "advert", Advert)
 
     def share(self, site, weights=(0.2,) * 5):
         adverts = {peer: self.adverts[peer] for peer in range(len(weights))}
@@ -198,6 +198,21 @@ def test_dropping_the_sites_that_hid_a_heavy_one(server):
     server.collect([0.4, 0.3, 0.3, 0, 0])
     with refused("fewer than 3 contributors have"):
         server.confirm(0, [0, 1, 3, 4])
+
+
+@pytest.mark.parametrize("change", ["weights", "roster", "inbox"])
+def test_a_second_sum_before_the_masked_update_leaves(server, change):
+    server.collect()
+    server.unmask(0, {site: server.confirm(site) for site in SITES})
+    for site in SITES:
+        server.train(site)
+    if change == "inbox":
+        shared = {site: server.share(site) for site in range(4)}
+        with refused("has been in a sum with other sites or weights"):
+            server.mask(0, shared)
+    else:
+        with refused("has been in a sum with other sites or weights"):
+            server.share(0, [0.2] * 4 + [0.1] * (change == "weights"))
 
 
 def test_unequal_weights_or_a_planted_state_beside_scaffold(sites):
