@@ -21,9 +21,16 @@ _ROUNDING = 1e-6
 _RESIZED_AT_ONCE = 2**18  # values
 
 
-def clean(pixels: NDArray[Any], labels: NDArray[Any], name: str, pixel_max: float = 0) -> Labelled:
+def clean(
+    pixels: NDArray[Any],
+    labels: NDArray[Any],
+    name: str,
+    pixel_max: float = 0,
+    *,
+    private: bool = False,
+) -> Labelled:
     """`name` says in errors where the arrays came from."""
-    images = clean_images(pixels, name, pixel_max)
+    images = stacked(len(pixels), image_blocks(pixels, name, pixel_max, private=private))
     return Labelled(images, labels_of(len(images), "image", labels, name))
 
 
@@ -31,8 +38,11 @@ def clean_images(pixels: NDArray[Any], name: str, pixel_max: float) -> Pixels:
     return stacked(len(pixels), image_blocks(pixels, name, pixel_max))
 
 
-def image_blocks(pixels: NDArray[Any], name: str, pixel_max: float) -> Iterator[Pixels]:
-    return _scaled(_channels_first(pixels, name), name, pixel_max)
+def image_blocks(
+    pixels: NDArray[Any], name: str, pixel_max: float, *, private: bool = False
+) -> Iterator[Pixels]:
+    """If the images are `private`, no image's values decide the form in which another is kept."""
+    return _scaled(_channels_first(pixels, name), name, pixel_max, private)
 
 
 def resized_all(pixels: Inputs, side: int) -> Inputs:
@@ -88,7 +98,7 @@ def _channels_first(pixels: NDArray[Any], name: str) -> NDArray[Any]:
     )
 
 
-def _scaled(pixels: NDArray[Any], name: str, pixel_max: float) -> Iterator[Pixels]:
+def _scaled(pixels: NDArray[Any], name: str, pixel_max: float, private: bool) -> Iterator[Pixels]:
     if pixels.dtype.kind == "b":
         return (block.astype(np.uint8) * np.uint8(255) for block in blocks(pixels))
     if pixels.dtype.kind not in "iuf":
@@ -97,12 +107,12 @@ def _scaled(pixels: NDArray[Any], name: str, pixel_max: float) -> Iterator[Pixel
     if not np.isfinite([low, high]).all():
         raise InputError(f"{name} holds NaN or infinity; remove or repair those images")
     span = f"{name} holds {pixels.dtype} values from {low:g} to {high:g}"
+    are_bytes = pixels.dtype.kind != "f" and pixel_max == 255
+    kept = _as_floats if private and not are_bytes else _as_bytes_if_exact
     if pixel_max and low >= 0:
         if high > pixel_max:
             raise InputError(f"{span}, beyond pixel-max={pixel_max:g}")
-        return _as_bytes_if_exact(
-            pixels, lambda block: np.divide(block, pixel_max, dtype=np.float32)
-        )
+        return kept(pixels, lambda block: np.divide(block, pixel_max, dtype=np.float32))
     if pixels.dtype.kind != "f":
         if low < 0 or high > 255 or high == 1:
             fix = "scale them to floats in [0, 1]" if low < 0 else SET_PIXEL_MAX
@@ -117,7 +127,7 @@ def _scaled(pixels: NDArray[Any], name: str, pixel_max: float) -> Iterator[Pixel
         )
     if high > 1 + _ROUNDING:
         raise InputError(f"{span}, beyond [0, 1]; {SET_PIXEL_MAX} (255, for most images)")
-    return _as_bytes_if_exact(pixels, lambda block: block)
+    return kept(pixels, lambda block: block)
 
 
 def _as_bytes_if_exact(pixels: NDArray[Any], scale: Callable[[Pixels], Pixels]) -> Iterator[Pixels]:
@@ -128,7 +138,11 @@ def _as_bytes_if_exact(pixels: NDArray[Any], scale: Callable[[Pixels], Pixels]) 
         levels = shares.astype(np.float32) * 255
         return bool(np.abs(levels - np.rint(levels)).max() <= tolerance)
 
-    shares = map(scale, blocks(pixels))
     if all(map(is_exact, map(scale, blocks(pixels)))):
+        shares = map(scale, blocks(pixels))
         return (np.rint(block.astype(np.float32) * 255).astype(np.uint8) for block in shares)
-    return (np.asarray(block.clip(0, 1), np.float32) for block in shares)
+    return _as_floats(pixels, scale)
+
+
+def _as_floats(pixels: NDArray[Any], scale: Callable[[Pixels], Pixels]) -> Iterator[Pixels]:
+    return (np.asarray(scale(block).clip(0, 1), np.float32) for block in blocks(pixels))

@@ -152,7 +152,9 @@ def _read_exported(arrays: Archive, path: Path, reading: Reading) -> Source:
             inputs: Inputs = arrays[name]
         else:
             origin, load = arrays.stored(name, reading)
-            inputs = reading.collected(name, origin, lambda _: _as_saved(load(), name, mark))
+            inputs = reading.collected(
+                name, origin, lambda _: _as_saved(load(), name, mark, reading)
+            )
         found = Labelled(inputs, labels_of(len(inputs), "example", y, name), None, mark.columns)
         return found.at_site(mark.site) if mark.site else found
 
@@ -161,5 +163,7 @@ def _read_exported(arrays: Archive, path: Path, reading: Reading) -> Source:
     return Source(train, part("test"))
 
 
-def _as_saved(x: NDArray[Any], name: str, mark: _Exported) -> Decoded:
-    return Decoded.of(len(x), iter([x]) if mark.value_range else image_blocks(x, name, 0))
+def _as_saved(x: NDArray[Any], name: str, mark: _Exported, reading: Reading) -> Decoded:
+    if mark.value_range:
+        return Decoded.of(len(x), iter([x]))
+    return Decoded.of(len(x), image_blocks(x, name, 0, private=reading.config.private))

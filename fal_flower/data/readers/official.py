@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from fal_flower.config.schema import Config
 from fal_flower.data.examples import Labelled, Source
 from fal_flower.data.image_arrays import clean
 from fal_flower.data.limits import check_size
@@ -24,14 +25,17 @@ _TEST = "(t10k|test)"
 
 def read_official(folder: Path, reading: Reading) -> Source | None:
     """Return None if the folder holds neither layout."""
-    pixel_max = reading.config.pixel_max
+    config = reading.config
     if first := _find(folder, _MAT.format(split="train")):
         used = [first, *filter(None, [_find(folder, _MAT.format(split="test"))])]
-        parts = _as_digits([_read_mat(path, pixel_max) for path in used], first.name, reading)
+        parts = _as_digits([_read_mat(path, config) for path in used], first.name, reading)
     elif used := _idx_pair(folder, "train"):
         used += _idx_pair(folder, _TEST)
         pairs = zip(used[::2], used[1::2], strict=True)
-        parts = [clean(_read_idx(x), _read_idx(y), str(x), pixel_max) for x, y in pairs]
+        parts = [
+            clean(_read_idx(x), _read_idx(y), str(x), config.pixel_max, private=config.private)
+            for x, y in pairs
+        ]
     else:
         return None
     reading.test_origins += [used[len(used) // 2].name] * (len(parts) - 1)
@@ -64,7 +68,7 @@ def _find(folder: Path, pattern: str) -> Path | None:
     return found[0] if found else None
 
 
-def _read_mat(path: Path, pixel_max: float) -> Labelled:
+def _read_mat(path: Path, config: Config) -> Labelled:
     from scipy import io
 
     try:
@@ -78,7 +82,8 @@ def _read_mat(path: Path, pixel_max: float) -> Labelled:
         raise
     except Exception as error:  # scipy's reader fails in many ways on a damaged file
         raise InputError(f"{path} is damaged or is not SVHN's cropped format: {error}") from None
-    return clean(arrays["X"].transpose(3, 2, 0, 1), arrays["y"], str(path), pixel_max)
+    pixels = arrays["X"].transpose(3, 2, 0, 1)
+    return clean(pixels, arrays["y"], str(path), config.pixel_max, private=config.private)
 
 
 def _idx_pair(folder: Path, split: str) -> list[Path]:

@@ -68,7 +68,7 @@ class Reading:
         """Decode inputs into memory or, if they come from files and are large, into the cache."""
         config, remarks = self.config, Remarks()
         keys = config.input_kind, config.value_range, config.image_size, config.pixel_max
-        entry = origin and Entry(name, (origin.place, keys), origin.stamps)
+        entry = origin and Entry(name, (origin.place, keys, config.private), origin.stamps)
         inputs: Inputs | None = None
         if not (file := entry and entry.find()):
             decoded = decode(remarks)

@@ -160,6 +160,31 @@ def test_declared_categories_match_in_any_letter_case(train, payments):
     assert torch.equal(weights(plain), weights(other))
 
 
+@pytest.mark.parametrize(
+    ("kind", "step", "pixel_max", "odd"),
+    [("f4", 1, 255, 100.5), ("f8", 1 / 255, 0, 0.5), ("u2", 257, 65535, 100)],
+)
+@pytest.mark.parametrize("size", [0, 6])
+def test_one_training_image_changes_no_test_image(kind, step, pixel_max, odd, size):
+    """All but that image are exactly bytes, which a run without privacy would notice."""
+    x = (np.random.default_rng(0).integers(0, 256, (50, 8, 8)) * step).astype(kind)
+    y, config = (
+        np.arange(50) % 2,
+        load(None, EXAMPLE | {"pixel-max": pixel_max, "image-size": size}),
+    )
+
+    def held_out(name, images):
+        np.savez(name, x=images, y=y)
+        return site_shard(name, config).test_fingerprint
+
+    before, unchanged = held_out("before.npz", x), 0
+    for row in range(5):  # an image may itself enter or leave the test set
+        changed = x.copy()
+        changed[row, 0, 0] = odd
+        unchanged += held_out(f"{row}.npz", changed) == before
+    assert unchanged >= 2
+
+
 def test_what_is_held_out_does_not_depend_on_the_training_examples(payments):
     """Not on their order, their classes, or the categories that they bring."""
 
