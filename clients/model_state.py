@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+
 
 @contextmanager
 def restored(tensors: Iterable[Tensor]) -> Iterator[None]:
@@ -29,15 +31,18 @@ def same_draws(device: torch.device) -> AbstractContextManager[None]:
 
 
 def draws_at_random(model: nn.Module, x: Tensor) -> bool:
-    """Whether a pass moves a global generator: torch's, Python's or NumPy's."""
+    """Whether a pass moves a generator of torch, Python or NumPy: a global one, or a layer's."""
+    held = [value for module in model.modules() for value in vars(module).values()]
+    own = [value for value in held if type(value) in _GENERATORS]
 
     def states() -> bytes:
         torchs = [
             torch.get_rng_state(),
             *([torch.cuda.get_rng_state(x.device)] if x.is_cuda else []),
+            *(value.get_state() for value in held if isinstance(value, torch.Generator)),
         ]
         others = random.getstate(), np.random.get_state()  # noqa: NPY002
-        return pickle.dumps([[state.numpy() for state in torchs], others])
+        return pickle.dumps([[state.numpy() for state in torchs], others, own])
 
     with unobserved(model, x.device):
         before = states()

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import torch
 from scipy.special import betaincinv, ndtri
-from torch import Generator, Tensor, nn
+from torch import Generator, Tensor, fx, nn
 
 from clients.attacks import GaussianNoise, confined
+from clients.bounds.fidelity import trace_fault
 from clients.fast.freezer import Freezer
-from clients.fast.tracing import MismatchError, UntraceableError
+from clients.fast.tracing import MismatchError, UntraceableError, trace
 from clients.model_state import draws_at_random
 from clients.objectives import Classifier
 
@@ -19,6 +20,7 @@ DRAWS, CONFIDENCE = 1000, 0.999
 _CHOOSING = 100  # draws
 _BATCH, _BATCH_VALUES = 256, 2**22
 _PROBED, _AGREEMENT = 16, 1e-4
+_FAR = 300  # beyond [0, 255], to set off code such as `x / 255 if x.max() > 1 else x`
 
 
 class DependentDrawsError(ValueError):
@@ -93,14 +95,22 @@ class Voter:
 
         own = logits(self._model, batch)
         slack = _AGREEMENT * float(own.abs().median())  # a masked class's logit may be vast
-        pairs = torch.stack([batch, 1 - batch**2], 1)
-        beside_others = torch.stack([logits(self._model, pair)[0] for pair in pairs])
-        if not own.allclose(beside_others, _AGREEMENT, slack):
+
+        def same_beside(others: Tensor) -> bool:
+            firsts = [logits(self._model, pair)[0] for pair in torch.stack([batch, others], 1)]
+            return own.allclose(torch.stack(firsts), _AGREEMENT, slack)
+
+        if not all(map(same_beside, (1 - batch**2, batch + _FAR, batch - _FAR))):
             raise DependentDrawsError(
                 "a vote needs independent draws, and the model's answer for one input depends on "
                 "the others in its batch. Give BatchNorm running statistics, and normalise by "
                 "constants"
             )
         with self._freezer.frozen() as fast:
-            if not own.allclose(logits(fast, self._freezer.lay_out(batch)), _AGREEMENT, slack):
+            if fast is self._model:
+                return
+            traced = fx.Interpreter(self._model, graph=trace(self._model)).run
+            if fault := trace_fault(self._model, traced, batch):
+                self._freezer.give_up(MismatchError(fault))
+            elif not own.allclose(logits(fast, self._freezer.lay_out(batch)), _AGREEMENT, slack):
                 self._freezer.give_up(MismatchError("its fast logits differ under noise"))

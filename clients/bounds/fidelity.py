@@ -21,15 +21,22 @@ def checked_network(model: nn.Module, sample: Tensor) -> Network:
     x = torch.rand(2, *sample.shape[1:], generator=Generator().manual_seed(0)).to(sample.device)
     if draws_at_random(model, x):
         raise UnboundedError("it is random in eval mode")
-    (own, own_calls), (traced, traced_calls) = _observe(model, x), _observe(network, x)
-    if own_calls != traced_calls or not torch.equal(own.nan_to_num(), traced.nan_to_num()):
-        hidden = ", ".join(dict.fromkeys(name for name in own_calls if name not in traced_calls))
-        raise UnboundedError(
-            f"its trace computes something other than the model does"
-            f"{hidden and f', and leaves out {hidden}'}. Code that tests a value's type, such as "
-            f"torchvision's v2 transforms, cannot be traced"
-        )
+    if fault := trace_fault(model, network, x):
+        raise UnboundedError(fault)
     return network
+
+
+def trace_fault(model: nn.Module, trace: Callable[[Tensor], Tensor], x: Tensor) -> str:
+    """Say how the trace differs from the model, in its calls or its result, or return nothing."""
+    (own, own_calls), (traced, traced_calls) = _observe(model, x), _observe(trace, x)
+    if own_calls == traced_calls and torch.equal(own.nan_to_num(), traced.nan_to_num()):
+        return ""
+    hidden = ", ".join(dict.fromkeys(name for name in own_calls if name not in traced_calls))
+    return (
+        f"its trace computes something other than the model does"
+        f"{hidden and f', and leaves out {hidden}'}. Code that tests a value's type, such as "
+        f"torchvision's v2 transforms, cannot be traced"
+    )
 
 
 def _observe(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, list[str]]:

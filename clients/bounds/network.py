@@ -202,8 +202,9 @@ def _faults(module: nn.Module) -> Iterator[str]:
     if isinstance(module, torch.jit.ScriptModule):
         yield "is TorchScript"
     known = rule_for(kind) or kind is nn.Sequential
-    replaced = known and not kind.forward.__globals__["__name__"].startswith("torch")
-    if replaced or tracing.is_hooked(module):
+    if (known and _package(kind.forward) not in ("torch", "torchvision")) or tracing.is_hooked(
+        module
+    ):
         yield "has a hook, or a method that was replaced"
     if kind.__call__ is not nn.Module.__call__ or kind._call_impl is not nn.Module._call_impl:
         yield "has a __call__ of its own"
@@ -215,6 +216,10 @@ def _faults(module: nn.Module) -> Iterator[str]:
     for name, tensor in [*module.named_parameters("", False), *module.named_buffers("", False)]:
         if type(tensor) not in _PLAIN_TENSORS:
             yield f"holds {name} as a {type(tensor).__name__}, which is a subclass of Tensor"
+
+
+def _package(function: Any) -> str:
+    return str(function.__globals__["__name__"]).partition(".")[0]
 
 
 class _Proxy(fx.Proxy):

@@ -24,6 +24,9 @@ from fal_flower.support.errors import InputError
 
 MAX_PARAMETERS = 10**9
 
+_WRAPPERS = {"_orig_mod": "torch._dynamo.eval_frame", "module": nn.DataParallel.__module__}
+"""For `torch.compile` and `DataParallel`: the inner model's name, and where `forward` is from."""
+
 NETWORKS: dict[str, Callable[[Blueprint], nn.Module]] = {
     name: resolve_name(part.factory) for name, part in KINDS["model"].parts.items()
 }
@@ -65,12 +68,9 @@ def check_size(config: Config, shape: Shape, classes: int) -> None:
 
 def own_copy(module: nn.Module) -> nn.Module:
     """Copy a caller's module to the CPU, without the wrappers that only say how to run it."""
-    for inner in ("_orig_mod", "module"):  # torch.compile's, and DataParallel's
-        parallel = isinstance(module, nn.DataParallel)  # TorchScript's class hides its `forward`
-        wraps = inner == "_orig_mod" or (
-            parallel and type(module).forward is nn.DataParallel.forward
-        )
-        if wraps and not (module._forward_hooks or module._forward_pre_hooks):
+    for inner, torchs in _WRAPPERS.items():
+        author = getattr(module.forward, "__globals__", {}).get("__name__")
+        if author == torchs and not (module._forward_hooks or module._forward_pre_hooks):
             module = getattr(module, inner, module)
     return clone(module).cpu()
 

@@ -145,10 +145,18 @@ def run_threat(manifest: Manifest, options: Options, *, needed: bool = True) -> 
 
 def audited_model(folder: Path, options: Options) -> tuple[nn.Module, str]:
     """Return the model, and the SHA-256 of its file."""
+    path = folder / WEIGHT_FILES.get(options.weights, "")  # `load_model` refuses a wrong name
+
+    def digest() -> str:
+        return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else ""
+
+    before = digest()
     model = load_model(
         folder, weights=options.weights, trust=options.trust, model=options.model, site=options.site
     )
-    return model, hashlib.sha256((folder / WEIGHT_FILES[options.weights]).read_bytes()).hexdigest()
+    if digest() != before:
+        raise InputError(f"{path} changed while it was being read; wait until its run has ended")
+    return model, before
 
 
 def variant_name(

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from types import FunctionType
 
 import pytest
 import torch
@@ -304,8 +305,10 @@ def test_a_transform_that_lets_a_tracer_through_is_refused():
         Verifier(model, torch.rand(2, 1, 2, 2), None)
 
 
-def test_a_forward_that_was_replaced_on_its_class_is_refused(monkeypatch):
-    monkeypatch.setattr(nn.ReLU, "forward", lambda _, x: x.abs())
+@pytest.mark.parametrize("author", ["utils", "torch_utils"])
+def test_a_forward_that_was_replaced_on_its_class_is_refused(monkeypatch, author):
+    forward = FunctionType((lambda _, x: x.abs()).__code__, {"__name__": author})
+    monkeypatch.setattr(nn.ReLU, "forward", forward)
     with pytest.raises(UnboundedError, match="method that was replaced"):
         Network(nn.Sequential(nn.ReLU()), torch.rand(2, 4))
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import random
 import shutil
 from pathlib import Path
 
@@ -214,7 +215,51 @@ class Tossing(nn.Module):
         return 1 - x if torch.rand(()) < 0.5 else x
 
 
-@pytest.mark.parametrize("mixing", [nn.BatchNorm1d(1, track_running_stats=False), Running()])
+class Rescaling(nn.Module):
+    def forward(self, x):
+        return x / 255 if x.max() > 20 else x
+
+
+class Clipping(nn.Module):
+    def forward(self, x):
+        return x.clamp(0, 1) if torch.is_tensor(x) else x
+
+
+class TossingItsOwn(nn.Module):
+    def __init__(self, rng):
+        super().__init__()
+        self.rng = rng
+
+    def forward(self, x):
+        torchs = isinstance(self.rng, torch.Generator)
+        coin = torch.rand((), generator=self.rng) if torchs else self.rng.random()
+        return 1 - x if coin < 0.03 else x
+
+
+@pytest.mark.parametrize(
+    "rng", [random.Random(0), np.random.default_rng(0), np.random.RandomState(0), torch.Generator()]
+)
+def test_a_model_with_its_own_generator_tosses_for_each_draw_and_has_no_bounds(rng):
+    model, x = nn.Sequential(TossingItsOwn(rng), threshold()), torch.ones(1, 1)
+    voter, noise = Voter(model, x, Vote(0.1), None), torch.Generator().manual_seed(0)
+    assert all(0.95 < voter(x[0], noise).share < 0.99 for _ in range(3))
+    with pytest.raises(InputError, match="random in eval mode"):
+        fal_flower.certify_model(model, (np.ones((2, 1)), [1, 1]), 0.1)
+
+
+def test_a_vote_keeps_code_that_a_tracer_skips():
+    """Clipping does nothing to the first image, and darkens the noisy copies of the second."""
+    nn.init.constant_((darker := nn.Conv2d(1, 1, 1)).bias, -0.48)
+    nn.init.ones_(darker.weight)
+    model = nn.Sequential(Clipping(), darker, nn.AdaptiveAvgPool2d(1), nn.Flatten(), threshold())
+    x = np.stack([np.full((1, 8, 8), shade) for shade in (0.5, 1)])
+    found = fal_flower.certify_model(model, (x, [0, 1]), 0.05, "l2", sigma=0.1)
+    assert found.certified_accuracy == 0.5
+
+
+@pytest.mark.parametrize(
+    "mixing", [nn.BatchNorm1d(1, track_running_stats=False), Running(), Rescaling()]
+)
 @pytest.mark.parametrize("ending", [nn.Identity(), Masking()])
 def test_draws_that_depend_on_each_other_are_refused(mixing, ending):
     model = nn.Sequential(mixing, threshold(), ending)
@@ -246,6 +291,26 @@ def test_what_a_wrapper_adds_is_not_dropped():
     (model := nn.DataParallel(threshold())).register_forward_pre_hook(lambda _, x: x[0] - 0.35)
     with pytest.raises(InputError, match="has a hook"):
         fal_flower.certify_model(model, (np.full((2, 1), 0.9), [1, 1]), 0.1)
+
+
+@pytest.mark.parametrize("wrap", [nn.DataParallel, torch.compile])
+def test_a_wrappers_replaced_forward_is_not_dropped(wrap):
+    model, data = wrap(inner := threshold()), (np.full((2, 1), 0.9), [1, 1])
+    assert fal_flower.certify_model(model, data, 0.1).certified_accuracy == 1
+    model.forward = lambda x: inner(x - 0.35)
+    with pytest.raises(InputError, match="method that was replaced"):
+        fal_flower.certify_model(model, data, 0.1)
+
+
+def test_weights_that_change_while_they_are_read_get_no_certificate(run, monkeypatch):
+    def load_and_train_on(*args, **options):
+        model = fal_flower.load_model(*args, **options)
+        (run.path / "model.safetensors").write_bytes(b"the next round's")
+        return model
+
+    monkeypatch.setattr("fal_flower.audit.folder.load_model", load_and_train_on)
+    with pytest.raises(InputError, match="changed while it was being read"):
+        run.certify()
 
 
 def test_a_run_trained_on_noise_certifies_and_predicts_by_its_vote(
