@@ -202,9 +202,8 @@ def _faults(module: nn.Module) -> Iterator[str]:
     if isinstance(module, torch.jit.ScriptModule):
         yield "is TorchScript"
     known = rule_for(kind) or kind is nn.Sequential
-    if (known and _package(kind.forward) not in ("torch", "torchvision")) or tracing.is_hooked(
-        module
-    ):
+    replaced = known and _package(kind.forward) not in ("torch", "torchvision")
+    if replaced or tracing.is_hooked(module):
         yield "has a hook, or a method that was replaced"
     if kind.__call__ is not nn.Module.__call__ or kind._call_impl is not nn.Module._call_impl:
         yield "has a __call__ of its own"

@@ -30,12 +30,14 @@ def clean(
     private: bool = False,
 ) -> Labelled:
     """`name` says in errors where the arrays came from."""
-    images = stacked(len(pixels), image_blocks(pixels, name, pixel_max, private=private))
+    images = clean_images(pixels, name, pixel_max, private=private)
     return Labelled(images, labels_of(len(images), "image", labels, name))
 
 
-def clean_images(pixels: NDArray[Any], name: str, pixel_max: float) -> Pixels:
-    return stacked(len(pixels), image_blocks(pixels, name, pixel_max))
+def clean_images(
+    pixels: NDArray[Any], name: str, pixel_max: float, *, private: bool = False
+) -> Pixels:
+    return stacked(len(pixels), image_blocks(pixels, name, pixel_max, private=private))
 
 
 def image_blocks(

@@ -168,10 +168,8 @@ def test_declared_categories_match_in_any_letter_case(train, payments):
 def test_one_training_image_changes_no_test_image(kind, step, pixel_max, odd, size):
     """All but that image are exactly bytes, which a run without privacy would notice."""
     x = (np.random.default_rng(0).integers(0, 256, (50, 8, 8)) * step).astype(kind)
-    y, config = (
-        np.arange(50) % 2,
-        load(None, EXAMPLE | {"pixel-max": pixel_max, "image-size": size}),
-    )
+    y = np.arange(50) % 2
+    config = load(None, EXAMPLE | {"pixel-max": pixel_max, "image-size": size})
 
     def held_out(name, images):
         np.savez(name, x=images, y=y)
