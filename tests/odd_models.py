@@ -131,3 +131,10 @@ def in_a_list(shape, classes):
     model = around(lambda self, x: self.net(self.layers[0](x)))(shape, classes)
     model.layers = [nn.Linear(8, 8)]
     return model
+
+
+def smooth_cnn(shape, classes):
+    """It has no kink at which rounding could choose another gradient."""
+    first = nn.Conv2d(shape[0], 6, 3, padding=1), nn.BatchNorm2d(6), nn.SiLU()
+    second = nn.Conv2d(6, 10, 3, padding=1), nn.BatchNorm2d(10), nn.Tanh(), nn.AdaptiveAvgPool2d(2)
+    return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(40, classes))

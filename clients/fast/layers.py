@@ -2,10 +2,11 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, get_args
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, max_pool2d
@@ -65,8 +66,9 @@ class Conv:
         weight, bias = self._conv.weight, self._conv.bias
         if not self._frozen:
             return weight, bias
-        weight, bias = weight.detach(), None if bias is None else bias.detach()
-        return _folded(weight, bias, self._norm) if self._norm else (weight, bias)
+        if self._norm:
+            return _folded([self])[0]
+        return weight.detach(), None if bias is None else bias.detach()
 
     @cached_property
     def _channels_last(self) -> Tensor:
@@ -103,14 +105,32 @@ def _pair(size: Any) -> Pair:
     return sizes * 2 if len(sizes) == 1 else sizes
 
 
+def fold_together(convs: Iterable[Conv]) -> None:
+    """Fold every norm now, in a few operations for all, where each would launch as many."""
+    if normed := [each for each in convs if each._norm]:
+        for each, parameters in zip(normed, _folded(normed), strict=True):
+            each._parameters = parameters
+
+
 @torch.no_grad()
-def _folded(weight: Tensor, bias: Tensor | None, norm: Any) -> tuple[Tensor, Tensor]:
-    """torch's `fuse_conv_bn_weights` takes as long as a narrow layer's whole pass."""
-    scale = (norm.running_var + norm.eps).rsqrt_()
-    if norm.weight is not None:
-        scale *= norm.weight
-    shift = scale * (-norm.running_mean if bias is None else bias - norm.running_mean)
-    return weight * scale.view(-1, 1, 1, 1), shift if norm.bias is None else shift + norm.bias
+def _folded(convs: Sequence[Any]) -> list[tuple[Tensor, Tensor]]:
+    norms, layers = [each._norm for each in convs], [each._conv for each in convs]
+    means = [norm.running_mean for norm in norms]
+
+    def filled(tensors: Iterable[Tensor | None], value: float) -> list[Tensor]:
+        pairs = zip(tensors, means, strict=True)
+        return [torch.full_like(like, value) if own is None else own for own, like in pairs]
+
+    scales = torch._foreach_add([n.running_var for n in norms], [n.eps for n in norms])
+    torch._foreach_rsqrt_(scales)
+    torch._foreach_mul_(scales, filled((norm.weight for norm in norms), 1))
+    shifts = torch._foreach_sub(filled((layer.bias for layer in layers), 0), means)
+    torch._foreach_mul_(shifts, scales)
+    torch._foreach_add_(shifts, filled((norm.bias for norm in norms), 0))
+    return [
+        (layer.weight * scale.view(-1, 1, 1, 1), shift)
+        for layer, scale, shift in zip(layers, scales, shifts, strict=True)
+    ]
 
 
 def normalise(ending: Ending, frozen: bool, norm: Norm, value: Any) -> Any:
@@ -138,14 +158,17 @@ def _statistics(norm: Norm) -> dict[str, Any]:
     return {"running": running} if uses_running_statistics(norm) else {}
 
 
+@np.errstate(all="ignore")  # a diverged run is reported by its loss
 def _track(norm: Any, batch: Normalisation, values: int) -> None:
     """Move the running statistics as `BatchNorm2d` does."""
-    seen = norm.num_batches_tracked.add_(1)
+    # In NumPy, since an earlier pass in torch may hold them for its backward pass.
+    seen, mean, variance = (
+        each.numpy() for each in (norm.num_batches_tracked, norm.running_mean, norm.running_var)
+    )
+    seen += 1
     share = 1 / int(seen) if norm.momentum is None else norm.momentum
-    # Through `.data`, since an earlier pass in torch may hold them for its backward pass.
-    norm.running_mean.data.lerp_(torch.from_numpy(batch.mean[:, 0]), share)
-    unbiased = batch.variance[:, 0] * (values / (values - 1))
-    norm.running_var.data.lerp_(torch.from_numpy(unbiased), share)
+    mean += share * (batch.mean - mean)
+    variance += share * (batch.variance * (values / (values - 1)) - variance)
 
 
 def _if_it_fits(value: Any, channels: int | None, weight: Tensor | None) -> InLanes | None:

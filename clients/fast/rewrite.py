@@ -12,7 +12,14 @@ from clients.fast.batch import in_lanes, to_torch
 from clients.fast.comparison import Block
 from clients.fast.ending import Ending
 from clients.fast.lanewise import in_torch, is_lanewise, lanewise
-from clients.fast.layers import NORMS, Conv, has_kernel, normalise, uses_running_statistics
+from clients.fast.layers import (
+    NORMS,
+    Conv,
+    fold_together,
+    has_kernel,
+    normalise,
+    uses_running_statistics,
+)
 from clients.fast.steps import Step
 from clients.fast.tracing import Steps, layer_of, operation_of, run
 
@@ -50,7 +57,9 @@ class Rewritten:
         return kinds
 
     def _bound(self) -> Steps:
-        steps = [(node, op.bind() if type(op) is Step else op) for node, op in self._steps]
+        fast = {node: op.fast() for node, op in self._steps if type(op) is Step}
+        fold_together(each for each in fast.values() if type(each) is Conv)
+        steps = [(n, partial(op.run, fast[n]) if n in fast else op) for n, op in self._steps]
         return [(node, partial(_told, op) if node in self._shared else op) for node, op in steps]
 
     def _rewritten(self, node: fx.Node) -> Any:
@@ -74,10 +83,17 @@ class Rewritten:
 
     def _with_kernel(self, node: fx.Node, fast: Callable[..., Any], *layers: Any) -> Step:
         """A ReLU and a max-pool give the same in either order."""
+        if type(layers[0]) in NORMS and (silu := self._take(node, self._is_silu)):
+            return self._step(node, fast, layers, silu, Ending(silu=True))
         pool, relu = self._take(node, self._halves), self._take(node, self._is_relu)
         late_pool = () if pool else self._take(node, self._halves)
         ending = Ending(bool(relu), 2 if pool or late_pool else 1)
-        fast, after = partial(fast, ending, self._frozen), pool + relu + late_pool
+        return self._step(node, fast, layers, pool + relu + late_pool, ending)
+
+    def _step(
+        self, node: fx.Node, fast: Callable[..., Any], layers: Any, after: Any, ending: Ending
+    ) -> Step:
+        fast = partial(fast, ending, self._frozen)
         return Step(Block(_name(node, layers[0]), fast, layers, self._frozen, after, ending))
 
     def _layer(self, node: fx.Node) -> Any:
@@ -96,7 +112,13 @@ class Rewritten:
         return (taken,)
 
     def _is_foldable(self, node: fx.Node) -> bool:
-        return uses_running_statistics(self._layer(node))
+        """A SiLU needs a pass of its own, which the norm can share."""
+        before_silu = any(map(self._is_silu, node.users))
+        return uses_running_statistics(self._layer(node)) and not before_silu
+
+    def _is_silu(self, node: fx.Node) -> bool:
+        layer = self._layer(node)
+        return node.target is functional.silu if layer is None else type(layer) is nn.SiLU
 
     def _is_relu(self, node: fx.Node) -> bool:
         layer = self._layer(node)

@@ -1,7 +1,6 @@
 """Run a step of the fast path only where it has been seen to compute what torch computes."""
 
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from torch import Tensor, fx
@@ -21,11 +20,11 @@ class Step:
     has_kernel: bool = True
     _faults: dict[object, str] = field(default_factory=dict)
 
-    def bind(self) -> Operation:
-        """Return the step for the weights as they stand now."""
-        return partial(self._run, self.block.fast(*self.block.layers))
+    def fast(self) -> Operation:
+        """Return the block's replacement, for the weights as they stand now."""
+        return self.block.fast(*self.block.layers)
 
-    def _run(self, fast: Operation, *args: Any, **kwargs: Any) -> Any:
+    def run(self, fast: Operation, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs and isinstance(args[0], InLanes | Tensor):
             key: object = _shape(args[0])  # the usual case, at a fraction of the cost
         else:

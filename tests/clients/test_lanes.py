@@ -12,8 +12,11 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from clients.fast.ending import Ending
 from clients.fast.freezer import Freezer
 from clients.fast.lanes import kernels
+from clients.fast.lanes.normalisation import Normalisation
+from clients.fast.lanes.tape import InLanes
 from fal_flower.support.compute import reproducibly
 from tests.helpers import ROOT
 
@@ -42,6 +45,8 @@ ENDINGS = [
     [nn.ReLU(), nn.MaxPool2d(2)],
     [nn.MaxPool2d(2), nn.ReLU()],
     [nn.MaxPool2d(2)],
+    [nn.SiLU()],
+    [nn.MaxPool2d(2), nn.SiLU()],
     [nn.SiLU(), nn.MaxPool2d(3, 2, 1)],
 ]
 
@@ -119,6 +124,18 @@ def test_a_variance_survives_a_large_mean():
     nn.init.constant_(model[0].bias, 1000)
     Freezer(model, x).train(x)
     assert float(model[1].running_var) == pytest.approx(float(x.var()), rel=1e-4)
+
+
+def test_a_fused_silu_is_right_over_all_floats():
+    sizes = torch.cat([torch.linspace(0, 100, 1000), torch.logspace(-30, 38, 24)])
+    x = torch.stack([sizes, -sizes]).view(32, 1, 8, 8).requires_grad_()
+    norm = Normalisation(
+        None, None, 0, (8, 8), Ending(silu=True), 32, (torch.zeros(1), torch.ones(1))
+    )
+    found, exact = InLanes.entering(x).through(norm).leave(), nn.functional.silu(x.double())
+    torch.testing.assert_close(found.double(), exact, rtol=1e-5, atol=1e-15)
+    slopes = (torch.autograd.grad(each.sum(), x) for each in (found, exact))
+    torch.testing.assert_close(*slopes, rtol=0, atol=2e-6)
 
 
 def test_nan_passes_a_relu_and_a_pool():

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn.functional import conv2d
 
 from clients.fast.ending import Ending
-from clients.fast.lanes import winograd
 from clients.fast.lanes.compilation import kernel
 from clients.fast.lanes.kernels import (
     F32,
@@ -30,11 +29,13 @@ from clients.fast.lanes.products import (
     from_squares,
     in_blocks,
     multiply,
+    multiply_transposed,
 )
 from clients.fast.lanes.stages import emit, gather, scatter, spread
 from clients.fast.lanes.tape import Backward, Gradients
 from clients.fast.lanes.tiling import Geometry, Pair, tiling
 from clients.fast.lanes.vectors import LANES
+from clients.fast.lanes.weights import transformed, untransformed
 
 _CACHED_WEIGHTS = 2**18  # more do not stay in the cache, so more tiles share each reading of them
 _TILES_FOR_WEIGHTS = 8
@@ -76,57 +77,54 @@ class Convolution:
 
     def _backward(self, x: F32 | None, gates: Bits, dy: F32, of_input: bool) -> Gradients:
         check_shape(dy, len(gates), math.prod(self.output), self._outputs, LANES)
-        dw, db = (None, None) if x is None else self._parameter_gradients(x, gates, dy)
-        if not of_input:
-            return None, dw, db
-        dx = (empty if self._tiling.reads_all else zeros)(
-            len(dy), self._pixels, self._inputs, LANES
-        )
+        pixels = self._pixels if of_input or x is None else 0
+        dx = (empty if self._tiling.reads_all else zeros)(len(dy), pixels, self._inputs, LANES)
+        if x is not None:
+            return dx, *self._all_gradients(x, gates, dy, dx)
         by_groups(partial(self._run, _backward, self._backward_arguments), dy, gates, dx)
-        return dx, dw, db
+        return dx, None, None
 
     def _run(self, kernel: Callable[..., None], fixed: tuple[object, ...], *share: object) -> None:
         kernel(*share, *fixed, scratch(self._work))
 
-    def _parameter_gradients(self, x: F32, gates: Bits, dy: F32) -> tuple[Tensor, Tensor]:
-        reads, _, writes, _, by_winograd, _ = self._tiling
+    def _all_gradients(self, x: F32, gates: Bits, dy: F32, dx: F32) -> tuple[Tensor, Tensor]:
+        """Fill `dx`, unless it has no pixels, and return the weight's and the bias's gradient."""
+        by_winograd, fixed = self._tiling.winograd, self._backward_arguments
         squares = -(-self._outputs // SQUARE), -(-self._rows // SQUARE)
+        tiles = _TILES_FOR_SUMS if self._rows > SQUARE else TILES  # so few stay in the cache
 
-        def sums(x: F32, gates: Bits, dy: F32) -> tuple[F32, F32]:
+        def sums(dy: F32, gates: Bits, dx: F32, x: F32) -> tuple[F32, F32]:
             matrices = zeros(self._elements if by_winograd else 1, *squares, LANES)
-            bias = zeros(self._outputs, LANES)
-            inputs, outputs = scratch((2, _TILES_FOR_SUMS, *self._work[1:]))
-            _correlate(x, gates, dy, reads, writes, self._blank, inputs, outputs, matrices, bias)
+            bias, work = zeros(self._outputs, LANES), scratch((2, tiles, *self._work[1:]))
+            _backward_and_correlate(dy, gates, dx, x, *fixed, work, matrices, bias)
             return matrices, bias
 
-        shares = zip(*by_groups(sums, x, gates, dy), strict=True)
+        shares = zip(*by_groups(sums, dy, gates, dx, x), strict=True)
         matrices, bias = (sum(each[1:], each[0]) for each in shares)
         if by_winograd:
-            matrices = winograd.kernels_transposed(matrices)
-        taps = from_squares(matrices, self._outputs, self._rows).swapaxes(0, 1)
-        weight = taps.reshape(self._outputs, -1, self._inputs).mT.reshape(self.weight.shape)
-        return torch.from_numpy(np.ascontiguousarray(weight)), torch.from_numpy(bias).sum(1)
+            weight = untransformed(matrices, self._outputs, self._inputs)
+        else:
+            taps = from_squares(matrices[0], self._outputs, self._rows)
+            weight = np.ascontiguousarray(taps.reshape(self._outputs, -1, self._inputs).mT)
+        return torch.from_numpy(weight.reshape(self.weight.shape)), torch.from_numpy(bias.sum(1))
 
     @cached_property
     def _forward_arguments(self) -> tuple[F32, F32, np.float32, Table, Table, F32]:
         bias = zeros(self._outputs) if self.bias is None else self.bias.numpy(force=True).copy()
         floor, (reads, _, writes, *_) = np.float32(self._ending.floor), self._tiling
-        return self._packed(self._taps), bias, floor, reads, writes, self._blank
+        return self._matrices, bias, floor, reads, writes, self._blank
 
     @cached_property
     def _backward_arguments(self) -> tuple[F32, Table, Table, Table, F32]:
-        return self._packed(self._taps.mT), *self._tiling[:3], self._blank
+        return self._matrices, *self._tiling[:3], self._blank
 
     @cached_property
-    def _taps(self) -> F32:
-        """A matrix for each of Winograd's nine taps, or else one for all the taps."""
-        weight: F32 = self.weight.numpy(force=True).reshape(self._outputs, self._inputs, -1)
+    def _matrices(self) -> F32:
+        """Return one for each of Winograd's elements, or else one for all the taps."""
+        weight = self.weight.numpy(force=True).reshape(self._outputs, self._inputs, -1)
         if self._tiling.winograd:
-            return weight.transpose(2, 0, 1)
-        return weight.mT.reshape(1, self._outputs, -1)
-
-    def _packed(self, taps: F32) -> F32:
-        return winograd.kernels(in_blocks(taps)) if self._tiling.winograd else in_blocks(taps)
+            return transformed(np.ascontiguousarray(weight))
+        return in_blocks(weight.mT.reshape(self._outputs, -1))
 
 
 @lru_cache(maxsize=64)
@@ -147,14 +145,15 @@ def _forward(
     blank: F32,
     work: F32,
 ) -> None:
-    tiles, elements, _ = reads.shape
+    tiles, elements, taps = reads.shape
+    inputs = taps * x.shape[2]
     for first in range(0, len(x) * tiles, len(work)):
         count = min(len(work), len(x) * tiles - first)
         for t in range(count):
             group, tile = divmod(first + t, tiles)
             gather(x[group], reads[tile], blank, work[t])
         for element in range(elements):
-            multiply(matrices, min(element, len(matrices) - 1), work, element, count)
+            multiply(matrices, min(element, len(matrices) - 1), inputs, work, element, count)
         for t in range(count):
             group, tile = divmod(first + t, tiles)
             emit(work[t], bias, floor, writes[tile], gates[group, tile], y[group])
@@ -179,26 +178,30 @@ def _backward(
             group, tile = divmod(first + t, tiles)
             spread(dy[group], writes[tile], gates[group, tile], blank, work[t], None)
         for element in range(elements):
-            multiply(matrices, min(element, len(matrices) - 1), work, element, count)
+            matrix = min(element, len(matrices) - 1)
+            multiply_transposed(matrices, matrix, dy.shape[2], work, element, count)
         for t in range(count):
             group, tile = divmod(first + t, tiles)
             scatter(work[t], reads[tile], earlier[tile], blank, dx[group])
 
 
 @kernel
-def _correlate(
-    x: F32,
-    gates: Bits,
+def _backward_and_correlate(
     dy: F32,
+    gates: Bits,
+    dx: F32,
+    x: F32,
+    matrices: F32,
     reads: Table,
+    earlier: Table,
     writes: Table,
     blank: F32,
-    inputs: F32,
-    outputs: F32,
-    matrices: F32,
+    work: F32,
+    sums: F32,
     bias: F32,
 ) -> None:
-    tiles, elements, _ = reads.shape
+    """Both products use each element of dy while it is in the cache."""
+    (tiles, elements, _), inputs, outputs = reads.shape, work[0], work[1]
     for first in range(0, len(x) * tiles, len(inputs)):
         count = min(len(inputs), len(x) * tiles - first)
         for t in range(count):
@@ -206,4 +209,10 @@ def _correlate(
             gather(x[group], reads[tile], blank, inputs[t])
             spread(dy[group], writes[tile], gates[group, tile], blank, outputs[t], bias)
         for element in range(elements):
-            correlate(matrices, min(element, len(matrices) - 1), outputs, inputs, element, count)
+            matrix = min(element, len(matrices) - 1)
+            correlate(sums, matrix, outputs, inputs, element, count)
+            if dx.size:
+                multiply_transposed(matrices, matrix, dy.shape[2], outputs, element, count)
+        for t in range(count if dx.size else 0):
+            group, tile = divmod(first + t, tiles)
+            scatter(outputs[t], reads[tile], earlier[tile], blank, dx[group])

@@ -1,10 +1,7 @@
-"""BatchNorm and GroupNorm with their ReLU and pooling, and their gradients.
-
-The kernels sum each channel of each example over its pixels. The two norms differ only in which
-of those sums they then average together.
-"""
+"""BatchNorm and GroupNorm with their activation and pooling, and their gradients."""
 
 import math
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -13,14 +10,18 @@ from torch import Tensor
 from torch.nn.functional import batch_norm, group_norm
 
 from clients.fast.ending import Ending
+from clients.fast.lanes import statistics
 from clients.fast.lanes.compilation import kernel
 from clients.fast.lanes.gates import WINDOWS, largest, routed
 from clients.fast.lanes.kernels import F32, Bits, Table, by_groups, check_shape, empty, zeros
+from clients.fast.lanes.silu import silu, silu_slope
+from clients.fast.lanes.statistics import BIAS, MEAN, SCALE, TERMS
 from clients.fast.lanes.tape import Backward, Gradients
 from clients.fast.lanes.tiling import Pair, pooling_windows
 from clients.fast.lanes.vectors import LANES, Integers, Masks, Value, Vectors, cases, inlined, loop
 
-_quietly = np.errstate(all="ignore")  # a diverged run is reported by its loss
+_SILU = 0
+"""The `kind` of ending that has no gates. Any other kind is the number of values in a window."""
 
 
 class Normalisation:
@@ -44,12 +45,10 @@ class Normalisation:
         if any(side % ending.pool for side in image):
             raise ValueError(f"a kernel cannot pool an image of {tuple(image)} by {ending.pool}")
         self.weight, self.bias, self._pixels = weight, bias, math.prod(image)
-        self._weight, self._bias = _column(weight, 1), _column(bias, 0)
         self._eps, self._count, self._running, self._groups = eps, count, running, groups
         self._windows = pooling_windows(image, ending.pool)
         self._ending, self.output = ending, tuple(side // ending.pool for side in image)
-        lanes = np.arange(-(-count // LANES) * LANES).reshape(-1, 1, LANES)
-        self._filled = (lanes < count).astype(np.float32)
+        self._kind = _SILU if ending.silu else ending.pool**2
 
     def in_torch(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         if self._groups:
@@ -59,72 +58,48 @@ class Normalisation:
             batch_norm(x, mean, variance, weight, bias, mean is None, eps=self._eps)
         )
 
-    @_quietly
     def forward(self, x: F32) -> tuple[F32, Backward]:
-        """This leaves the `mean` and the `variance` that it used."""
-        check_shape(x, len(self._filled), self._pixels, x.shape[2], LANES)
-        for each in (self.weight, self.bias, *(self._running or ())):
-            if each is not None:
-                check_shape(each, x.shape[2])
+        """Without `running` statistics, this leaves the first example's `mean` and `variance`."""
+        groups, channels = -(-self._count // LANES), x.shape[2]
+        check_shape(x, groups, self._pixels, channels, LANES)
+        weight, bias = _values(self.weight, channels, 1), _values(self.bias, channels, 0)
+        terms = zeros(groups, len(TERMS), channels, LANES)
         if self._running:
-            self.mean, self.variance = (_column(each, 0) for each in self._running)
+            terms[:, 0], terms[:, 1] = (_values(v, channels, 0)[:, None] for v in self._running)
         else:
-            sums = zeros(len(x), 2, *x.shape[2:])
-            by_groups(_moments, x, sums)
-            offsets, squares = sums.swapaxes(0, 1) / x.shape[1]
-            means = x[:, 0] + offsets
-            self.mean = self._average(means)
-            self.variance = self._average(squares - offsets**2 + (means - self.mean) ** 2)
-        self._inverse = self._filled / np.sqrt(self.variance + self._eps)
-        scale = self._weight * self._inverse
-        y = empty(len(x), len(self._windows), *x.shape[2:])
+            by_groups(_moments, x, terms)
+            statistics.measure(x, self._count, self._groups, terms)
+            self.mean, self.variance = terms[0, :2, :, 0].copy()
+        statistics.complete(weight, bias, float(self._eps), self._count, terms)
+        y = empty(groups, len(self._windows), channels, LANES)
         gates = np.empty((*y.shape[:3], self._windows.shape[1]), np.uint16)
-        terms = _terms(x, self.mean, scale, self._bias)
         floor = np.float32(self._ending.floor)
-        by_groups(partial(_scale, self._windows, floor), x, terms, gates, y)
-        return y, partial(self._backward, x, gates)
+        by_groups(partial(_scale, self._kind, self._windows, floor), x, terms, gates, y)
+        return y, partial(self._backward, weight, x, terms, gates)
 
-    @_quietly
-    def _backward(self, x: F32, gates: Bits, dy: F32, _: bool) -> Gradients:
-        """With u = (x - mean) / deviation and g = weight dy, the input's gradient is
-        (g - mean(g) - u mean(g u)) / deviation. Running statistics have no such means.
-        """
+    def _backward(
+        self, weight: F32, x: F32, terms: F32, gates: Bits, dy: F32, _: bool
+    ) -> Gradients:
         check_shape(dy, *gates.shape[:3], LANES)
-        sums = zeros(len(x), 2, *x.shape[2:])
+        sums, gradients = zeros(len(x), 2, *x.shape[2:]), np.zeros((2, len(weight)), np.float32)
+        fixed, batches = (self._kind, self._windows), (x, terms, gates, dy, sums)
         if not self._running or any(
             p is not None and p.requires_grad for p in (self.weight, self.bias)
         ):
-            by_groups(partial(_gated_sums, self._windows), x, _terms(x, self.mean), gates, dy, sums)
-        of_bias, of_weight = sums[:, 0], sums[:, 1] * self._inverse
-        slope = shift = np.zeros(1, np.float32)
-        if not self._running:
-            share = -self._inverse / x.shape[1]
-            shift = share * self._average(self._weight * of_bias)
-            slope = share * self._inverse * self._average(self._weight * of_weight)
-        dx = empty(*x.shape)
-        terms = _terms(x, self.mean, slope, shift, self._weight * self._inverse)
-        by_groups(partial(_scale_back, self._windows), x, terms, gates, dy, dx)
-        return dx, torch.from_numpy(of_weight.sum((0, 2))), torch.from_numpy(of_bias.sum((0, 2)))
-
-    def _average(self, values: F32) -> F32:
-        if self._groups:
-            grouped = values.reshape(len(values), self._groups, -1, LANES)
-            means: F32 = grouped.mean(2).repeat(grouped.shape[2], axis=1)
-        else:
-            means = (values * self._filled).sum((0, 2))[:, None] / self._count
-        return means
+            by_groups(partial(_gated_sums, *fixed), *batches)
+            sizes = self._pixels, self._count, self._groups
+            statistics.differentiate(weight, terms, *sizes, sums, gradients)
+            if self._running:  # which do not depend on the input
+                sums.fill(0)
+        by_groups(partial(_scale_back, *fixed), *batches, dx := empty(*x.shape))
+        return dx, torch.from_numpy(gradients[1]), torch.from_numpy(gradients[0])
 
 
-def _column(values: Tensor | None, default: float) -> F32:
-    return np.full(1, default, np.float32) if values is None else values.numpy(force=True)[:, None]
-
-
-def _terms(x: F32, *terms: F32) -> F32:
-    """Give each term a value for every channel of every example."""
-    table = empty(len(x), len(terms), *x.shape[2:])
-    for i, term in enumerate(terms):
-        table[:, i] = term
-    return table
+def _values(tensor: Tensor | None, channels: int, default: float) -> F32:
+    if tensor is None:
+        return np.full(channels, default, np.float32)
+    check_shape(tensor, channels)
+    return np.ascontiguousarray(tensor.numpy(force=True))
 
 
 @inlined
@@ -137,41 +112,76 @@ def _add_moments(x: Vectors, sums: Vectors) -> None:
             sums[1, c] += offset * offset
 
 
+def _kinds(kind: Value, window: Integers) -> Iterator[tuple[bool, list[Value]]]:
+    """Yield whether the ending is a SiLU, and the window's pixels."""
+    for case in cases(kind, (_SILU, *WINDOWS)):
+        yield case == _SILU, [window[i] for i in range(max(1, case))]
+
+
+def _routed(
+    smooth: bool, centred: list[Value], terms: Vectors, c: Value, gates: Masks, dy: Value
+) -> list[Value]:
+    """Return the gradient of each value of a window, before the ending."""
+    if smooth:
+        return [dy * silu_slope(centred[0] * terms[SCALE, c] + terms[BIAS, c])]
+    return routed(dy, len(centred), gates.at(c))
+
+
 @inlined
 def _scale_window(
-    x: Vectors, window: Integers, terms: Vectors, floor: Value, gates: Masks, y: Vectors
+    kind: Value,
+    x: Vectors,
+    window: Integers,
+    terms: Vectors,
+    floor: Value,
+    gates: Masks,
+    y: Vectors,
 ) -> None:
-    for size in cases(window.shape[0], WINDOWS):
-        pixels = [x.at(window[i]) for i in range(size)]
+    for smooth, pixels in _kinds(kind, window):
         for c in loop(x.shape[1]):
-            mean, scale, shift = (terms[i, c] for i in range(3))
-            values = [(pixel[c] - mean) * scale + shift for pixel in pixels]
-            y[c] = largest(values, floor, gates.at(c))
+            mean, scale, bias = (terms[row, c] for row in (MEAN, SCALE, BIAS))
+            values = [(x[pixel, c] - mean) * scale + bias for pixel in pixels]
+            y[c] = silu(*values) if smooth else largest(values, floor, gates.at(c))
 
 
 @inlined
 def _sum_window(
-    x: Vectors, window: Integers, terms: Vectors, gates: Masks, dy: Vectors, sums: Vectors
+    kind: Value,
+    x: Vectors,
+    window: Integers,
+    terms: Vectors,
+    gates: Masks,
+    dy: Vectors,
+    sums: Vectors,
 ) -> None:
-    for size in cases(window.shape[0], WINDOWS):
-        pixels = [x.at(window[i]) for i in range(size)]
+    for smooth, pixels in _kinds(kind, window):
         for c in loop(x.shape[1]):
-            mean, total, product = terms[0, c], sums[0, c], sums[1, c]
-            for pixel, share in zip(pixels, routed(dy[c], size, gates.at(c)), strict=True):
-                total, product = total + share, product + share * (pixel[c] - mean)
+            centred = [x[pixel, c] - terms[MEAN, c] for pixel in pixels]
+            total, product = sums[0, c], sums[1, c]
+            shares = _routed(smooth, centred, terms, c, gates, dy[c])
+            for value, share in zip(centred, shares, strict=True):
+                total, product = total + share, product + share * value
             sums[0, c], sums[1, c] = total, product
 
 
 @inlined
 def _scale_window_back(
-    x: Vectors, window: Integers, terms: Vectors, gates: Masks, dy: Vectors, dx: Vectors
+    kind: Value,
+    x: Vectors,
+    window: Integers,
+    terms: Vectors,
+    gates: Masks,
+    dy: Vectors,
+    sums: Vectors,
+    dx: Vectors,
 ) -> None:
-    for size in cases(window.shape[0], WINDOWS):
-        pixels = [window[i] for i in range(size)]
+    for smooth, pixels in _kinds(kind, window):
         for c in loop(x.shape[1]):
-            mean, slope, shift, scale = (terms[i, c] for i in range(4))
-            for pixel, share in zip(pixels, routed(dy[c], size, gates.at(c)), strict=True):
-                dx[pixel, c] = share * scale + ((x[pixel, c] - mean) * slope + shift)
+            centred = [x[pixel, c] - terms[MEAN, c] for pixel in pixels]
+            scale, shift, slope = terms[SCALE, c], sums[0, c], sums[1, c]
+            shares = _routed(smooth, centred, terms, c, gates, dy[c])
+            for pixel, value, share in zip(pixels, centred, shares, strict=True):
+                dx[pixel, c] = share * scale + (value * slope + shift)
 
 
 @kernel
@@ -181,21 +191,28 @@ def _moments(x: F32, sums: F32) -> None:
 
 
 @kernel
-def _scale(windows: Table, floor: np.float32, x: F32, terms: F32, gates: Bits, y: F32) -> None:
+def _scale(
+    kind: int, windows: Table, floor: np.float32, x: F32, terms: F32, gates: Bits, y: F32
+) -> None:
     for g in range(len(x)):
         for w in range(len(windows)):
-            _scale_window(x[g], windows[w], terms[g], floor, gates[g, w], y[g, w])
+            _scale_window(kind, x[g], windows[w], terms[g], floor, gates[g, w], y[g, w])
 
 
 @kernel
-def _gated_sums(windows: Table, x: F32, terms: F32, gates: Bits, dy: F32, sums: F32) -> None:
+def _gated_sums(
+    kind: int, windows: Table, x: F32, terms: F32, gates: Bits, dy: F32, sums: F32
+) -> None:
     for g in range(len(x)):
         for w in range(len(windows)):
-            _sum_window(x[g], windows[w], terms[g], gates[g, w], dy[g, w], sums[g])
+            _sum_window(kind, x[g], windows[w], terms[g], gates[g, w], dy[g, w], sums[g])
 
 
 @kernel
-def _scale_back(windows: Table, x: F32, terms: F32, gates: Bits, dy: F32, dx: F32) -> None:
+def _scale_back(
+    kind: int, windows: Table, x: F32, terms: F32, gates: Bits, dy: F32, sums: F32, dx: F32
+) -> None:
     for g in range(len(x)):
         for w in range(len(windows)):
-            _scale_window_back(x[g], windows[w], terms[g], gates[g, w], dy[g, w], dx[g])
+            window = windows[w]
+            _scale_window_back(kind, x[g], window, terms[g], gates[g, w], dy[g, w], sums[g], dx[g])

@@ -4,6 +4,8 @@
 reads element e from slot e + 1 and writes it to slot e, which is still in the cache.
 """
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import product
 
 import numba
@@ -30,30 +32,65 @@ _AVX512 = "+avx512f" in (get_host_cpu_features() if _FEATURES is None else _FEAT
 ROWS, TILES, SQUARE = (8, 2, 4) if _AVX512 else (4, 1, 2)
 
 
-def in_blocks(matrices: F32) -> F32:
-    """From [elements, outputs, inputs] to [elements, blocks, inputs, ROWS], padded with zeros."""
-    elements, outputs, inputs = matrices.shape
-    blocks = np.zeros((elements, -(-outputs // ROWS), inputs, ROWS), np.float32)
-    whole, rest = divmod(outputs, ROWS)
-    blocks.mT[:, :whole] = matrices[:, : outputs - rest].reshape(elements, whole, ROWS, inputs)
-    blocks.mT[:, -1, :rest] = matrices[:, outputs - rest :]
-    return blocks
+def in_blocks(matrix: F32) -> F32:
+    """From [outputs, inputs] to [1, blocks, inputs, ROWS], with both padded to whole blocks."""
+    outputs, inputs = matrix.shape
+    padded = np.zeros((outputs + -outputs % ROWS, inputs + -inputs % ROWS), np.float32)
+    padded[:outputs, :inputs] = matrix
+    return np.ascontiguousarray(padded.reshape(1, -1, ROWS, padded.shape[1]).mT)
 
 
 @inlined
-def multiply(matrices: Floats, matrix: Value, work: Vectors, element: Value, count: Value) -> None:
-    """Multiply one element of the first `count` tiles by one of the matrices."""
-    _, blocks, inputs, _ = matrices.shape
-    for block in loop(blocks):
-        for first in loop(count, TILES):
-            tiles = [where(count > first + i, first + i, first) for i in range(TILES)]
-            sums = {place: Sum() for place in product(range(ROWS), range(TILES))}
+def multiply(
+    matrices: Floats, matrix: Value, inputs: Value, work: Vectors, element: Value, count: Value
+) -> None:
+    """Multiply one element of the first `count` tiles by one matrix's first `inputs` columns."""
+    for block in loop(matrices.shape[1]):
+        for add in _products(work, element, count, block * ROWS):
             for k in loop(inputs):
-                columns = [work[tile, element + 1, k] for tile in tiles]
-                for (row, i), total in sums.items():
-                    total.add(matrices[matrix, block, k, row] * columns[i])
-            for (row, i), total in sums.items():
-                work[tiles[i], element, block * ROWS + row] = total.value
+                add(k, [matrices[matrix, block, k, row] for row in range(ROWS)])
+
+
+@inlined
+def multiply_transposed(
+    matrices: Floats, matrix: Value, outputs: Value, work: Vectors, element: Value, count: Value
+) -> None:
+    """Multiply by the transpose of one matrix's first `outputs` rows."""
+    for first in loop(matrices.shape[2], ROWS):
+        for add in _products(work, element, count, first):
+            for block in loop(matrices.shape[1]):
+                left = outputs - block * ROWS
+                for k in loop(left.at_most(ROWS)):
+                    add(
+                        block * ROWS + k,
+                        [matrices[matrix, block, first + i, k] for i in range(ROWS)],
+                    )
+
+
+def _products(
+    work: Vectors, element: Value, count: Value, first_row: Value
+) -> Iterator[Callable[[Value, list[Value]], None]]:
+    """For each few tiles, yield what adds their row k times `ROWS` weights. Then write the sums."""
+    for first in loop(count, TILES):
+        tiles = [where(count > first + i, first + i, first) for i in range(TILES)]
+        sums = {place: Sum() for place in product(range(ROWS), range(TILES))}
+
+        yield partial(_add_row, work, element, tiles, sums)
+        for (row, i), total in sums.items():
+            work[tiles[i], element, first_row + row] = total.value
+
+
+def _add_row(
+    work: Vectors,
+    element: Value,
+    tiles: list[Value],
+    sums: dict[tuple[int, int], Sum],
+    k: Value,
+    weights: list[Value],
+) -> None:
+    columns = [work[tile, element + 1, k] for tile in tiles]
+    for (row, i), total in sums.items():
+        total.add(weights[row] * columns[i])
 
 
 @inlined
@@ -73,11 +110,11 @@ def correlate(
             matrices[matrix, top, left] += _totals([total.value for total in sums.values()])
 
 
-def from_squares(matrices: F32, outputs: int, inputs: int) -> F32:
-    """From what `correlate` fills to [elements, outputs, inputs]."""
-    elements, down, across, _ = matrices.shape
-    squares = matrices[..., : SQUARE**2].reshape(elements, down, across, SQUARE, SQUARE)
-    return squares.swapaxes(2, 3).reshape(elements, down * SQUARE, -1)[:, :outputs, :inputs]
+def from_squares(matrix: F32, outputs: int, inputs: int) -> F32:
+    """From one matrix that `correlate` fills to [outputs, inputs]."""
+    down, across, _ = matrix.shape
+    squares = matrix[..., : SQUARE**2].reshape(down, across, SQUARE, SQUARE)
+    return squares.swapaxes(1, 2).reshape(down * SQUARE, -1)[:outputs, :inputs]
 
 
 def _totals(vectors: list[Value]) -> Value:

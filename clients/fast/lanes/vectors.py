@@ -47,7 +47,13 @@ class Value:
     def __mul__(self, other: "Value | float") -> "Value":
         return self._with(other, "mul", "fmul")
 
+    def __rtruediv__(self, other: float) -> "Value":
+        return Value(_write("fdiv", _code(other, _VECTOR), self.code))
+
     __radd__, __rmul__ = __add__, __mul__
+
+    def at_most(self, limit: int) -> "Value":
+        return where(self > limit, Value(_code(limit, self.code.type)), self)
 
     def __lt__(self, other: int) -> "Value":
         return Value(_code(other, _INTEGER)) > self
@@ -82,6 +88,13 @@ def _repeated(number: Any) -> Value:
 
 def where(condition: Value, a: Value, b: Value) -> Value:
     return Value(_write("select", condition.code, a.code, b.code))
+
+
+def as_exponent(vector: Value) -> Value:
+    """Return the floats whose sign and exponent are the last nine bits of each lane."""
+    bits = ir.VectorType(ir.IntType(32), LANES)
+    shifted = _write("shl", _write("bitcast", vector.code, bits), ir.Constant(bits, 23))
+    return Value(_write("bitcast", shifted, _VECTOR))
 
 
 Index = Value | int

@@ -7,31 +7,9 @@ Gradients go back through the same maps, transposed.
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
-import torch
-
-from clients.fast.lanes.kernels import F32
 from clients.fast.lanes.vectors import Value
 
 ELEMENTS = 36
-
-_G = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
-_ON_KERNELS = torch.from_numpy(np.kron(_G, _G)).float()
-
-
-def kernels(taps: F32) -> F32:
-    """G g G', from 9 taps to 36 elements along the first axis."""
-    return _along_first_axis(_ON_KERNELS, taps)
-
-
-def kernels_transposed(elements: F32) -> F32:
-    return _along_first_axis(_ON_KERNELS.T, elements)
-
-
-def _along_first_axis(matrix: torch.Tensor, array: F32) -> F32:
-    # In torch, whose number of threads is fixed; NumPy's matrix products take all the cores.
-    product = matrix.mm(torch.from_numpy(array.reshape(len(array), -1)))
-    return product.numpy().reshape(-1, *array.shape[1:])
 
 
 def on_both_axes(transform: Callable[..., Sequence[Value]], tile: list[Value]) -> Iterator[Value]:
@@ -39,6 +17,21 @@ def on_both_axes(transform: Callable[..., Sequence[Value]], tile: list[Value]) -
     side = math.isqrt(len(tile))
     for row in zip(*(transform(*tile[j::side]) for j in range(side)), strict=True):
         yield from transform(*row)
+
+
+def weights_to_basis(g0: Value, g1: Value, g2: Value) -> Sequence[Value]:
+    """G g."""
+    a, b = (g0 + g2) * (-1 / 6), g1 * (-1 / 6)
+    c, d = (g0 + 4 * g2) * (1 / 24), g1 * (1 / 12)
+    return g0 * 0.25, a + b, a - b, c + d, c - d, g2
+
+
+def weights_to_basis_transposed(
+    u0: Value, u1: Value, u2: Value, u3: Value, u4: Value, u5: Value
+) -> Sequence[Value]:
+    """G' u."""
+    a, b, c, d = (u1 + u2) * (-1 / 6), (u1 - u2) * (-1 / 6), (u3 + u4) * (1 / 24), u3 - u4
+    return u0 * 0.25 + a + c, b + d * (1 / 12), a + 4 * c + u5
 
 
 def to_basis(d0: Value, d1: Value, d2: Value, d3: Value, d4: Value, d5: Value) -> Sequence[Value]:
