@@ -12,7 +12,8 @@ from flwr.common import NDArray, NDArrays, Scalar
 from torch import nn
 
 from clients.attacks import PGD, Attack
-from clients.examples import Examples
+from clients.batch_growth import batch_growth
+from clients.examples import Examples, made_up
 from clients.objectives import CrossEntropy
 from clients.private.checks import require_per_example, require_private
 from clients.private.mechanism import DPSGD
@@ -124,6 +125,7 @@ class AdversarialClient(NumPyClient):
         """Return the robust test loss, the number of test examples, and every split's scores."""
         streams = self._begin(parameters, config)
         batch_size = max(self.recipe.sgd.batch_size, self._scoring_batch_size())
+        batch_size *= batch_growth(self.model, made_up(self._splits["train"]), batch_size)
         scored = self._splits | {"train": self._sample(self._eval_train_size, self._streams)}
         if self._privacy:
             del scored["train"]

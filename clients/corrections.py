@@ -67,8 +67,12 @@ class Scaffold(Correction):
 
     def after_step(self, local: LocalRound) -> None:
         """w <- w - lr (c - c_i)."""
-        for name, weight in local.weights.items():
-            weight.sub_(local.mean_state[name] - local.state[name], alpha=local.lr)
+        if names := list(local.weights):
+            weights, own, mean = (
+                [tensors[name] for name in names]
+                for tensors in (local.weights, local.state, local.mean_state)
+            )
+            torch._foreach_sub_(weights, torch._foreach_sub(mean, own), alpha=local.lr)
 
     def new_state(self, local: LocalRound) -> Tensors:
         """c_i <- c_i - c + (x - y) / (the sum of the rates), for a round that went from x to y."""

@@ -94,3 +94,9 @@ class Examples:
 
     def to(self, device: torch.device) -> "Examples":
         return Examples(self.images.to(device), self.labels.to(device))
+
+
+def made_up(like: Examples) -> Tensor:
+    """Return two grey inputs, for checks whose outcome must not depend on anyone's data."""
+    x = like[:0].x
+    return x.new_full((2, *x.shape[1:]), 0.5)

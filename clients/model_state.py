@@ -16,13 +16,20 @@ _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 @contextmanager
 def restored(tensors: Iterable[Tensor]) -> Iterator[None]:
     """Restore by copy: subtracting a perturbation again would leave rounding errors behind."""
-    saved = [(tensor, tensor.detach().clone()) for tensor in tensors]
+    changing = list(tensors)
+    saved = [torch.empty_like(tensor) for tensor in changing]
+    _copy(saved, changing)
     try:
         yield
     finally:
-        with torch.no_grad():
-            for tensor, value in saved:
-                tensor.copy_(value)
+        _copy(changing, saved)
+
+
+@torch.no_grad()
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """A GPU copies them all in a few launches."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
 
 
 def same_draws(device: torch.device) -> AbstractContextManager[None]:
@@ -67,6 +74,9 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
     Both go through `train`, which a layer may override, as adapters do to fold themselves.
     """
     modes = [(module, module.training) for module in model.modules()]
+    if all(_has_plain_mode(module) for module, _ in modes):
+        yield from _with_modes_off(modes)
+        return
     rates = [(module, module.dropout) for module, _ in modes if isinstance(module, nn.RNNBase)]
     model.eval()
     for layer, _ in rates:  # the same function, but cuDNN has a backward pass for this mode alone
@@ -79,6 +89,24 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
         for module, mode in modes:
             if module.training != mode:
                 module.train(mode)
+
+
+def _has_plain_mode(module: nn.Module) -> bool:
+    is_torchs = type(module).__module__.startswith("torch.nn.modules.")
+    return is_torchs and not (
+        isinstance(module, nn.RNNBase) or {"train", "eval"} & vars(module).keys()
+    )
+
+
+def _with_modes_off(modes: list[tuple[nn.Module, bool]]) -> Iterator[None]:
+    """Skip `Module.__setattr__`, which costs a small network a twentieth of its step."""
+    for module, _ in modes:
+        vars(module)["training"] = False
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            vars(module)["training"] = mode
 
 
 def frozen_layers(model: nn.Module) -> list[nn.Module]:

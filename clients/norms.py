@@ -1,6 +1,7 @@
 """The sets an attacker may move in. A norm is only a start, a step and a projection."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 
 import torch
 from torch import Generator, Tensor
@@ -33,9 +34,9 @@ class Ball(ABC):
 
 
 class LinfBall(Ball):
-    def __init__(self, centre: Tensor, rho: float) -> None:
-        super().__init__(centre, rho)
-        self._low, self._high = (centre - rho).clamp_(min=0), (centre + rho).clamp_(max=1)
+    @cached_property
+    def _limits(self) -> tuple[Tensor, Tensor]:
+        return (self.centre - self.rho).clamp_(min=0), (self.centre + self.rho).clamp_(max=1)
 
     def offset(self, rng: Generator) -> Tensor:
         return self._uniform(rng, *self.centre.shape).mul_(2).sub_(1)
@@ -44,7 +45,7 @@ class LinfBall(Ball):
         return x.add(gradient.sign(), alpha=length)
 
     def project(self, x: Tensor) -> Tensor:
-        return x.clamp(self._low, self._high)
+        return x.clamp(*self._limits)
 
 
 class L2Ball(Ball):

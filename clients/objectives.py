@@ -107,6 +107,17 @@ class Mart(CrossEntropy):
         return Outer(loss, z)
 
 
+@dataclass(frozen=True)
+class QuadraticBound(CrossEntropy):
+    """QUB (arXiv 2601.13645): a bound on the attacked cross-entropy, quadratic in the logits."""
+
+    def outer_and_logits(self, model: Classifier, x: Tensor, x_adv: Tensor, y: Tensor) -> Outer:
+        clean, z = model(x), model(x_adv)
+        shift = z.to(torch.promote_types(z.dtype, torch.float32)) - clean
+        slope = (shift * clean.softmax(1)).sum(1) - shift.gather(1, y[:, None])[:, 0]
+        return Outer(cross_entropy(clean, y) + (slope + shift.square().sum(1) / 4).mean(), z)
+
+
 class BalancedSoftmax(Objective):
     """CE(z(x') + log n, y), for the client's class counts n, each at least 1 (Ren et al. 2020)."""
 
@@ -198,7 +209,7 @@ def own_part(objective: MinMax) -> MinMax:
 
 
 def is_built_in(objective: MinMax) -> bool:
-    kinds = (CrossEntropy, Trades, Mart, BalancedSoftmax, CalFat, IntervalLoss)
+    kinds = (CrossEntropy, Trades, Mart, QuadraticBound, BalancedSoftmax, CalFat, IntervalLoss)
     return type(own_part(objective)) in kinds
 
 

@@ -84,6 +84,6 @@ def _shift_on_sphere(weights: Sequence[Tensor], radius: float, rng: Generator) -
     sizes = [weight.numel() for weight in weights]
     noise = torch.randn(sum(sizes), generator=rng, device=weights[0].device)
     noise *= radius / noise.square().sum().sqrt()
+    parts = [part.view(w.shape) for w, part in zip(weights, noise.split(sizes), strict=True)]
     with torch.no_grad():
-        for weight, part in zip(weights, noise.split(sizes), strict=True):
-            weight.add_(part.view(weight.shape))
+        torch._foreach_add_(list(weights), parts)

@@ -32,19 +32,20 @@ class Part(NamedTuple):
 
 
 def parts(device: str) -> list[Part]:
-    def tests(name: str) -> list[str]:
+    def tests(*names: str) -> list[str]:
         options = ["-q", "--tb=line", "--disable-warnings", f"--device={device}"]
-        return ["-m", "pytest", f"tests/gpu/test_{name}.py", *options]
+        return ["-m", "pytest", *(f"tests/gpu/test_{name}.py" for name in names), *options]
 
     benchmarks = "experiments.benchmarks"
     return [
-        Part("The GPU tests", tests("methods"), 140),
-        Part("A step beside foolbox", ["-m", f"{benchmarks}.step", "--device", device], 130),
+        Part("The GPU tests", tests("methods"), 110),
+        Part("Privacy and certificates", tests("privacy", "certificates"), 70),
+        Part("A step beside foolbox", ["-m", f"{benchmarks}.step", "--device", device], 125),
         Part(
-            "40 clients on Ray", ["-m", f"{benchmarks}.scaling", "share", "--device", device], 170
+            "40 clients on Ray", ["-m", f"{benchmarks}.scaling", "share", "--device", device], 130
         ),
-        Part("The same bytes, again and resumed", tests("resuming"), 50),
-        Part("The same bytes on Ray", tests("workers"), 90),
+        Part("The same bytes, and a full card", tests("resuming", "limits"), 80),
+        Part("The same bytes on Ray", tests("workers"), 70),
     ]
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from clients.attacks import Attack
-from clients.examples import Batch, Examples
+from clients.examples import Batch, Examples, made_up
 from clients.fast.freezer import Freezer
 from clients.model_state import set_training_modes, trainable
 from clients.objectives import Classifier, MinMax
@@ -45,11 +45,6 @@ class Sampler(NamedTuple):
     def draw(self, purpose: str) -> Batch:
         return self.examples[self.streams.poisson(purpose, len(self.examples), self.rate)]
 
-    def made_up(self) -> Tensor:
-        """Return a batch for the fast path's checks, whose verdicts are not secret."""
-        x = self.examples[:0].x
-        return x.new_full((2, *x.shape[1:]), 0.5)
-
 
 class PrivateTrainer(Trainer):
     """`Trainer`, with DP-SGD's gradient in place of the batch's mean gradient."""
@@ -63,7 +58,7 @@ class PrivateTrainer(Trainer):
         states: States = NO_STATES,
     ) -> None:
         recipe = replace(recipe, measure_drift=False)
-        super().__init__(model, recipe, sampler.streams, sampler.made_up(), states)
+        super().__init__(model, recipe, sampler.streams, made_up(sampler.examples), states)
         self._privacy, self._sampler, self._rowwise = privacy, sampler, is_rowwise(model)
 
     def step(self, batch: Batch) -> None:
@@ -119,7 +114,7 @@ def noisy_figure(
     if name not in ("adversarial-loss", "drift"):
         raise ValueError(f"a private figure is 'adversarial-loss' or 'drift', not {name!r}")
     streams, batch = sampler.streams, sampler.draw(f"{name} batch")
-    freezer, (x, y) = Freezer(model, sampler.made_up()), _padded(batch)
+    freezer, (x, y) = Freezer(model, made_up(sampler.examples)), _padded(batch)
     apart = _frozen_apart(model, freezer, is_rowwise(model))
     with streams.as_global(f"{name} dropout"), apart as frozen, torch.no_grad():
         z = frozen(attack(objective.inner(frozen, x, y), x, streams.generator(f"{name} attack")))

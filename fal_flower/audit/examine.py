@@ -122,7 +122,8 @@ def targeting(
     model, examples = model.to(streams.device), examples.to(streams.device)
     without_gradients(model)
     threads = None if effort.threads else FreeCores(torch.get_num_threads())
-    with reproducibly(threads() if threads else effort.threads), streams.as_global("audit"):
+    count = threads() if threads else effort.threads
+    with reproducibly(count, effort.device), streams.as_global("audit"):
         sample = examples[:8].x
         told = list(doubts(model, sample, classes, "The model"))
         progress = Progress(show, threads)

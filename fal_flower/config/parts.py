@@ -155,6 +155,7 @@ _OBJECTIVES = {
     ),
     "trades": Part("clients.objectives:Trades", {"beta": Key("beta")}, auto={"beta": 6.0}),
     "mart": Part("clients.objectives:Mart", {"beta": Key("beta")}, auto={"beta": 5.0}),
+    "qub": Part("clients.objectives:QuadraticBound", {}, note="a quadratic upper bound"),
     "calfat": Part("clients.objectives:CalFat", {"class_counts": Given("counts")}),
     "ibp": Part(
         "clients.objectives:IntervalLoss",

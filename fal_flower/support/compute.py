@@ -1,14 +1,19 @@
 """Where torch computes, with how many threads, and at what precision."""
 
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fal_flower.support.errors import InputError, RunError
 
 UNUSABLE = "has a GPU that torch cannot use, most often because its driver is too old for torch"
+
+# CUDA, cuBLAS and cuDNN allocate for themselves, and so never raise torch's `OutOfMemoryError`.
+_NO_MEMORY = re.compile(r"CUDA.*out of memory|CU(BLAS|DNN)_STATUS_\w*ALLOC\w*_FAILED")
 
 
 def usable_gpus() -> int:
@@ -29,23 +34,42 @@ def pick_device(name: str) -> torch.device:
 
 
 @contextmanager
-def reproducibly(threads: int) -> Iterator[None]:
-    """Fix the thread count and cuDNN's choice of kernels, since both change the rounding."""
-    cudnn = torch.backends.cudnn
-    before = torch.get_num_threads(), cudnn.benchmark, cudnn.deterministic
+def reproducibly(threads: int, device: str = "auto") -> Iterator[None]:
+    """Fix the thread count and a GPU's choice of kernels, since both change the rounding."""
+    before, on_a_gpu = torch.get_num_threads(), device != "cpu" and usable_gpus()
     torch.set_num_threads(threads)
-    cudnn.benchmark, cudnn.deterministic = False, True
     try:
-        with _in_full_precision():
+        with _in_full_precision(), _in_fixed_order() if on_a_gpu else nullcontext():
             yield
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if not (isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error))):
+            raise
         raise RunError(
             "the GPU ran out of memory. Raise --gpu-share, so that fewer workers share it, or "
             "lower batch-size"
         ) from error
     finally:
-        torch.set_num_threads(before[0])
-        cudnn.benchmark, cudnn.deterministic = before[1:]
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def _in_fixed_order() -> Iterator[None]:
+    """Choose kernels that add in the same order each time. torch warns where it has none.
+
+    In that mode its fused attention only warns, so attention is computed plainly.
+    """
+    cudnn = torch.backends.cudnn
+    memory: Any = torch.utils.deterministic
+    mode = torch.get_deterministic_debug_mode()
+    before = cudnn.benchmark, cudnn.deterministic, memory.fill_uninitialized_memory
+    cudnn.benchmark, cudnn.deterministic, memory.fill_uninitialized_memory = False, True, False
+    torch.set_deterministic_debug_mode(mode or "warn")
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        cudnn.benchmark, cudnn.deterministic, memory.fill_uninitialized_memory = before
 
 
 @contextmanager

@@ -54,9 +54,9 @@ def test_reaches_the_closed_form_optimum_of_a_linear_model(norm):
 )
 def test_is_as_strong_as_foolbox(trained, digits, norm, rho, peer):
     model, (x, y) = load_model(trained), digits[:500]
-    attack = peer(rel_stepsize=0.25, steps=10, random_start=True)
+    attack = peer(rel_stepsize=0.25, steps=10, random_start=False)  # which adds a point of noise
     _, theirs, _ = attack(foolbox.PyTorchModel(model, (0, 1), "cpu"), x, y, epsilons=rho)
-    ours = PGD(rho, norm)(CrossEntropy().inner(model, x, y), x, rng())
+    ours = PGD(rho, norm, start="clean")(CrossEntropy().inner(model, x, y), x, rng())
     clean, left, left_by_peer = (
         (model(i).argmax(1) == y).float().mean() for i in (x, ours, theirs)
     )

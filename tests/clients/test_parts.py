@@ -10,7 +10,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from clients.augment import Augment
 from clients.examples import Batch
-from clients.objectives import BalancedSoftmax, CalFat, Mart, Trades
+from clients.objectives import BalancedSoftmax, CalFat, Mart, QuadraticBound, Trades
 from clients.regularisers import AdversarialPenalty, Proximal
 from clients.sgd import LocalSGD, Optimiser
 from clients.smoothing import (
@@ -29,6 +29,15 @@ log = lambda value: torch.tensor(value).log()  # noqa: E731
 def test_trades():
     torch.testing.assert_close(Trades().inner(nn.Identity(), Z, Y)(Z_ADV), KL)
     torch.testing.assert_close(Trades().outer(nn.Identity(), Z, Z_ADV, Y), -log(0.5) + 6 * KL)
+
+
+def test_qub_bounds_the_attacked_loss_and_meets_it_without_an_attack():
+    bound, model = QuadraticBound().outer, nn.Identity()
+    z, moved, y = torch.zeros(1, 2), torch.tensor([[-1.0, 3.0]]), torch.tensor([0])
+    torch.testing.assert_close(bound(model, z, moved, y), log(2.0) + 2 + 2.5)
+    for z, moved in 3 * torch.randn(50, 2, 1, 5):
+        assert bound(model, z, moved, y) >= nn.functional.cross_entropy(moved, y)
+        torch.testing.assert_close(bound(model, z, z, y), nn.functional.cross_entropy(z, y))
 
 
 def test_mart():

@@ -5,6 +5,7 @@ import typer
 
 from experiments import gpu_check
 from experiments.gpu_check import Part
+from tests.helpers import ROOT
 
 
 def test_a_part_that_fails_or_hangs_costs_no_other(monkeypatch):
@@ -24,6 +25,11 @@ def test_a_part_that_fails_or_hangs_costs_no_other(monkeypatch):
 
 def test_its_limits_add_up_to_under_ten_minutes():
     assert sum(part.seconds for part in gpu_check.parts("cuda")) < 590
+
+
+def test_every_gpu_test_is_in_a_part():
+    named = {word for part in gpu_check.parts("cuda") for word in part.arguments}
+    assert {f"tests/gpu/{path.name}" for path in ROOT.glob("tests/gpu/*.py")} <= named
 
 
 def test_it_refuses_a_machine_with_no_gpu(monkeypatch):

@@ -49,7 +49,7 @@ class Search:
         chosen = self.open if among is None else self.open & among
         was_fast = self.target.freezer.is_fast
         with self.target.view() as model:
-            for rows in filter(len, chosen.nonzero()[:, 0].split(size)):
+            for rows in filter(len, chosen.nonzero()[:, 0].split(size * self.target.growth)):
                 x, y = self.target.examples[rows]
                 x_adv = attack(model, x, y).detach().contiguous()
                 with torch.no_grad():

@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from clients.batch_growth import batch_growth
 from clients.examples import Examples
 from clients.fast.freezer import Freezer
 from clients.fast.tracing import MismatchError
@@ -54,6 +55,12 @@ class Target:
     @cached_property
     def freezer(self) -> Freezer:
         return Freezer(self.model, self.examples[:2].x)
+
+    @cached_property
+    def growth(self) -> int:
+        """How many times larger than a CPU's an attack's batches are."""
+        draws = _DRAWS if self.random else 1
+        return batch_growth(self.model, self.examples[:2].x, draws * BATCH_SIZE)
 
     @contextmanager
     def view(self) -> Iterator[Classifier]:

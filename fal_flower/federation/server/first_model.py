@@ -25,7 +25,7 @@ def first_model(
     config: Config, data: DataFacts, roster: Roster, begun: Manifest | None
 ) -> tuple[nn.Module, Roles, list[Event]]:
     """A run that has `begun` takes its weights from its checkpoint, and has passed its trial."""
-    with reproducibly(config.threads):
+    with reproducibly(config.threads, config.device):
         model = build_checked_model(
             config, data.input.shape, len(data.classes), pretrained=data.pretrained
         )

@@ -88,7 +88,7 @@ class Request:
 
 def trial(request: Request) -> RecordDict:
     config, weights = request.config, read_arrays(request.content, "arrays")
-    with reproducibly(config.threads):
+    with reproducibly(config.threads, config.device):
         found = try_model(config, request.shard, request.run.task, weights)
     return RecordDict({"site": ConfigRecord({"findings": found.model_dump_json()})})
 
@@ -160,7 +160,8 @@ def train(
         from fal_flower.assembly.cost import flops_per_example
 
         # A report counts our own parts itself, but imports nobody else's.
-        with suppress(Exception), reproducibly(own.threads):  # it is not worth a failed run
+        # The count is not worth a failed run.
+        with suppress(Exception), reproducibly(own.threads, own.device):
             notes["flops"] = flops_per_example(
                 config, task.input.shape, len(task.labels), pretrained=task.pretrained
             )
@@ -202,7 +203,7 @@ def _when(request: Request) -> dict[str, Any]:
 def _working(config: Config) -> Iterator[ConfigRecord]:
     """Yield a record that says, once the work is done, where and how it ran."""
     notes, began = ConfigRecord({"device": pick_device(config.device).type}), time.perf_counter()
-    with reproducibly(config.threads), collecting_fallbacks() as reasons:
+    with reproducibly(config.threads, config.device), collecting_fallbacks() as reasons:
         yield notes
     notes["seconds"] = time.perf_counter() - began
     if reasons:

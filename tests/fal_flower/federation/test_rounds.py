@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 
 import fal_flower
-from clients.attacks import NoisyFGSM
+from clients.attacks import PGD, NoisyFGSM
 from clients.streams import Streams
 from fal_flower.assembly.model import build_model
 from fal_flower.assembly.recipe import build_recipe, lr_share
@@ -28,15 +28,24 @@ def facts(folder):
     return json.loads((folder / "run.json").read_text())
 
 
+def plain_pgd(loss, x, noise):
+    x_adv = (x + 0.05 * (2 * torch.rand(x.shape, generator=noise) - 1)).clamp(0, 1)
+    for _ in range(2):
+        gradient = torch.autograd.grad(loss(x_adv.requires_grad_()), x_adv)[0]
+        x_adv = (x_adv.detach() + 0.05 / 4 * gradient.sign()).clamp(x - 0.05, x + 0.05).clamp(0, 1)
+    return x_adv
+
+
 @pytest.mark.parametrize("in_lanes", [False, True])
 def test_a_round_matches_a_plain_loop(train, tiny, monkeypatch, in_lanes):
     keys = {"rounds": 1, "smoothing": "ssa", "alpha": 0.5, "local-epochs": 2, "batch-size": 20}
     if in_lanes:
-        # Four channels leave some pixels with a gradient of exactly zero. Winograd's algorithm
-        # gives those its rounding error, whose sign is a whole step.
-        keys["width"] = 0.25
+        # The kernels round differently. The sign of a gradient near zero, or a ReLU near its kink,
+        # would turn that into a whole step.
+        keys |= {"model": "tests.odd_models:smooth_cnn", "norm": "l2"}
     else:
         monkeypatch.setattr("clients.fast.batch.FEWEST", 100)
+    attack = PGD(0.05, "l2", steps=2) if in_lanes else plain_pgd
     config, states, losses = load(None, tiny | keys), [], []
     for client, shard in enumerate(make_shards(config)):
         model, streams = build_model(config, (1, 8, 8), 10), Streams(0, 1, client)
@@ -48,11 +57,7 @@ def test_a_round_matches_a_plain_loop(train, tiny, monkeypatch, in_lanes):
             epoch = []
             for batch in torch.randperm(40, generator=order).split(20):
                 x, y = images[batch], labels[batch]
-                x_adv = (x + 0.05 * (2 * torch.rand(x.shape, generator=noise) - 1)).clamp(0, 1)
-                for _ in range(2):
-                    loss = cross_entropy(model.eval()(x_adv.requires_grad_()), y)
-                    x_adv = x_adv.detach() + 0.05 / 4 * torch.autograd.grad(loss, x_adv)[0].sign()
-                    x_adv = x_adv.clamp(x - 0.05, x + 0.05).clamp(0, 1)
+                x_adv = attack(lambda v, m=model, y=y: cross_entropy(m.eval()(v), y), x, noise)
                 sgd.zero_grad()
                 epoch.append(cross_entropy(model.train()(x_adv), y))
                 epoch[-1].backward()
@@ -189,9 +194,18 @@ def test_a_collapsed_model_gets_a_warning(tiny, trained):
     assert not facts(trained)["collapsed"]
 
 
-def test_running_out_of_gpu_memory_gives_advice(train, monkeypatch):
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA out of memory"),
+        RuntimeError("CUDA error: out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+    ],
+)
+def test_running_out_of_gpu_memory_gives_advice(train, monkeypatch, error):
     def exhaust(*_):
-        raise torch.OutOfMemoryError("CUDA out of memory")
+        raise error
 
     monkeypatch.setattr("clients.client.train", exhaust)
     with pytest.raises(RunError, match=r"--gpu-share.*batch-size"):
