@@ -5,6 +5,8 @@ import os
 import socket
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from pathlib import Path
 
 from fal_flower import plugins
@@ -12,18 +14,24 @@ from fal_flower.config.schema import Config
 from fal_flower.launch.placement import WORKER_ENVIRONMENT, Allocation, Placement
 from fal_flower.launch.scratch import short_path
 from fal_flower.support import internals, siblings
+from fal_flower.support.cores import usable_cores
 from fal_flower.support.errors import InputError
 
 _PATIENCE = 20  # seconds; a cluster takes a moment to free what a killed run held
 
 
-def start_here(workers: int, scratch: Path) -> None:
+def start_here(scratch: Path) -> None:
+    """Ray spends seconds waiting for its own processes, so load our slowest libraries meanwhile."""
     os.environ.update(WORKER_ENVIRONMENT | os.environ)
     internals.keep_ray_on_loopback()
     import ray
 
     options = internals.local_ray_options(short_path(scratch))
-    ray.init(address="local", num_cpus=workers, include_dashboard=False, **options)
+    import_module("numpy")  # which both threads need
+    with ThreadPoolExecutor(1) as meanwhile:
+        loaded = meanwhile.map(import_module, ("torch", "numba", "matplotlib.figure"))
+        ray.init(address="local", num_cpus=usable_cores(), include_dashboard=False, **options)
+        list(loaded)
 
 
 def join(address: str, configs: Sequence[Config], scratch: Path) -> None:

@@ -14,21 +14,22 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import NoReturn, TextIO
+from typing import TYPE_CHECKING, NoReturn, TextIO
 
 from fal_flower import plugins
 from fal_flower.config.parse import validate
 from fal_flower.config.schema import Config
-from fal_flower.data.shards import make_shards, with_clients
-from fal_flower.launch.grid import in_this_process, simulate
+from fal_flower.launch import cluster
 from fal_flower.launch.placement import Placement
-from fal_flower.launch.ray_pool import RayPool
 from fal_flower.plugins import shipping
 from fal_flower.runs.folder import LOG
 from fal_flower.support import siblings
 from fal_flower.support.errors import InputError, RunError
 from fal_flower.support.events import Emit, Event
 from fal_flower.support.progress import emitting_tasks
+
+if TYPE_CHECKING:  # which loads torch
+    from fal_flower.launch.ray_pool import RayPool
 
 
 def serve(afterwards: Callable[[Config, Emit], None] | None = None) -> NoReturn:
@@ -48,14 +49,19 @@ def _serve(afterwards: Callable[[Config, Emit], None] | None) -> None:
     pipe = os.fdopen(settings["events"], "w", buffering=1)
     emit = partial(_emit, pipe)
     siblings.pin()
+    placement = Placement(**settings["placement"])
+    unstarted = _start_ray(placement, scratch)
+    from fal_flower.launch.ray_pool import RayPool
+
     plugins.search_in(folders)
     configs = [validate(keys) for keys in settings["configs"]]
-    placement, parts = Placement(**settings["placement"]), shipping.unpack(scratch)
-    pool = RayPool(configs, placement, folders, parts, scratch, emit)
+    pool = RayPool(configs, placement, folders, shipping.unpack(scratch), scratch, emit)
     while True:
         config = configs[requests.get()]
         error, text = None, ""
         try:
+            if unstarted:
+                raise unstarted
             _run(config, pool if placement.engine == "ray" else None, emit)
             if afterwards:
                 afterwards(config, emit)
@@ -67,7 +73,20 @@ def _serve(afterwards: Callable[[Config, Emit], None] | None) -> None:
         print(json.dumps({"error": error, "text": text}), file=pipe)
 
 
-def _run(config: Config, pool: RayPool | None, emit: Emit) -> None:
+def _start_ray(placement: Placement, scratch: Path) -> Exception | None:
+    """Return what went wrong, to be reported as the error of each run and not as a crash."""
+    try:
+        if placement.engine == "ray" and not placement.ray_address:
+            cluster.start_here(scratch)
+    except Exception as error:
+        return error
+    return None
+
+
+def _run(config: Config, pool: "RayPool | None", emit: Emit) -> None:
+    from fal_flower.data.shards import make_shards, with_clients
+    from fal_flower.launch.grid import in_this_process, simulate
+
     with emitting_tasks(emit):
         shards = make_shards(config)
     if pool:

@@ -41,7 +41,7 @@ def rehearse(config: Config, shards: list[Splits]) -> list[str]:
     """Make the checks that a run makes before round 1, and return their warnings."""
     config, task = with_clients(config, shards), combine(facts_of(shards), config)
     task = with_origin(task, config)
-    with reproducibly(config.threads):
+    with reproducibly(config.threads, config.device):
         model = build_checked_model(
             config, task.input.shape, len(task.labels), pretrained=task.pretrained
         )
@@ -62,7 +62,7 @@ def fast_path(config: Config, shards: list[Splits]) -> str:
         return f"torch runs every layer in training; the kernels need a batch-size of {FEWEST}"
     model = build_checked_model(config, task.input.shape, len(task.labels))
     sample = to_examples(shards[0].train[np.zeros(2, int)], task)[:].x
-    with reproducibly(config.threads):
+    with reproducibly(config.threads, config.device):
         return Freezer(model, sample).describe()
 
 
@@ -73,7 +73,8 @@ def estimate_seconds(config: Config, shards: list[Splits], placement: Placement)
     """
     config, task = with_clients(config, shards), combine(facts_of(shards), config)
     here = Placement(workers=placement.workers) if placement.ray_address else placement
-    workers = here.allocate_here(config).workers
+    allocation = here.allocate_here(config)
+    workers = allocation.workers + placement.spare_workers(config, allocation)
     cores = speed_up(workers, config, placement)
     entries = entries_by_client(config, task.sites)
     clocks = {
@@ -124,7 +125,7 @@ class _Clock:
 
             return _mean_seconds(call)
 
-        with reproducibly(own.threads), plugins.blaming(config):
+        with reproducibly(own.threads, own.device), plugins.blaming(config):
             seconds("fit", 2)  # the first call loads kernels
             tiny, one, three = (seconds("fit", count) for count in (2, batch, 3 * batch))
             scoring = seconds("evaluate", scored)

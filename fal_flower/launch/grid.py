@@ -28,7 +28,7 @@ def in_this_process(jobs: Iterable[Job]) -> Iterator[Message]:
 
 
 class VirtualGrid(Grid):
-    """Queries are answered here, so bad input is found before Ray starts."""
+    """Queries are answered here, so bad input is found before a worker starts."""
 
     def __init__(self, config: Config, pool: Pool, shards: list[Splits] | None = None) -> None:
         self._shards = shards or make_shards(config)

@@ -11,6 +11,7 @@ from fal_flower.support.errors import InputError
 WORKER_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(2**27), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
 _WORKERS_PER_GPU = 4
+_MANY_TURNS = 10
 
 
 class Allocation(NamedTuple):
@@ -67,6 +68,19 @@ class Placement:
             )
         # Ray counts resources in ten-thousandths.
         return Allocation(workers, self.gpu_share or 10_000 // math.ceil(workers / gpus) / 10_000)
+
+    def spare_workers(self, config: Config, allocation: Allocation) -> int:
+        """Return how many more it takes to keep this machine's cores busy until a round ends.
+
+        Five equal clients on two cores take three turns, or two and a half if the last three share.
+        Each worker costs memory, so there are none where under half a turn, or little, is at stake.
+        """
+        from strategies.sampling import participant_count  # once the siblings are pinned
+
+        if self.workers or self.ray_address or self.engine == "inline" or allocation.gpu_share:
+            return 0
+        turns, left = divmod(participant_count(config.clients, config.fraction), allocation.workers)
+        return left if 0 < turns < _MANY_TURNS and 2 * left <= allocation.workers else 0
 
     def allocate_here(self, config: Config) -> Allocation:
         from fal_flower.support.compute import usable_gpus

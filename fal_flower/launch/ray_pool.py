@@ -25,7 +25,7 @@ _SMALL_SHARD = 2**16  # bytes
 
 
 class RayPool:
-    """Starts Ray on first use, and keeps its actors from run to run while they suit."""
+    """Hires actors on first use, and keeps them from run to run while they suit."""
 
     def __init__(
         self,
@@ -38,14 +38,15 @@ class RayPool:
     ) -> None:
         self._configs, self._placement, self._emit = configs, placement, emit
         self._plugin_folders, self._parts, self._scratch = plugin_folders, parts, scratch
-        self._started = False
+        self._joined = False
         self._actors: list[Any] = []
-        self._hired_for: tuple[Allocation, int] | None = None
+        self._hired_for: tuple[Allocation, int, int] | None = None
+        self._spare = 0
         self._shards: dict[int, Any] = {}
         self._frozen: Any = None
 
     def prepare_for(self, config: Config) -> None:
-        """Begin a run, refusing an impossible placement before anything starts."""
+        """Begin a run, refusing an impossible placement before a worker starts."""
         self._config, self._shards, self._frozen, self._hired = config, {}, None, False
         if self._placement.ray_address:
             cluster.check_reachable(self._placement.ray_address)
@@ -58,25 +59,31 @@ class RayPool:
             self._hired = True
         import ray
 
-        waiting, size = iter(jobs), 1
+        waiting, size, idle = iter(jobs), 1, self._actors[::-1]
+        ahead: list[Job] = []
         busy: dict[Any, tuple[Any, list[Job], float]] = {}
 
-        def give_work(actor: Any) -> None:
-            if batch := list(islice(waiting, size)):
+        def give_work() -> None:
+            """The spare workers take only the last jobs, which would otherwise leave cores idle."""
+            while idle:
+                ahead.extend(islice(waiting, max(0, size + self._spare - len(ahead))))
+                if not ahead or len(idle) <= min(self._spare, len(ahead) - 1):
+                    return
+                actor, batch, ahead[:] = idle.pop(), ahead[:size], ahead[size:]
                 if batch[0].frozen and self._frozen is None:
                     self._frozen = ray.put(batch[0].frozen)
                 task = actor.answer.remote(list(map(self._shipped, batch)), self._frozen)
                 busy[task] = actor, batch, time.monotonic()
 
         try:
-            for actor in self._actors:
-                give_work(actor)
+            give_work()
             while busy:
                 (done,), _ = ray.wait(list(busy))
                 actor, batch, began = busy.pop(done)
                 # The largest clients go first, so these will be no slower than those were.
                 size = max(1, int(len(batch) * _BATCH_SECONDS / (time.monotonic() - began)))
-                give_work(actor)
+                idle.append(actor)
+                give_work()
                 for job, (reply, carried, state) in zip(batch, ray.get(done), strict=True):
                     job.context.state = state
                     carried.write_to(job.store)
@@ -102,17 +109,15 @@ class RayPool:
 
     def _hire(self) -> None:
         config, address = self._config, self._placement.ray_address
-        if not self._started:
-            if address:
-                cluster.join(address, self._configs, self._scratch)
-            else:
-                cluster.start_here(self._placement.allocate_here(config).workers, self._scratch)
-            self._started = True
         if address:
-            allocation = cluster.allocate_on_cluster(config, self._placement)
+            if not self._joined:
+                cluster.join(address, self._configs, self._scratch)
+                self._joined = True
+            allocation, self._spare = cluster.allocate_on_cluster(config, self._placement), 0
         else:
             allocation = self._placement.allocate_here(config)
-        if self._hired_for == (allocation, config.threads):
+            self._spare = self._placement.spare_workers(config, allocation)
+        if self._hired_for == (wanted := (allocation, self._spare, config.threads)):
             return
         import ray
 
@@ -128,9 +133,11 @@ class RayPool:
             num_cpus=cpus, num_gpus=allocation.gpu_share, scheduling_strategy="SPREAD"
         )
         folders = [] if address else self._plugin_folders
-        self._actors = [actor.remote(folders, self._parts) for _ in range(allocation.workers)]
+        count = allocation.workers + self._spare
+        self._actors = [actor.remote(folders, self._parts) for _ in range(count)]
         if allocation.gpu_share and not all(ray.get([a.has_gpu.remote() for a in self._actors])):
             raise InputError(f"a Ray node {UNUSABLE}; mend that, or set device=cpu")
-        self._hired_for = allocation, config.threads
+        self._hired_for = wanted
         where = f"{allocation.gpu_share:g} of a GPU each" if allocation.gpu_share else "CPU"
-        self._emit(Event("note", f"Ray workers: {allocation.workers} ({where})"))
+        spare = f", and {self._spare} more for the end of each round" * bool(self._spare)
+        self._emit(Event("note", f"Ray workers: {allocation.workers} ({where}){spare}"))

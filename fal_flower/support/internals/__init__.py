@@ -58,7 +58,7 @@ def in_flower_simulation() -> bool:
 
 def local_ray_options(scratch: Path) -> dict[str, Any]:
     settings = {
-        "preload_python_modules": ["torch", "flwr.client"],
+        "prestart_worker_first_driver": False,  # Ray starts before the run knows how many it needs
         "free_objects_period_milliseconds": 0,  # or a second's worth of models stays in memory
     }
     return {"_temp_dir": str(scratch), "_system_config": settings}

@@ -23,7 +23,8 @@ def two_slow_cores(monkeypatch):
     ("options", "threads", "minutes"),
     [
         ({"workers": 1}, 1, 5),
-        ({}, 1, 3),
+        ({"workers": 2}, 1, 3),
+        ({}, 1, 2.5),
         ({"workers": 5}, 1, 2.5),
         ({"workers": 5}, 2, 5),
         ({"workers": 5, "ray_address": "127.0.0.1:6379"}, 1, 1),

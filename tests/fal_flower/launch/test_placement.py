@@ -1,6 +1,9 @@
 import socket
 import subprocess
 import sys
+import time
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,6 +15,8 @@ from fal_flower.data.shards import make_shards
 from fal_flower.launch.cluster import allocate_on
 from fal_flower.launch.estimate import rehearse
 from fal_flower.launch.placement import Placement
+from fal_flower.launch.ray_pool import RayPool
+from fal_flower.support.compute import reproducibly
 from fal_flower.support.errors import InputError
 
 
@@ -32,6 +37,46 @@ def test_workers_and_their_gpu_shares(options, keys, cpus, gpus, expected):
 
 
 @pytest.mark.parametrize(
+    ("options", "keys", "cpus", "gpus", "spare"),
+    [
+        ({}, {"clients": 5}, 2, 0, 1),
+        ({}, {"clients": 10, "fraction": 0.5}, 2, 0, 1),
+        ({}, {"clients": 20}, 16, 0, 4),
+        ({}, {"clients": 10}, 2, 0, 0),
+        ({}, {"clients": 5}, 8, 0, 0),
+        ({}, {"clients": 30}, 16, 0, 0),
+        ({}, {"clients": 41}, 2, 0, 0),
+        ({}, {"clients": 5}, 16, 1, 0),
+        ({"workers": 2}, {"clients": 5}, 2, 0, 0),
+        ({"ray_address": "auto"}, {"clients": 5}, 2, 0, 0),
+    ],
+)
+def test_spare_workers(options, keys, cpus, gpus, spare):
+    placement, config = Placement(**options), load(None, keys | {"partition": "iid"})
+    assert placement.spare_workers(config, placement.allocate(config, cpus, gpus)) == spare
+
+
+@pytest.mark.parametrize(
+    ("jobs", "spare", "at_once"), [(5, 1, [2, 2, 3, 2, 1]), (4, 0, [2, 2, 2, 1])]
+)
+def test_a_spare_worker_takes_only_the_last_job(monkeypatch, jobs, spare, at_once):
+    def wait(tasks):
+        busy.append(len(tasks))
+        time.sleep(0.04)  # too long for jobs to be sent together
+        return tasks[:1], tasks[1:]
+
+    busy, pool = [], RayPool([], Placement(), [], b"", Path(), print)
+    pool._hired, pool._spare, pool._shipped = True, spare, lambda job: job
+    actor = Mock(**{"answer.remote": lambda batch, _: tuple(batch)})
+    pool._actors = [actor] * (2 + spare)
+    monkeypatch.setattr("ray.wait", wait)
+    monkeypatch.setattr("ray.get", lambda batch: [(job, Mock(), None) for job in batch])
+    given = [Mock(frozen=None) for _ in range(jobs)]
+    assert list(pool(given)) == given
+    assert busy == at_once
+
+
+@pytest.mark.parametrize(
     ("options", "keys", "gpus", "message"),
     [
         ({"gpu_share": 0.5}, {}, 0, "there is no GPU"),
@@ -45,6 +90,26 @@ def test_workers_and_their_gpu_shares(options, keys, cpus, gpus, expected):
 def test_impossible_placements(options, keys, gpus, message):
     with pytest.raises(InputError, match=message):
         Placement(**options).allocate(load(None, keys), 8, gpus)
+
+
+def test_a_cpu_run_computes_alike_beside_a_gpu(monkeypatch):
+    monkeypatch.setattr("fal_flower.support.compute.usable_gpus", lambda: 1)
+    for device, fixed in (("cpu", False), ("auto", True)):
+        with reproducibly(1, device):
+            assert torch.are_deterministic_algorithms_enabled() == fixed
+            assert torch.backends.cuda.flash_sdp_enabled() != fixed
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.parametrize(
+    ("module", "unwanted"),
+    [("cli.main", {"torch", "clients", "strategies"}), ("launch.engine", {"torch"})],
+)
+def test_a_start_loads_nothing_early(module, unwanted):
+    """Our siblings are not pinned yet, and torch is to load while Ray starts."""
+    code = f"import sys, fal_flower.{module}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert unwanted.isdisjoint(loaded)
 
 
 def test_a_dead_cluster_address_is_refused_at_once():
