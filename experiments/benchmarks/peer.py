@@ -15,33 +15,15 @@ from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
-from foolbox.attacks import LinfPGD
-from foolbox.models.pytorch import PyTorchModel
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
+from experiments.benchmarks.foolbox_step import attack, step
 from fal_flower.assembly.model import build_model
 from fal_flower.config.parse import load
 from fal_flower.config.schema import Config
 from fal_flower.support.internals import keep_ray_on_loopback
-
-
-def attack(model: nn.Module, x: Tensor, y: Tensor, rho: float, steps: int = 10) -> Tensor:
-    # `run` skips the extra forward pass with which calling the attack checks its success.
-    wrapped = PyTorchModel(model.eval(), bounds=(0, 1), device=x.device)
-    pgd = LinfPGD(rel_stepsize=1.25 if steps == 1 else 0.25, steps=steps)
-    x_adv: Tensor = pgd.run(wrapped, x, y, epsilon=rho)
-    return x_adv
-
-
-def step(
-    model: nn.Module, sgd: torch.optim.SGD, x: Tensor, y: Tensor, rho: float, steps: int = 10
-) -> None:
-    x_adv = attack(model, x, y, rho, steps) if steps else x
-    sgd.zero_grad()
-    cross_entropy(model.train()(x_adv), y).backward()
-    sgd.step()
 
 
 @cache

@@ -25,7 +25,7 @@ from clients.private.streams import SecretStreams
 from clients.private.training import PrivateTrainer, Sampler
 from clients.sgd import LocalSGD
 from clients.training import Recipe
-from experiments.benchmarks import peer
+from experiments.benchmarks import foolbox_step
 from experiments.benchmarks.timing import alternately
 from fal_flower.models.baselines import dp_cnn
 from fal_flower.models.layers import Blueprint
@@ -58,7 +58,7 @@ def _opacus(model: nn.Module, batch_size: int, steps: int, *, ghost: bool) -> St
     def step(batch: Batch) -> None:
         x, y = batch
         hooked.disable_hooks()  # or they would record the attack's backward passes
-        x_adv = peer.attack(model, x, y, _RHO, steps) if steps else x
+        x_adv = foolbox_step.attack(model, x, y, _RHO, steps) if steps else x
         hooked.enable_hooks()
         sgd.zero_grad()
         criterion(hooked.train()(x_adv), y).backward()

@@ -11,7 +11,6 @@ from resource import RUSAGE_SELF, getrusage
 from time import perf_counter
 from typing import Any
 
-import duckdb
 import psutil
 import typer
 
@@ -107,6 +106,8 @@ def _in_a_new_process(function: Callable[..., Any], *arguments: object) -> Any:
 
 
 def _write_table(path: str, rows: int, columns: int) -> None:
+    import duckdb
+
     numbers = ", ".join(f"round(random() * 100, 3) AS c{i}" for i in range(columns))
     duckdb.sql("SET enable_progress_bar = false")
     duckdb.sql(f"COPY (SELECT {numbers}, range % 2 AS label FROM range({rows})) TO '{path}'")

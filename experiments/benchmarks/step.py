@@ -4,6 +4,7 @@ Each side has a process of its own, as in a real run. The peer is timed twice: a
 with the allocator settings that fal-flower gives its workers.
 """
 
+import json
 import os
 import subprocess
 import sys
@@ -24,21 +25,34 @@ _ATTACKS = {10: "PGD-10", 1: "One step", 0: "None: the update alone"}
 
 
 class Case(NamedTuple):
+    network: str
     width: float
     side: int
     batch_size: int
     repeats: int
+    attack_steps: tuple[int, ...] = tuple(_ATTACKS)
 
 
-CASES = (Case(1, 32, 64, 3), Case(0.125, 32, 64, 21), Case(0.125, 16, 50, 41))
+CASES = (
+    Case("small-cnn", 1, 32, 64, 3),
+    Case("small-cnn", 0.125, 32, 64, 21),
+    Case("small-cnn", 0.125, 16, 50, 81),
+    Case("laptop-cnn", 1, 32, 128, 41, (1,)),
+)
+
+
+def _worker_environment(checkout: Path) -> dict[str, str]:
+    code = "import json, fal_flower.launch.placement as p; print(json.dumps(p.WORKER_ENVIRONMENT))"
+    return dict(json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=checkout)))
 
 
 def _start(
     kind: str, case: Case, device: str, checkout: Path, environment: Mapping[str, str]
 ) -> subprocess.Popen[str]:
+    paths = filter(None, [str(checkout), os.environ.get("PYTHONPATH")])
     return subprocess.Popen(
-        [sys.executable, "-P", _JOB, kind, device, *map(str, case[:3])],
-        env={**os.environ, **environment, "PYTHONPATH": str(checkout)},
+        [sys.executable, "-P", _JOB, kind, device, *map(str, case[:4])],
+        env={**os.environ, **environment, "PYTHONPATH": os.pathsep.join(paths)},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
@@ -59,19 +73,21 @@ def measure(case: Case, device: str, against: Path | None) -> Iterator[str]:
         "ours": ("ours", here, WORKER_ENVIRONMENT),
         "peer": ("peer", here, {}),
         "tuned": ("peer", here, WORKER_ENVIRONMENT),
-    } | ({"other": ("other", against, WORKER_ENVIRONMENT)} if against else {})
+    } | ({"other": ("other", against, _worker_environment(against))} if against else {})
     with ExitStack() as stack:
         jobs = {
             name: stack.enter_context(_start(kind, case, device, checkout, environment))
             for name, (kind, checkout, environment) in sides.items()
         }
-        for steps, attack in _ATTACKS.items():
+        for steps in case.attack_steps:
             work = {name: partial(_take_step, job, steps) for name, job in jobs.items()}
             alternately(work, 1)
             ours, *others = alternately(work, case.repeats).values()
-            shape = f"{case.width:g}", f"{case.side} x {case.side}", case.batch_size
+            shape = case.network, f"{case.width:g}", f"{case.side} x {case.side}", case.batch_size
             times = (f"{1000 * seconds:,.1f}" for seconds in (ours, others[0]))
-            yield _row(*shape, attack, *times, *(f"{other / ours:.2f}x" for other in others))
+            yield _row(
+                *shape, _ATTACKS[steps], *times, *(f"{other / ours:.2f}x" for other in others)
+            )
 
 
 def _row(*cells: object) -> str:
@@ -82,7 +98,8 @@ def main(
     device: str = "auto",
     against: Annotated[Path | None, typer.Option(help="Another checkout to time.")] = None,
 ) -> None:
-    heads = ["Width", "Images", "Batch", "Attack", "Ours, ms", "Peer, ms", "Ratio", "Tuned peer"]
+    heads = ["Network", "Width", "Images", "Batch", "Attack"]
+    heads += ["Ours, ms", "Peer, ms", "Ratio", "Tuned peer"]
     heads += ["Other checkout"] if against else []
     if against and not (against / "clients").is_dir():
         raise typer.BadParameter(f"{against} is not a checkout of fal-flower")

@@ -1,38 +1,73 @@
-"""A whole `cifar10-small` run against the peer's, one worker against two, and the overhead."""
+"""A whole `cifar10-small` run against the peers', one worker against two, and the overhead."""
 
+import json
+import os
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Annotated
 
+import torch
 import typer
 
 from experiments.benchmarks import commands
 from experiments.benchmarks.timing import alternately
+from fal_flower.assembly.model import build_model
 from fal_flower.config.parse import load, split_words, to_toml
+from fal_flower.config.schema import Config
 from fal_flower.support.compute import pick_device
 
 _WARM, _TIMED = 4, 4  # rounds; each stretch ends with an evaluation, as in the preset
 
 
-def against_peer(words: list[str], repeats: int) -> None:
+def _stock_flower(config: Config, sites: Path) -> str:
+    (path := sites / "config.toml").write_text(to_toml(config))
+    command = [sys.executable, "-m", "experiments.benchmarks.peer", str(path), str(sites), "2"]
+    return subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True)
+
+
+def _pfl(python: Path, config: Config, sites: Path) -> str:
+    """Two processes share the clients, and add up their updates over loopback."""
+    torch.save(build_model(config, (3, config.image_size, config.image_size), 10), sites / "model")
+    (sites / "keys.json").write_text(json.dumps(config.flat() | {"rho": config.radius}))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    shared = {"PFL_WORKER_ADDRESSES": f"{address},{address}", "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {"CUDA_VISIBLE_DEVICES": ""}  # or it would want a card for each process
+    command = [str(python), "-m", "experiments.benchmarks.pfl_peer", str(sites)]
+
+    def work(rank: int) -> str:
+        environment = os.environ | shared | {"PFL_WORKER_RANK": str(rank)}
+        return subprocess.check_output(
+            command, env=environment, stderr=subprocess.DEVNULL, text=True
+        )
+
+    with ThreadPoolExecutor(2) as pool:
+        first, _ = pool.map(work, range(2))
+    return first
+
+
+def against_peers(words: list[str], repeats: int, pfl: Path | None) -> None:
+    config = load(*split_words(words))
     with tempfile.TemporaryDirectory() as folder:
-        config, sites = Path(folder, "config.toml"), Path(folder, "sites")
-        config.write_text(to_toml(load(*split_words(words))))
-        quietly = partial(subprocess.run, check=True, capture_output=True, text=True)
-        quietly([*commands.FAL_FLOWER, "partition", config, "--out", sites])
+        sites = Path(folder, "sites")
+        command = [*commands.FAL_FLOWER, "partition", *words, "--out", str(sites)]
+        subprocess.run(command, check=True, capture_output=True)
+        peers = {"Flower": _stock_flower} | ({"pfl": partial(_pfl, pfl)} if pfl else {})
 
-        def peer() -> None:
-            result = quietly(
-                [sys.executable, "-m", "experiments.benchmarks.peer", config, sites, "2"]
-            )
-            print("  the peer's", result.stdout.splitlines()[-1], flush=True)
+        def peer(name: str) -> None:
+            print(f"  {name}'s", peers[name](config, sites).splitlines()[-1], flush=True)
 
-        command = partial(commands.run, *words, "--workers", "2")
-        ours, theirs = alternately({"ours": command, "peer": peer}, repeats).values()
-    print(f"Whole run: {ours:.0f} s against the peer's {theirs:.0f} s, {theirs / ours:.2f}x")
+        work = {"ours": partial(commands.run, *words, "--workers", "2")}
+        times = alternately(work | {name: partial(peer, name) for name in peers}, repeats)
+    ours = times.pop("ours")
+    for name, theirs in times.items():
+        print(f"Whole run: {ours:.0f} s against {name}'s {theirs:.0f} s, {theirs / ours:.2f}x")
 
 
 def by_workers(words: list[str], repeats: int) -> None:
@@ -51,10 +86,17 @@ def by_workers(words: list[str], repeats: int) -> None:
         print(f"Outside the clients' work, {workers} worker(s): {statistics.median(shares):.1%}")
 
 
-def main(dataset: str = "cifar10", repeats: int = 3, device: str = "auto") -> None:
+def main(
+    dataset: str = "cifar10",
+    repeats: int = 3,
+    device: str = "auto",
+    pfl: Annotated[Path | None, typer.Option(help="A Python that has pfl and foolbox.")] = None,
+) -> None:
+    if pfl and pick_device(device).type != "cpu":
+        raise typer.BadParameter("--pfl compares on the CPU, so give --device cpu")
     words = ["cifar10-small", f"dataset={dataset}", "strategy=vfal", "smoothing=ssa"]
     words.append(f"device={pick_device(device).type}")
-    against_peer(words, repeats)
+    against_peers(words, repeats, pfl)
     by_workers(words, repeats)
 
 
