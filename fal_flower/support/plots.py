@@ -32,7 +32,7 @@ def tidy(axes: Axes, grid: Literal["x", "y"] = "y") -> None:
 
 
 def whole_ticks(axes: Axes) -> None:
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
 
 
 def line_style(number: int) -> dict[str, Any]:
