@@ -48,7 +48,7 @@ def build_recipe(
         smoothing=make_part(config, "smoothing", Callable),
         sgd=_sgd(config, round_number),
         penalties=penalties,
-        augment=Augment(crop=crop, flip=flip) if crop or flip else None,
+        augment=Augment(crop, flip, config.crop_padding) if crop or flip else None,
         bf16=config.precision == "bf16",
         measure_drift="drift" in config.part("strategy").needs,
         clean_weight=config.clean_weight,

@@ -255,6 +255,13 @@ class _Loss(_Group):
     augment: Annotated[str, choice("none", "crop", "flip", "crop-flip")] = _key(
         "none", "Random shifts and mirrors in training: `none`, `crop`, `flip` or `crop-flip`"
     )
+    crop_padding: Number = _key(
+        1 / 8,
+        "The largest shift of a crop, rounded down to whole pixels but at least one",
+        "share of each side",
+        gt=0,
+        le=0.5,
+    )
 
 
 class _Server(_Group):

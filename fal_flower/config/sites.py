@@ -12,7 +12,8 @@ from fal_flower.support.wording import joined
 SITE_KEYS = (
     *("attack", "attack-steps", "attack-step-size", "noise-sigma", "rho-delay", "rho-warmup"),
     *("smoothing", "gamma", "noise-samples", "shared-attack", "awp-scale"),
-    *("objective", "beta", "clean-weight", "proximal-mu", "adversarial-penalty", "augment"),
+    *("objective", "beta", "clean-weight", "proximal-mu", "adversarial-penalty"),
+    *("augment", "crop-padding"),
     *("ibp-scale", "balanced-softmax", "local-epochs", "local-steps", "batch-size", "keep-moments"),
     *("optimizer", "lr", "lr-schedule", "lr-warmup", "momentum", "weight-decay"),
     *("threads", "device", "precision"),

@@ -30,6 +30,7 @@ _SILENCED: list[tuple[tuple[str, ...], str, Callable[[Config], object]]] = [
         "objective",
         lambda c: c.trains_bounds,
     ),
+    (("crop-padding",), "augment", lambda c: "crop" not in c.augment),
     (("balanced-softmax",), "objective", lambda c: c.part("objective").adds_prior),
     (("keep-moments",), "momentum", lambda c: c.optimizer == "sgd" and not c.momentum),
     (("alpha", "favoured-share"), "aggregator", lambda c: not c.weighs),

@@ -161,7 +161,7 @@ def test_the_optimiser_is_torchs_sgd(model, batch, momentum):
     torch.testing.assert_close(weights_of(model), weights_of(twin))
 
 
-def test_a_crop_shifts_by_up_to_an_eighth_and_a_flip_mirrors():
+def test_a_crop_shifts_by_up_to_its_padding_and_a_flip_mirrors():
     x = torch.zeros(600, 2, 8, 16)
     x[:, :, 4, 5] = 1
 
@@ -170,3 +170,5 @@ def test_a_crop_shifts_by_up_to_an_eighth_and_a_flip_mirrors():
 
     assert places(Augment(flip=False)) == {(r, c) for r in range(3, 6) for c in range(3, 8)}
     assert places(Augment(crop=False)) == {(4, 5), (4, 10)}
+    for padding, rows, columns in [(1 / 4, range(2, 7), range(1, 10)), (0.01, (3, 4, 5), (4, 5, 6))]:
+        assert places(Augment(True, False, padding)) == {(r, c) for r in rows for c in columns}

@@ -36,6 +36,7 @@ CHANGES = {
     "objective=ibp": "ibp-scale=2 rho-warmup=2",
     "attack=gaussian": "noise-sigma=0.5",
     "objective=trades": "beta=1",
+    "augment=crop": "crop-padding=1/4",
     "model=mlp privacy=example dp-noise=1 dp-seed=0": "dp-noise=2 dp-clip=2 dp-delta=0.1 dp-seed=1",
     "attackers=1 attacker=backdoor": """
         attackers=2 attacker=ipm attacker-scale=2 false-loss=true backdoor-class=1 backdoor-share=1
@@ -93,7 +94,7 @@ def test_every_key_has_an_effect(train, base, monkeypatch):
         ("attack=none local-steps=2", "attack-steps=1 rho-warmup=2 local-epochs=3"),
         ("optimizer=adam model=nin", "momentum=0 normalization=group"),
         ("objective=ibp", "attack=fast attack-steps=1 noise-sigma=1 shared-attack=true"),
-        ("objective=calfat", "balanced-softmax=true ibp-scale=2"),
+        ("objective=calfat", "balanced-softmax=true ibp-scale=2 crop-padding=1/4"),
         ("aggregator=median", "alpha=0.9 strategy=fedavg"),
     ],
 )
