@@ -170,5 +170,8 @@ def test_a_crop_shifts_by_up_to_its_padding_and_a_flip_mirrors():
 
     assert places(Augment(flip=False)) == {(r, c) for r in range(3, 6) for c in range(3, 8)}
     assert places(Augment(crop=False)) == {(4, 5), (4, 10)}
-    for padding, rows, columns in [(1 / 4, range(2, 7), range(1, 10)), (0.01, (3, 4, 5), (4, 5, 6))]:
+    for padding, rows, columns in [
+        (1 / 4, range(2, 7), range(1, 10)),
+        (0.01, (3, 4, 5), (4, 5, 6)),
+    ]:
         assert places(Augment(True, False, padding)) == {(r, c) for r in rows for c in columns}

@@ -15,12 +15,12 @@ from numba.core.codegen import get_host_cpu_features
 from clients.fast.lanes.kernels import F32
 from clients.fast.lanes.vectors import (
     LANES,
-    ZERO,
     Floats,
     Sum,
     Value,
     Vectors,
     deal,
+    halves,
     inlined,
     loop,
     where,
@@ -29,7 +29,8 @@ from clients.fast.lanes.vectors import (
 _FEATURES = vars(numba.config)["CPU_FEATURES"]
 _AVX512 = "+avx512f" in (get_host_cpu_features() if _FEATURES is None else _FEATURES)
 # AVX-512's registers hold 32 vectors, and AVX2's hold 8.
-ROWS, TILES, SQUARE = (8, 2, 4) if _AVX512 else (4, 1, 2)
+ROWS, TILES = (8, 2) if _AVX512 else (4, 1)
+SQUARE = 4  # the side of as many weights as a vector has lanes
 
 
 def in_blocks(matrix: F32) -> F32:
@@ -98,28 +99,54 @@ def correlate(
     matrices: Vectors, matrix: Value, a: Vectors, b: Vectors, element: Value, count: Value
 ) -> None:
     """Add one element's a b', summed over tiles and lanes, to a matrix of squares."""
-    _, down, across = matrices.shape
+    (_, down, across), square = matrices.shape, _square if _AVX512 else _square_by_halves
     for top in loop(down):
         for left in loop(across):
-            sums = {place: Sum() for place in product(range(SQUARE), repeat=2)}
-            for tile in loop(count):
-                rows = [a[tile, element + 1, top * SQUARE + i] for i in range(SQUARE)]
-                columns = [b[tile, element + 1, left * SQUARE + j] for j in range(SQUARE)]
-                for (i, j), total in sums.items():
-                    total.add(rows[i] * columns[j])
-            matrices[matrix, top, left] += _totals([total.value for total in sums.values()])
+            rows = partial(_side, a, element, top)
+            matrices[matrix, top, left] += square(rows, partial(_side, b, element, left), count)
+
+
+_Side = Callable[[Value], list[Value]]
+
+
+def _side(work: Vectors, element: Value, square: Value, tile: Value) -> list[Value]:
+    return [work[tile, element + 1, square * SQUARE + i] for i in range(SQUARE)]
+
+
+def _square(rows: _Side, columns: _Side, count: Value) -> Value:
+    sums = [Sum() for _ in range(LANES)]
+    for tile in loop(count):
+        for total, (row, column) in zip(sums, product(rows(tile), columns(tile)), strict=True):
+            total.add(row * column)
+    return _totals([total.value for total in sums])
+
+
+def _square_by_halves(rows: _Side, columns: _Side, count: Value) -> Value:
+    """For few registers: take two rows at a time, and keep each sum in half a vector."""
+    parts = []
+    for first in range(0, SQUARE, 2):
+        sums = [Sum() for _ in range(SQUARE)]
+        for tile in loop(count):
+            doubled = [halves(row, row) for row in rows(tile)[first : first + 2]]
+            each = columns(tile)
+            paired = [halves(*each[:2]), halves(*each[2:])]
+            for half in range(2):
+                for total, (row, pair) in zip(sums, product(doubled, paired), strict=True):
+                    total.add(row[half] * pair[half])
+        parts.append(_totals([total.value for total in sums]))
+    return _totals(parts)
 
 
 def from_squares(matrix: F32, outputs: int, inputs: int) -> F32:
     """From one matrix that `correlate` fills to [outputs, inputs]."""
     down, across, _ = matrix.shape
-    squares = matrix[..., : SQUARE**2].reshape(down, across, SQUARE, SQUARE)
+    squares = matrix.reshape(down, across, SQUARE, SQUARE)
     return squares.swapaxes(1, 2).reshape(down * SQUARE, -1)[:outputs, :inputs]
 
 
 def _totals(vectors: list[Value]) -> Value:
-    """Return a vector whose lane i is the sum of the lanes of vector i."""
-    for _ in range(LANES.bit_length() - 1):
-        pairs = zip(vectors[::2], [*vectors[1::2], ZERO], strict=False)
+    """Lay n vectors end to end, and return the sums of each n lanes in a row."""
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
         vectors = [even + odd for even, odd in (deal(*pair) for pair in pairs)]
     return vectors[0]

@@ -81,6 +81,12 @@ def deal(a: Value, b: Value) -> tuple[Value, Value]:
     return _shuffle(a, b, range(0, 2 * LANES, 2)), _shuffle(a, b, range(1, 2 * LANES, 2))
 
 
+def halves(a: Value, b: Value) -> tuple[Value, Value]:
+    """Return the first halves of two vectors, end to end, and their second halves."""
+    lanes = [*range(LANES // 2), *range(LANES, LANES + LANES // 2)]
+    return _shuffle(a, b, lanes), _shuffle(a, b, [lane + LANES // 2 for lane in lanes])
+
+
 def _repeated(number: Any) -> Value:
     first = Value(_write("insert_element", ZERO.code, number, _code(0, _INTEGER)))
     return _shuffle(first, first, [0] * LANES)
