@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 import torch
 import typer
+from joblib import Parallel, delayed
 from pyautoattack import AutoAttack
 from safetensors.torch import load_file
 from scipy.stats import binomtest
@@ -73,18 +74,34 @@ def ours(
         compare(name, run.load_model(), x, y, manifest.config.radius, device)
 
 
-@app.command()
-def standard(run: Path, examples: int = 1000, device: str = "auto") -> None:
-    """Standard AutoAttack alone, on the test examples that `audit --examples` takes."""
-    manifest, where = read_manifest(run), pick_device(device)
-    config, found = manifest.config, gather(manifest, None, "test").examples
-    rows = Effort(examples=examples).rows(len(found), config.seed)
-    x, y = to_examples(found[rows], manifest).to(where)[:]
+def _standard_share(run: Path, x: torch.Tensor, y: torch.Tensor, where: torch.device) -> list[int]:
+    """Return how many examples are right without the attack, and with it."""
+    torch.set_num_threads(1)
+    config, x, y = read_manifest(run).config, x.to(where), y.to(where)
     model = fal_flower.load_model(run).to(where).requires_grad_(False)
     with Freezer(model, x).frozen() as fast:  # the plain model judges what is found
         suite = AutoAttack(fast, eps=config.radius, norm=config.norm.title(), seed=0, device=where)
         x_adv, _ = suite.run_standard_evaluation(x, y)
-    clean, robust = (int((model(each).argmax(1) == y).sum()) for each in (x, x_adv))
+    return [int((model(each).argmax(1) == y).sum()) for each in (x, x_adv)]
+
+
+@app.command()
+def standard(
+    run: Path,
+    examples: int = 1000,
+    device: str = "auto",
+    jobs: Annotated[int, typer.Option(min=1, help="Processes that share the examples.")] = 1,
+) -> None:
+    """Standard AutoAttack alone, on the test examples that `audit --examples` takes."""
+    manifest = read_manifest(run)
+    found = gather(manifest, None, "test").examples
+    rows = Effort(examples=examples).rows(len(found), manifest.config.seed)
+    x, y = to_examples(found[rows], manifest)[:]
+    counts = Parallel(jobs)(
+        delayed(_standard_share)(run, *share, pick_device(device))
+        for share in zip(x.chunk(jobs), y.chunk(jobs), strict=True)
+    )
+    clean, robust = map(sum, zip(*counts, strict=True))
     low, high = binomtest(robust, len(y)).proportion_ci(method="wilson")
     print(f"Of {len(y):,}: {clean} clean and {robust} robust; 95% interval {low:.1%} to {high:.1%}")
 
