@@ -9,7 +9,7 @@ from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 from clients.private.mechanism import DPSGD, noisy_counts
 from fal_flower.assembly.client import Noise
-from fal_flower.config.identity import compared_keys
+from fal_flower.config.identity import changed_keys
 from fal_flower.config.privacy import LEAST_NOISE, MOST_NOISE, noise_secret
 from fal_flower.data.shards import take_validation
 from fal_flower.federation.site import work
@@ -90,11 +90,14 @@ def _noisy_counts(request: Request) -> list[float]:
 
 
 def _hash_of(request: Request) -> str:
-    """Cover all that the reply depends on, but for the noise."""
+    """Cover all that the reply depends on, but for the noise.
+
+    Keys at their defaults are left out, so that a later version's new keys change nothing.
+    """
     records = [key for key in records_of(request.content, ArrayRecord) if key != "frozen"]
     arrays = {f"{k}/{n}": a for k in records for n, a in read_arrays(request.content, k).items()}
     site = request.site.keys, request.site.version, request.site.noise
-    facts = [compared_keys(request.config), request.run.model_dump(), site, request.round]
+    facts = [changed_keys(request.config), request.run.model_dump(), site, request.round]
     return checksum(facts, {**arrays, **request.frozen})
 
 

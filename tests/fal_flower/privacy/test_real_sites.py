@@ -8,6 +8,7 @@ import pytest
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 from fal_flower.config.parse import load
+from fal_flower.config.schema import Config
 from fal_flower.data.inputs import Input, Task
 from fal_flower.data.shards import site_shard
 from fal_flower.deploy.bundle import write_federation
@@ -133,12 +134,17 @@ def test_no_config_lifts_the_cap(sites, keys, cause):
     assert not any("arrays" in reply for reply in sites.heard if isinstance(reply, RecordDict))
 
 
-def test_a_round_that_is_asked_for_again_gets_the_same_reply_at_no_cost(sites):
+@pytest.mark.parametrize("upgrade", [{}, {"a-later-versions-key": 0}])
+def test_a_round_that_is_asked_for_again_gets_the_same_reply_at_no_cost(
+    sites, monkeypatch, upgrade
+):
     sites.faults = {(site, 2): lambda *_: None for site in (1, 2)}
     with pytest.raises(RunError):
         sites.run(correction="scaffold")
     first, spent = sites.heard[-1], ledger().charges
     sites.faults, sites.heard = {}, []
+    resolved = Config.resolved
+    monkeypatch.setattr(Config, "resolved", lambda config: resolved(config) | upgrade)
     sites.run(correction="scaffold")
     again = next(reply for reply in sites.heard if "arrays" in reply)
     assert again == first
