@@ -34,7 +34,7 @@ class Augment:
 def _shift(x: Tensor, padding: float, rng: Generator) -> Tensor:
     """Shift each example along its last axis."""
     size = x.shape[-1]
-    margin = max(1, int(size * padding))
+    margin = max(1, int(round(size * padding, 6)))
     first = torch.randint(2 * margin + 1, _one_each(x), generator=rng, device=x.device)
     columns = first + torch.arange(size, device=x.device)
     padded = pad(x, (margin, margin), "replicate" if x.dim() == 3 else "constant")

@@ -17,7 +17,11 @@ def batch_growth(model: nn.Module, sample: Tensor, size: int) -> int:
     """
     if not (room := _SHARE * _card_bytes(sample.device)):
         return 1
-    return max(1, min(_MOST, int(room / (size * _bytes_of_an_example(model, sample)))))
+    try:
+        batch = size * _bytes_of_an_example(model, sample)
+    except RuntimeError:  # torch.func refuses the hooks that count. Any other error comes again.
+        return 1
+    return max(1, min(_MOST, int(room / batch)))
 
 
 def _card_bytes(device: torch.device) -> int:

@@ -24,6 +24,15 @@ def test_a_sparse_matrix_is_left_out(monkeypatch):
     assert batch_growth(Mixing(), torch.rand(2, 10), size=10) == 16
 
 
+def test_a_model_that_cannot_be_measured_keeps_its_batch(monkeypatch):
+    class Slopes(nn.Module):
+        def forward(self, x):
+            return torch.func.grad(lambda x: x.sin().sum())(x)
+
+    monkeypatch.setattr("clients.batch_growth._card_bytes", lambda _: 10**10)
+    assert batch_growth(Slopes(), torch.rand(2, 10), size=10) == 1
+
+
 def test_larger_batches_score_and_audit_the_same_examples(monkeypatch, train):
     monkeypatch.setattr("clients.client._SCORING_VALUES", 1)
 

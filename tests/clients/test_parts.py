@@ -161,6 +161,12 @@ def test_the_optimiser_is_torchs_sgd(model, batch, momentum):
     torch.testing.assert_close(weights_of(model), weights_of(twin))
 
 
+def test_a_padding_of_two_pixels_is_not_rounded_down_to_one():
+    x = torch.arange(49.0).expand(200, 1, 49)
+    shifted = Augment(flip=False, padding=2 / 49)(x, torch.Generator())
+    assert set(shifted[:, 0, 9].tolist()) == {7, 8, 9, 10, 11}
+
+
 def test_a_crop_shifts_by_up_to_its_padding_and_a_flip_mirrors():
     x = torch.zeros(600, 2, 8, 16)
     x[:, :, 4, 5] = 1
