@@ -73,6 +73,8 @@ def test_the_claim_studies_take_the_rate_and_gamma_that_their_searches_chose():
     ran = config_of("algorithms", "strategy=sfal smoothing=rsa")
     assert validation_curves("claims-rate").max().idxmax() == f"lr={ran.lr:g}"
     assert validation_curves("claims-gamma").tail(3).mean().idxmax() == f"gamma={ran.gamma:g}"
+    ran = config_of("full-size", "VFAL with RSA")
+    assert validation_curves("full-size-gamma").iloc[-1].idxmax() == f"gamma={ran.gamma:g}"
 
 
 def test_the_federated_mnist_recipe_is_the_one_that_its_search_chose():
