@@ -143,8 +143,11 @@ def check_after_training(model, x, fast):
         logits = frozen(freezer.lay_out(x))
         gradient = input_gradient(lambda v: frozen(v).sin().sum(), freezer.lay_out(x))
     torch.testing.assert_close(logits, model.eval()(x), rtol=1e-4, atol=1e-5)
+    # In float64, since torch's own rounding in float32 would count as our error.
+    exact = input_gradient(lambda v: model.double()(v).sin().sum(), x.double())
+    model.float()
     # Rounding can flip a ReLU or a pool in a wide network, which moves one example's gradient.
-    errors = relative_errors(gradient, input_gradient(lambda v: model(v).sin().sum(), x))
+    errors = relative_errors(gradient, exact)
     assert errors.median() < 1e-5
     assert errors.max() < 0.05
 
