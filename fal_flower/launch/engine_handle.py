@@ -30,6 +30,7 @@ class EngineHandle:
             remove_scratch(self._scratch)
             raise
         self._early_output = self._scratch / "engine.log"
+        self._has_started = False  # and so writes to a run's log instead
         reader, writer = os.pipe()
         self._events = os.fdopen(reader)
         with self._early_output.open("wb") as output:
@@ -60,12 +61,15 @@ class EngineHandle:
         self._send(index)
         for line in self._events:
             if isinstance(entry := json.loads(line), list):
-                emit(Event(*entry))
+                event = Event(*entry)
+                self._has_started |= event.kind == "opened"
+                emit(event)
             elif entry["error"]:
                 raise getattr(errors, entry["error"])(entry["text"])
             else:
                 return
-        last_words = self._early_output.read_text(errors="replace").strip().splitlines()[-1:]
+        output = "" if self._has_started else self._early_output.read_text(errors="replace")
+        last_words = output.strip().splitlines()[-1:]
         ending = f"the engine ended with code {self._process.wait()}"
         raise errors.EngineError(": ".join([ending, *last_words]))
 
