@@ -17,7 +17,8 @@ def teraflops_by_round(folder: Path, manifest: Manifest) -> "pd.Series[float]":
     columns = ["round", "client", "examples"]
     rows = pd.DataFrame(clients_table(folder).rows_of(rounds), columns=columns)
     sizes = pd.to_numeric(rows["examples"], errors="coerce").fillna(0)
-    entries = rows["client"].astype(int).map(entries_by_client(config, manifest.sites)).fillna("")
+    named = entries_by_client(config, manifest.sites)
+    entries = rows["client"].map(lambda client: named.get(int(client), ""))
     flops = pd.Series(0.0, rows.index)
     for entry, own in sizes.groupby(entries):
         keys = config.for_site(str(entry))
