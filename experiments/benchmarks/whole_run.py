@@ -86,6 +86,18 @@ def by_workers(words: list[str], repeats: int) -> None:
         print(f"Outside the clients' work, {workers} worker(s): {statistics.median(shares):.1%}")
 
 
+def five_clients(words: list[str], repeats: int) -> None:
+    """Two cores cannot share five clients evenly, unless a spare worker takes the last."""
+    options = {"the default": [], "two": ["--workers", "2"], "five": ["--workers", "5"]}
+    rounds: dict[str, list[float]] = {name: [] for name in options}
+    for _ in range(repeats):
+        for name, option in options.items():
+            result = commands.run(*words, "clients=5", f"rounds={_WARM + _TIMED}", *option)
+            rounds[name].append((result.elapsed[-1] - result.elapsed[0]) / _TIMED)
+    for name, seconds in rounds.items():
+        print(f"A round of five clients, with {name} workers: {statistics.median(seconds):.2f} s")
+
+
 def main(
     dataset: str = "cifar10",
     repeats: int = 3,
@@ -98,6 +110,7 @@ def main(
     words.append(f"device={pick_device(device).type}")
     against_peers(words, repeats, pfl)
     by_workers(words, repeats)
+    five_clients(words, repeats)
 
 
 if __name__ == "__main__":

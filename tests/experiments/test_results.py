@@ -90,6 +90,12 @@ def test_the_laptop_preset_takes_the_remedies_for_overfitting_that_its_search_ch
     assert (preset.augment, preset.attack_step_size) == (chosen.augment, chosen.attack_step_size)
 
 
+def test_the_long_preset_takes_the_shifts_and_the_rate_that_its_search_chose():
+    chosen = config_of("crop-search", last_rounds("crop-search")[VALIDATION].idxmax()[0])
+    preset = load("cifar10-long")
+    assert (preset.crop_padding, preset.lr) == (chosen.crop_padding, chosen.lr)
+
+
 def test_the_defences_are_those_that_their_search_chose():
     runs = last_rounds("liars-search")[VALIDATION].droplevel("seed")
     worst = runs.groupby(lambda arm: arm.partition(" attacker=")[0]).min()
@@ -106,7 +112,9 @@ def test_the_recommended_defence_stays_near_the_honest_run():
     assert min(attacked) > honest - 5
 
 
-@pytest.mark.parametrize("name", ["recommended", "cifar10-laptop", "certified-mnist"])
+@pytest.mark.parametrize(
+    "name", ["recommended", "cifar10-laptop", "cifar10-long", "certified-mnist"]
+)
 def test_a_preset_is_what_its_study_ran(name):
     ran = config_of(name, name)
     preset = load(name, {"eval-every": ran.eval_every})
