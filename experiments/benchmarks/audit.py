@@ -2,12 +2,13 @@
 
 from pathlib import Path
 from time import perf_counter, process_time
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 import torch
 import typer
-from joblib import Parallel, delayed
+from joblib import Memory, Parallel, delayed
+from numpy.typing import NDArray
 from pyautoattack import AutoAttack
 from safetensors.torch import load_file
 from scipy.stats import binomtest
@@ -23,6 +24,9 @@ from fal_flower.models.layers import Blueprint
 from fal_flower.runs.manifest import read_manifest
 from fal_flower.support.compute import pick_device
 
+Array: TypeAlias = NDArray[Any]
+
+_SHARE = 250  # examples attacked together, so that the number of jobs does not change the result
 _OURS: dict[str, dict[str, Any]] = {
     "PGD": {},
     "One step": {"attack": "fast"},
@@ -74,15 +78,19 @@ def ours(
         compare(name, run.load_model(), x, y, manifest.config.radius, device)
 
 
-def _standard_share(run: Path, x: torch.Tensor, y: torch.Tensor, where: torch.device) -> list[int]:
-    """Return how many examples are right without the attack, and with it."""
+def _standard_share(run: Path, x: Array, y: Array, device: str, weights: list[Array]) -> list[int]:
+    """Return how many examples are right without the attack, and with it.
+
+    The run's `weights` are given so that a kept result is never taken for another model's.
+    """
     torch.set_num_threads(1)
-    config, x, y = read_manifest(run).config, x.to(where), y.to(where)
+    config, where = read_manifest(run).config, pick_device(device)
+    clean, labels = torch.tensor(x, device=where), torch.tensor(y, device=where)
     model = fal_flower.load_model(run).to(where).requires_grad_(False)
-    with Freezer(model, x).frozen() as fast:  # the plain model judges what is found
+    with Freezer(model, clean).frozen() as fast:  # the plain model judges what is found
         suite = AutoAttack(fast, eps=config.radius, norm=config.norm.title(), seed=0, device=where)
-        x_adv, _ = suite.run_standard_evaluation(x, y)
-    return [int((model(each).argmax(1) == y).sum()) for each in (x, x_adv)]
+        attacked, _ = suite.run_standard_evaluation(clean, labels)
+    return [int((model(each).argmax(1) == labels).sum()) for each in (clean, attacked)]
 
 
 @app.command()
@@ -91,15 +99,18 @@ def standard(
     examples: int = 1000,
     device: str = "auto",
     jobs: Annotated[int, typer.Option(min=1, help="Processes that share the examples.")] = 1,
+    keep: Annotated[Path | None, typer.Option(help="A folder for results, to resume from.")] = None,
 ) -> None:
     """Standard AutoAttack alone, on the test examples that `audit --examples` takes."""
     manifest = read_manifest(run)
     found = gather(manifest, None, "test").examples
     rows = Effort(examples=examples).rows(len(found), manifest.config.seed)
     x, y = to_examples(found[rows], manifest)[:]
-    counts = Parallel(jobs)(
-        delayed(_standard_share)(run, *share, pick_device(device))
-        for share in zip(x.chunk(jobs), y.chunk(jobs), strict=True)
+    weights = [each.numpy() for each in fal_flower.load_model(run).state_dict().values()]
+    attack = Memory(keep, verbose=0).cache(_standard_share)
+    counts = Parallel(jobs, verbose=10, max_nbytes=None)(
+        delayed(attack)(run, inputs.numpy(), labels.numpy(), device, weights)
+        for inputs, labels in zip(x.split(_SHARE), y.split(_SHARE), strict=True)
     )
     clean, robust = map(sum, zip(*counts, strict=True))
     low, high = binomtest(robust, len(y)).proportion_ci(method="wilson")
