@@ -5,9 +5,10 @@ from time import perf_counter, process_time
 from typing import Annotated, Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 import torch
 import typer
-from joblib import Memory, Parallel, delayed
+from joblib import Parallel, delayed
 from numpy.typing import NDArray
 from pyautoattack import AutoAttack
 from safetensors.torch import load_file
@@ -16,13 +17,15 @@ from torch import nn
 
 import fal_flower
 from clients.fast.freezer import Freezer
+from clients.seeds import stream
 from fal_flower.assembly.client import to_examples
-from fal_flower.audit.examine import Effort
+from fal_flower.audit.folder import Options, audited_model
 from fal_flower.audit.held_out import gather
 from fal_flower.models.baselines import mnist_cnn
 from fal_flower.models.layers import Blueprint
 from fal_flower.runs.manifest import read_manifest
 from fal_flower.support.compute import pick_device
+from fal_flower.support.files import replace
 
 Array: TypeAlias = NDArray[Any]
 
@@ -78,11 +81,8 @@ def ours(
         compare(name, run.load_model(), x, y, manifest.config.radius, device)
 
 
-def _standard_share(run: Path, x: Array, y: Array, device: str, weights: list[Array]) -> list[int]:
-    """Return how many examples are right without the attack, and with it.
-
-    The run's `weights` are given so that a kept result is never taken for another model's.
-    """
+def _standard_share(run: Path, rows: Array, x: Array, y: Array, device: str) -> pd.DataFrame:
+    """Return whether each example is right without the attack, and with it."""
     torch.set_num_threads(1)
     config, where = read_manifest(run).config, pick_device(device)
     clean, labels = torch.tensor(x, device=where), torch.tensor(y, device=where)
@@ -90,7 +90,19 @@ def _standard_share(run: Path, x: Array, y: Array, device: str, weights: list[Ar
     with Freezer(model, clean).frozen() as fast:  # the plain model judges what is found
         suite = AutoAttack(fast, eps=config.radius, norm=config.norm.title(), seed=0, device=where)
         attacked, _ = suite.run_standard_evaluation(clean, labels)
-    return [int((model(each).argmax(1) == labels).sum()) for each in (clean, attacked)]
+    right = [(model(each).argmax(1) == labels).int().cpu().numpy() for each in (clean, attacked)]
+    return pd.DataFrame(
+        {"example": rows, "label": y, "clean": right[0], "robust": right[0] & right[1]}
+    )
+
+
+def _kept_verdicts(path: Path | None, digest: str) -> pd.DataFrame:
+    if not (path and path.exists()):
+        return pd.DataFrame(columns=["example", "label", "clean", "robust"], dtype=int)
+    verdicts = pd.read_csv(path, dtype={"weights": str})
+    if set(verdicts.get("weights", ())) != {digest}:
+        raise typer.BadParameter(f"{path} holds no verdicts on this model; name another file")
+    return verdicts
 
 
 @app.command()
@@ -99,22 +111,36 @@ def standard(
     examples: int = 1000,
     device: str = "auto",
     jobs: Annotated[int, typer.Option(min=1, help="Processes that share the examples.")] = 1,
-    keep: Annotated[Path | None, typer.Option(help="A folder for results, to resume from.")] = None,
+    keep: Annotated[
+        Path | None,
+        typer.Option(dir_okay=False, help="A CSV file for each example's verdict, to resume from."),
+    ] = None,
 ) -> None:
     """Standard AutoAttack alone, on the test examples that `audit --examples` takes."""
-    manifest = read_manifest(run)
+    manifest, digest = read_manifest(run), audited_model(run, Options())[1][:12]
+    verdicts = _kept_verdicts(keep, digest)
+    if keep:
+        keep.parent.mkdir(parents=True, exist_ok=True)
     found = gather(manifest, None, "test").examples
-    rows = Effort(examples=examples).rows(len(found), manifest.config.seed)
-    x, y = to_examples(found[rows], manifest)[:]
-    weights = [each.numpy() for each in fal_flower.load_model(run).state_dict().values()]
-    attack = Memory(keep, verbose=0).cache(_standard_share)
-    counts = Parallel(jobs, verbose=10, max_nbytes=None)(
-        delayed(attack)(run, inputs.numpy(), labels.numpy(), device, weights)
-        for inputs, labels in zip(x.split(_SHARE), y.split(_SHARE), strict=True)
+    # In a random order, so that the verdicts so far are always a fair sample.
+    rows = stream(manifest.config.seed, "audit").permutation(len(found))[: examples or None]
+    left = rows[~np.isin(rows, verdicts["example"])]
+    shares = (left[start : start + _SHARE] for start in range(0, len(left), _SHARE))
+    for share in Parallel(jobs, return_as="generator", max_nbytes=None)(
+        delayed(_standard_share)(
+            run, each, *(part.numpy() for part in to_examples(found[each], manifest)[:]), device
+        )
+        for each in shares
+    ):
+        verdicts = pd.concat([verdicts, share.assign(weights=digest)])
+        if keep:
+            replace(keep, verdicts.to_csv(index=False).encode())
+        print(f"{verdicts['example'].isin(rows).sum():,} of {len(rows):,} are attacked", flush=True)
+    clean, robust = verdicts.loc[verdicts["example"].isin(rows), ["clean", "robust"]].sum()
+    low, high = binomtest(robust, len(rows)).proportion_ci(method="wilson")
+    print(
+        f"Of {len(rows):,}: {clean} clean and {robust} robust; 95% interval {low:.1%} to {high:.1%}"
     )
-    clean, robust = map(sum, zip(*counts, strict=True))
-    low, high = binomtest(robust, len(y)).proportion_ci(method="wilson")
-    print(f"Of {len(y):,}: {clean} clean and {robust} robust; 95% interval {low:.1%} to {high:.1%}")
 
 
 @app.command()

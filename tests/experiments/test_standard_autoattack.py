@@ -1,35 +1,61 @@
 """The script that scores the published models."""
 
-import shutil
-
+import pandas as pd
+import pytest
 import torch
+import typer
 
 from experiments.benchmarks import audit
+from fal_flower.audit.examine import Effort
 from fal_flower.runs.loading import load_model
+from fal_flower.runs.manifest import read_manifest
 
 
-def test_it_adds_up_its_shares_and_resumes_only_for_the_same_model(
-    train, digits, monkeypatch, capsys, tmp_path
-):
-    attacked = []
+@pytest.fixture
+def attacked(monkeypatch):
+    """The size of each share that a stand-in attack, which blacks images out, is given."""
+    sizes = []
 
     def black_out(self, x, y):
-        attacked.append(len(x))
+        sizes.append(len(x))
         return torch.zeros_like(x), y
-
-    def scored(run):
-        capsys.readouterr()
-        audit.standard(run, device="cpu", keep=tmp_path / "kept")
-        return capsys.readouterr().out
 
     monkeypatch.setattr(audit.AutoAttack, "run_standard_evaluation", black_out)
     monkeypatch.setattr(audit, "_SHARE", 25)
-    run, (x, y) = train(), digits[120:180]
-    clean, robust = (int((load_model(run)(each).argmax(1) == y).sum()) for each in (x, 0 * x))
-    first = scored(run)
-    assert f"Of 60: {clean} clean and {robust} robust" in first
-    assert (scored(run), attacked) == (first, [25, 25, 10])
+    return sizes
 
-    shutil.copy(train(lr=0.001) / "model.safetensors", run)
-    scored(run)
-    assert attacked == [25, 25, 10] * 2
+
+def test_it_keeps_a_verdict_on_each_example_and_adds_them_up(
+    train, digits, attacked, capsys, tmp_path
+):
+    run, (x, y), kept = train(), digits[120:180], tmp_path / "kept.csv"
+    clean, blacked = (load_model(run)(each).argmax(1) == y for each in (x, 0 * x))
+    audit.standard(run, device="cpu", keep=kept)
+    assert f"Of 60: {clean.sum()} clean and {(clean & blacked).sum()} " in capsys.readouterr().out
+    verdicts = pd.read_csv(kept)[["label", "clean", "robust"]]
+    expected = torch.stack([y, clean, clean & blacked], dim=1)
+    assert sorted(verdicts.to_numpy().tolist()) == sorted(expected.tolist())
+
+
+def test_it_takes_the_examples_that_an_audit_takes(train, attacked, tmp_path):
+    run, kept = train(), tmp_path / "kept.csv"
+    audit.standard(run, examples=30, device="cpu", keep=kept)
+    audited = Effort(examples=30).rows(60, read_manifest(run).config.seed)
+    assert sorted(pd.read_csv(kept)["example"]) == audited.tolist()
+
+
+def test_it_resumes_where_it_stopped(train, attacked, tmp_path):
+    run, kept = train(), tmp_path / "kept.csv"
+    audit.standard(run, device="cpu", keep=kept)
+    whole = kept.read_text()
+    kept.write_text("".join(whole.splitlines(keepends=True)[:26]))
+    for _ in range(2):
+        audit.standard(run, device="cpu", keep=kept)
+    assert (kept.read_text(), attacked) == (whole, [25, 25, 10, 25, 10])
+
+
+def test_it_refuses_the_verdicts_on_another_model(train, attacked, tmp_path):
+    kept = tmp_path / "kept.csv"
+    audit.standard(train(), device="cpu", keep=kept)
+    with pytest.raises(typer.BadParameter, match="no verdicts on this model"):
+        audit.standard(train(lr=0.001), device="cpu", keep=kept)
