@@ -69,8 +69,8 @@ def _save_both(figure: Figure, stem: Path) -> None:
 
 
 def publish_run(run: Path, target: Path) -> None:
-    """Leave out what only resuming needs, the log, the data's images and this checkout's path."""
-    left_out = shutil.ignore_patterns("checkpoint.*", "state", "*.log", ".*", EXAMPLES)
+    """Leave out what only resuming needs, the log, the report, images of the data and our path."""
+    left_out = shutil.ignore_patterns("checkpoint.*", "state", "*.log", "*.html", ".*", EXAMPLES)
     shutil.rmtree(target, ignore_errors=True)
     shutil.copytree(run, target, ignore=left_out)
     for path in [*target.rglob("*.json"), *target.glob("*.toml")]:

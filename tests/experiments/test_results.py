@@ -5,6 +5,7 @@ import re
 import pandas as pd
 import pytest
 import torch
+from scipy.stats import binomtest
 
 from experiments import tables
 from experiments.auto import table as auto_study
@@ -12,6 +13,7 @@ from experiments.auto.tasks import TASKS, UNSEEN
 from experiments.publish import DOCUMENTS
 from experiments.tables import RESULTS, VALIDATION, last_rounds, study_of, with_tables
 from fal_flower.assembly.cost import flops_per_example
+from fal_flower.audit.folder import Options, audited_model
 from fal_flower.config.identity import compared_keys
 from fal_flower.config.parse import load
 from fal_flower.runs.loading import load_model
@@ -121,15 +123,29 @@ def test_a_preset_is_what_its_study_ran(name):
     assert (compared_keys(ran), ran.rounds) == (compared_keys(preset), preset.rounds)
 
 
-def test_the_published_model_loads_and_is_the_one_that_was_audited():
-    run = RESULTS / "cifar10-laptop/run"
+@pytest.mark.parametrize("name", ["cifar10-laptop", "cifar10-long"])
+def test_a_published_model_loads_and_comes_without_its_data(name):
+    run = RESULTS / name / "run"
     assert load_model(run)(torch.rand(2, 3, 32, 32)).shape == (2, 10)
-    assert (
-        read_audit(run)["robust_accuracy"] == last_rounds("cifar10-laptop")[tables.AUDITED].item()
-    )
     assert read_manifest(run).keys["dataset"] == "data/cifar10-whole.npz"
     assert sum(path.stat().st_size for path in run.rglob("*")) < 5e6
     assert not (run / "audit-examples.png").exists()  # it shows images of the dataset
+
+
+def test_the_laptop_model_is_the_one_that_was_audited():
+    audited = read_audit(RESULTS / "cifar10-laptop/run")["robust_accuracy"]
+    assert audited == last_rounds("cifar10-laptop")[tables.AUDITED].item()
+
+
+def test_the_long_models_figure_follows_from_the_verdicts_on_its_weights():
+    run = RESULTS / "cifar10-long/run"
+    verdicts = pd.read_csv(run / "autoattack.csv", dtype={"weights": str})
+    assert set(verdicts["weights"]) == {audited_model(run, Options())[1][:12]}
+    assert verdicts["example"].is_unique
+    robust = verdicts["robust"]
+    low, high = binomtest(robust.sum(), len(robust)).proportion_ci(method="wilson")
+    figure = f"{100 * robust.mean():.1f} (95%: {100 * low:.1f} to {100 * high:.1f})"
+    assert figure in DOCUMENTS[0].read_text("utf-8")
 
 
 def test_no_search_shares_a_seed_with_a_result():
