@@ -12,15 +12,15 @@ from joblib import Parallel, delayed
 from numpy.typing import NDArray
 from pyautoattack import AutoAttack
 from safetensors.torch import load_file
-from scipy.stats import binomtest
 from torch import nn
 
 import fal_flower
 from clients.fast.freezer import Freezer
-from clients.seeds import stream
 from fal_flower.assembly.client import to_examples
+from fal_flower.audit.examine import Effort
 from fal_flower.audit.folder import Options, audited_model
 from fal_flower.audit.held_out import gather
+from fal_flower.audit.record import share
 from fal_flower.models.baselines import mnist_cnn
 from fal_flower.models.layers import Blueprint
 from fal_flower.runs.manifest import read_manifest
@@ -123,21 +123,22 @@ def standard(
         keep.parent.mkdir(parents=True, exist_ok=True)
     found = gather(manifest, None, "test").examples
     # In a random order, so that the verdicts so far are always a fair sample.
-    rows = stream(manifest.config.seed, "audit").permutation(len(found))[: examples or None]
+    rows = Effort(examples=examples).sample(len(found), manifest.config.seed)
     left = rows[~np.isin(rows, verdicts["example"])]
     shares = (left[start : start + _SHARE] for start in range(0, len(left), _SHARE))
-    for share in Parallel(jobs, return_as="generator", max_nbytes=None)(
+    for judged in Parallel(jobs, return_as="generator", max_nbytes=None)(
         delayed(_standard_share)(
             run, each, *(part.numpy() for part in to_examples(found[each], manifest)[:]), device
         )
         for each in shares
     ):
-        verdicts = pd.concat([verdicts, share.assign(weights=digest)])
+        verdicts = pd.concat([verdicts, judged.assign(weights=digest)])
         if keep:
             replace(keep, verdicts.to_csv(index=False).encode())
         print(f"{verdicts['example'].isin(rows).sum():,} of {len(rows):,} are attacked", flush=True)
-    clean, robust = verdicts.loc[verdicts["example"].isin(rows), ["clean", "robust"]].sum()
-    low, high = binomtest(robust, len(rows)).proportion_ci(method="wilson")
+    wanted = verdicts[verdicts["example"].isin(rows)]
+    clean, robust = wanted[["clean", "robust"]].sum()
+    low, high = share(wanted["robust"].to_numpy(bool))["confidence_interval"]
     print(
         f"Of {len(rows):,}: {clean} clean and {robust} robust; 95% interval {low:.1%} to {high:.1%}"
     )

@@ -62,9 +62,12 @@ class Effort:
     def level(self) -> Level:
         return "quick" if self.quick else "full" if self.full else "default"
 
+    def sample(self, count: int, seed: int) -> NDArray[np.intp]:
+        """Return the seeded sample of `count` examples that is audited, in a random order."""
+        return stream(seed, "audit").permutation(count)[: self.examples or count]
+
     def rows(self, count: int, seed: int) -> NDArray[np.intp]:
-        """Return the seeded sample of `count` examples that is audited."""
-        return np.sort(stream(seed, "audit").permutation(count)[: self.examples or count])
+        return np.sort(self.sample(count, seed))
 
 
 def threat(rho: float | str, norm: str, *, needed: bool = True) -> tuple[float, str]:
