@@ -161,10 +161,10 @@ def test_a_users_model(name, examples):
 @pytest.mark.parametrize("normalization", ["batch", "group"])
 @pytest.mark.parametrize("name", NETWORKS)
 def test_every_network_takes_the_fast_path(name, normalization):
-    model, x = (
-        NETWORKS[name](Blueprint((3, 10, 17), 5, 0.125, normalization)),
-        torch.rand(6, 3, 10, 17),
-    )
+    # The smaller image would leave GroupNorm a dozen values to a group. Dividing by their spread
+    # magnifies any rounding, so that even torch's float32 uses up half of the bound.
+    shape = (3, 10, 17) if normalization == "batch" else (3, 18, 33)
+    model, x = NETWORKS[name](Blueprint(shape, 5, 0.125, normalization)), torch.rand(6, *shape)
     check_after_training(model, x, fast=True)
     left = Freezer(model.train(), x).describe()
     assert not any(kind in left for kind in ("Conv", "Norm", "Pool", "add", "because"))
