@@ -15,6 +15,7 @@ _LINES = [
     "noise-samples=2 shared-attack=true freeze=0",
     "objective=ibp balanced-softmax=true optimizer=adam keep-moments=true",
     "attack=gaussian",
+    "optimizer=muon keep-moments=true",
     "correction=scaffold proximal-mu=0.1",
     "adversarial-penalty=0.1 optimizer=adam",
 ]

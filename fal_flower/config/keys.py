@@ -385,8 +385,14 @@ class _Training(_Group):
     lr_warmup: Number = _key(
         0.0, "How much of the run the rate spends rising from zero to `lr`", _SHARE, ge=0, lt=1
     )
-    momentum: Number = _key(0.9, "The momentum of `sgd`", "decay a step", ge=0, lt=1)
-    weight_decay: Number = _key(1e-4, "The L2 penalty of `sgd` and `adam`", _FACTOR, ge=0, le=1e30)
+    momentum: Number = _key(0.9, "The momentum of `sgd` and `muon`", "decay a step", ge=0, lt=1)
+    weight_decay: Number = _key(
+        1e-4,
+        "The L2 penalty. With `muon`, it leaves out the hidden weights",
+        _FACTOR,
+        ge=0,
+        le=1e30,
+    )
     site_keys: Annotated[str, BeforeValidator(values.site_keys)] = _key(
         "{}",
         "Training keys of single sites, as JSON by name or number, such as "

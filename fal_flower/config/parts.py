@@ -200,6 +200,16 @@ _OPTIMIZERS = {
             "foreach": True,
         },
     ),
+    "muon": Part(
+        "clients.muon:Muon",
+        {
+            "params": Given("parameters"),
+            "lr": Given("lr"),
+            "momentum": Key("momentum"),
+            "weight_decay": Key("weight-decay"),
+        },
+        note="SGD with orthogonalised steps, which fits in fewer epochs",
+    ),
 }
 _CORRECTIONS = {
     "none": Part("clients.corrections:Correction", {}),

@@ -22,7 +22,7 @@ CHANGES = {
         rho-delay=1
         eval-attack-steps=1 eval-attack-step-size=0.5 eval-every=1 rounds=1 gamma=1
         noise-samples=2 shared-attack=true objective=balanced objective=mart objective=calfat
-        objective=qub
+        objective=qub optimizer=muon
         clean-weight=0.5 correction=scaffold proximal-mu=1 adversarial-penalty=1 augment=crop
         augment=flip augment=crop-flip alpha=auto strategy=drift strategy=inverse-drift
         aggregator=median aggregator=krum clip-norm=0.01 server-optimizer=adam local-epochs=2
@@ -36,6 +36,7 @@ CHANGES = {
     "objective=ibp": "ibp-scale=2 rho-warmup=2",
     "attack=gaussian": "noise-sigma=0.5",
     "objective=trades": "beta=1",
+    "optimizer=muon": "momentum=0 weight-decay=0.1 keep-moments=true",
     "augment=crop": "crop-padding=1/4",
     "model=mlp privacy=example dp-noise=1 dp-seed=0": "dp-noise=2 dp-clip=2 dp-delta=0.1 dp-seed=1",
     "attackers=1 attacker=backdoor": """
