@@ -32,7 +32,11 @@ _SILENCED: list[tuple[tuple[str, ...], str, Callable[[Config], object]]] = [
     ),
     (("crop-padding",), "augment", lambda c: "crop" not in c.augment),
     (("balanced-softmax",), "objective", lambda c: c.part("objective").adds_prior),
-    (("keep-moments",), "momentum", lambda c: c.optimizer in ("sgd", "muon") and not c.momentum),
+    (
+        ("keep-moments",),
+        "momentum",
+        lambda c: "momentum" in c.part("optimizer").keys and not c.momentum,
+    ),
     (("alpha", "favoured-share"), "aggregator", lambda c: not c.weighs),
     (("strategy",), "aggregator", lambda c: not c.weighs and c.strategy != "vfal"),
 ]
