@@ -11,7 +11,7 @@ import torch
 import typer
 from joblib import Parallel, delayed
 
-from clients.examples import Examples
+from clients.examples import Batch, Examples
 from experiments.tables import margins_file, study_of
 from fal_flower.assembly.client import to_examples
 from fal_flower.audit.attacks.pgd_variants import targeted
@@ -29,7 +29,7 @@ _EACH = 200  # training images of a group, at most, from each client
 
 def training_groups(manifest: Manifest) -> dict[str, Examples]:
     """Leave out a group that has no image, as the rare one where there is no skew."""
-    parts: dict[str, list[Examples]] = {"common": [], "rare": []}
+    parts: dict[str, list[Batch]] = {"common": [], "rare": []}
     rng = torch.Generator().manual_seed(manifest.config.seed)
     for client, shard in own_shards(manifest, None, None)[0].items():
         own = to_examples(take_validation(shard, manifest.config, client)[0], manifest)
@@ -38,9 +38,9 @@ def training_groups(manifest: Manifest) -> dict[str, Examples]:
         rare = counts[y] < _RARE * counts.max()
         for group, rows in (("common", ~rare), ("rare", rare)):
             if rows.any():
-                parts[group].append(Examples(x[rows][:_EACH], y[rows][:_EACH]))
+                parts[group].append(Batch(x[rows][:_EACH], y[rows][:_EACH]))
     return {
-        group: Examples(*map(torch.cat, zip(*(part[:] for part in found), strict=True)))
+        group: Examples(*map(torch.cat, zip(*found, strict=True)))
         for group, found in parts.items()
         if found
     }
