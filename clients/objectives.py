@@ -145,6 +145,27 @@ class CalFat(BalancedSoftmax):
         return _divergence_from(lambda images: model(images) + self.log_counts, x)
 
 
+class WeightedSoftmax(BalancedSoftmax):
+    """Balanced softmax that spends less on the examples that a skewed client would memorise.
+
+    An example counts in proportion to p_y(x')^(1/2) n_y^(1/4), and no gradient flows through that
+    weight. The first factor is that of generalised cross-entropy (Zhang and Sabuncu 2018). The
+    second gives a class the mass n^(5/4), so the logits are shifted by the log of that.
+    """
+
+    def __init__(self, class_counts: Tensor) -> None:
+        counts = class_counts.clamp(min=1)
+        mass = counts**1.25
+        super().__init__(mass)
+        self._class_weights = mass / mass.sum() * counts.sum() / counts  # 1 on average
+
+    def outer_and_logits(self, model: Classifier, x: Tensor, x_adv: Tensor, y: Tensor) -> Outer:
+        z = model(x_adv)
+        confidence = (-cross_entropy(z.detach(), y, reduction="none") / 2).exp()
+        weights = confidence * self._class_weights.gather(0, y)
+        return Outer((weights * cross_entropy(z + self.log_counts, y, reduction="none")).mean(), z)
+
+
 @dataclass(frozen=True)
 class IntervalLoss(CrossEntropy):
     """Cross-entropy of the worst logits that interval bounds allow (Gowal et al. 2018).
@@ -209,8 +230,8 @@ def own_part(objective: MinMax) -> MinMax:
 
 
 def is_built_in(objective: MinMax) -> bool:
-    kinds = (CrossEntropy, Trades, Mart, QuadraticBound, BalancedSoftmax, CalFat, IntervalLoss)
-    return type(own_part(objective)) in kinds
+    plain = (CrossEntropy, Trades, Mart, QuadraticBound, IntervalLoss)
+    return type(own_part(objective)) in (*plain, BalancedSoftmax, CalFat, WeightedSoftmax)
 
 
 class _LossOnly(Objective):

@@ -5,7 +5,7 @@ from fal_flower.config.parse import split_words
 
 _LINES = [
     *(f"model={name}" for name in MODELS),
-    *(f"objective={name}" for name in ("balanced", "trades", "mart", "calfat", "qub")),
+    *(f"objective={name}" for name in ("balanced", "weighted", "trades", "mart", "calfat", "qub")),
     *(f"attack={name}" for name in ("fast", "fast-unclipped", "n-fgsm", "none")),
     "norm=l2 normalization=group",
     "norm=l1 eval-train-size=9",

@@ -153,6 +153,11 @@ _OBJECTIVES = {
         {"class_counts": Given("counts")},
         note="balanced softmax, for rare classes and skewed sites",
     ),
+    "weighted": Part(
+        "clients.objectives:WeightedSoftmax",
+        {"class_counts": Given("counts")},
+        note="balanced softmax with less weight on hard and rare examples",
+    ),
     "trades": Part("clients.objectives:Trades", {"beta": Key("beta")}, auto={"beta": 6.0}),
     "mart": Part("clients.objectives:Mart", {"beta": Key("beta")}, auto={"beta": 5.0}),
     "qub": Part("clients.objectives:QuadraticBound", {}, note="a quadratic upper bound"),

@@ -10,7 +10,14 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from clients.augment import Augment
 from clients.examples import Batch
-from clients.objectives import BalancedSoftmax, CalFat, Mart, QuadraticBound, Trades
+from clients.objectives import (
+    BalancedSoftmax,
+    CalFat,
+    Mart,
+    QuadraticBound,
+    Trades,
+    WeightedSoftmax,
+)
 from clients.regularisers import AdversarialPenalty, Proximal
 from clients.sgd import LocalSGD, Optimiser
 from clients.smoothing import (
@@ -52,6 +59,17 @@ def test_balanced_softmax_shifts_both_halves():
     expected = -log(0.4 / (0.4 + 1.2 + 0.3))
     torch.testing.assert_close(objective.inner(nn.Identity(), Z, Y)(Z_ADV), expected)
     torch.testing.assert_close(objective.outer(nn.Identity(), Z, Z_ADV, Y), expected)
+
+
+def test_the_weighted_loss_and_its_gradient_treat_the_weight_as_a_constant():
+    objective, mass = WeightedSoftmax(torch.tensor([16, 81, 0])), torch.tensor([32, 243, 1])
+    q, z = P_ADV * mass / (P_ADV * mass).sum(), Z_ADV.clone().requires_grad_()
+    weight = 0.1**0.5 * 2 / ((16 * 2 + 81 * 3 + 1) / 98)
+    torch.testing.assert_close(objective.inner(nn.Identity(), Z, Y)(z), -q[0, 0].log())
+    loss = objective.outer(nn.Identity(), Z, z, Y)
+    torch.testing.assert_close(loss, -weight * q[0, 0].log())
+    loss.backward()
+    torch.testing.assert_close(z.grad, weight * (q - torch.tensor([1, 0, 0])))
 
 
 def test_calfat_counts_an_absent_class_once():

@@ -28,6 +28,7 @@ from clients.objectives import (
     Mart,
     QuadraticBound,
     Trades,
+    WeightedSoftmax,
     WithPrior,
     as_objective,
 )
@@ -56,6 +57,7 @@ PLAIN = Recipe(PGD(0.1, steps=2), sgd=SGD)
 METHODS = {
     "cross-entropy": {},
     "balanced": {"objective": BalancedSoftmax(COUNTS)},
+    "weighted": {"objective": WeightedSoftmax(COUNTS)},
     "calfat": {"objective": CalFat(COUNTS), "attack": PGD(0.1, steps=2, start="near")},
     "trades": {"objective": Trades(), "attack": PGD(0.1, steps=2, start="near")},
     "mart": {"objective": Mart()},

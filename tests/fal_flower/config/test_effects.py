@@ -22,7 +22,7 @@ CHANGES = {
         rho-delay=1
         eval-attack-steps=1 eval-attack-step-size=0.5 eval-every=1 rounds=1 gamma=1
         noise-samples=2 shared-attack=true objective=balanced objective=mart objective=calfat
-        objective=qub optimizer=muon
+        objective=qub objective=weighted optimizer=muon
         clean-weight=0.5 correction=scaffold proximal-mu=1 adversarial-penalty=1 augment=crop
         augment=flip augment=crop-flip alpha=auto strategy=drift strategy=inverse-drift
         aggregator=median aggregator=krum clip-norm=0.01 server-optimizer=adam local-epochs=2
