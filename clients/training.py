@@ -105,6 +105,10 @@ class Trainer:
 
     def step(self, batch: Batch) -> None:
         """Train on one batch, without waiting for the device."""
+        self.find_gradients(batch)
+        self.update()
+
+    def find_gradients(self, batch: Batch) -> None:
         model, recipe, (x, y) = self.model, self.recipe, batch
         if recipe.augment:
             x = recipe.augment(x, self.rngs["augment"])
@@ -114,12 +118,14 @@ class Trainer:
         self._differentiate(x, y)
         for regulariser in self.regularisers:
             torch.autograd.backward(regulariser(model, Batch(x, y)))
+
+    def update(self) -> None:
         self.local.lr = self.optimiser.lr
         self.local.lr_sum += self.local.lr
         with torch.no_grad():
-            recipe.correction.before_step(self.local)
+            self.recipe.correction.before_step(self.local)
             self.optimiser.step()
-            recipe.correction.after_step(self.local)
+            self.recipe.correction.after_step(self.local)
 
     def new_state(self) -> Tensors:
         """Return the correction's state, once the round's steps are taken."""

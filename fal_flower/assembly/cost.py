@@ -33,9 +33,11 @@ def flops_per_example(
         with torch.no_grad():
             state = recipe.correction.initial_state(named_trainable(model))
         trainer = Trainer(model, recipe, streams, batch.x, States(state, state))
-        with _Counter() as counter:  # type: ignore[no-untyped-call]
-            trainer.step(batch)
-    return float(counter.total / len(batch.y))
+        with _Counter() as passes:  # type: ignore[no-untyped-call]
+            trainer.find_gradients(batch)
+        with _Counter() as update:  # type: ignore[no-untyped-call]
+            trainer.update()
+    return float(passes.total / len(batch.y) + update.total / config.batch_size)
 
 
 class _Counter(TorchDispatchMode):

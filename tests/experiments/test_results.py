@@ -164,6 +164,17 @@ def test_the_cost_of_a_one_matrix_network(keys, passes):
     assert flops_per_example(config, (3, 16, 16), 10) == passes * a_pass
 
 
+@pytest.mark.parametrize("batch", [2, 64])
+def test_a_batch_shares_the_cost_of_the_optimisers_step(batch):
+    """Each of Muon's four iterations takes three products, for a hidden weight of 4 x 768."""
+    keys = {"model": "shallow-mlp", "width": "1/32", "batch-size": batch}
+    sgd, muon = (
+        flops_per_example(load("cifar10-small", keys | {"optimizer": name}), (3, 16, 16), 10)
+        for name in ("sgd", "muon")
+    )
+    assert muon - sgd == 4 * 2 * 4 * 4 * (768 + 4 + 768) / batch
+
+
 def test_the_cost_of_convolutions_is_counted_although_our_kernels_run_them():
     config = load("wong-mnist")
     first, second, head = 14 * 14 * 16 * 16, 7 * 7 * 32 * 16 * 16, 1568 * 100 + 100 * 10
