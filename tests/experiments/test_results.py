@@ -92,10 +92,16 @@ def test_the_laptop_preset_takes_the_remedies_for_overfitting_that_its_search_ch
     assert (preset.augment, preset.attack_step_size) == (chosen.augment, chosen.attack_step_size)
 
 
-def test_the_long_preset_takes_the_shifts_and_the_rate_that_its_search_chose():
-    chosen = config_of("crop-search", last_rounds("crop-search")[VALIDATION].idxmax()[0])
+def test_the_long_preset_takes_what_its_searches_chose():
     preset = load("cifar10-long")
-    assert (preset.crop_padding, preset.lr) == (chosen.crop_padding, chosen.lr)
+    first = config_of("crop-search", last_rounds("crop-search")[VALIDATION].idxmax()[0])
+    assert preset.lr == first.lr
+    clean = last_rounds("muon-search")["validation_clean_accuracy"].droplevel("seed")
+    allowed = clean.index[clean >= clean["Start"] - 0.05].drop("No skew")
+    targeted = pd.read_csv(tables.margins_file("muon-search"), index_col="arm")["validation"]
+    chosen = config_of("muon-search", targeted[allowed].idxmax())
+    for key in ("optimizer", "attack_step_size", "crop_padding", "objective", "lr"):
+        assert getattr(preset, key) == getattr(chosen, key)
 
 
 def test_the_defences_are_those_that_their_search_chose():
