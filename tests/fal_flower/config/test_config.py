@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from fal_flower.config.identity import digest, run_path
@@ -95,9 +95,11 @@ def test_a_bad_file_is_explained(content, message):
         max_size=2,
     )
 )
+@example({"init": "0"})
+@example({"dataset": "0", "rho": 0.1})
 def test_any_value_is_refused_clearly_or_survives_a_round_trip(tmp_path_factory, keys):
     try:
-        config = validate(keys)
+        config = load(None, keys)
     except InputError as error:
         message = str(error)
         assert any(word in message for word in [*keys, "rho"])
