@@ -190,7 +190,7 @@ def optimiser(data: Survey, config: Config, given: Given) -> Choice | None:
 
 
 def rate(data: Survey, config: Config, given: Given) -> Choice | None:
-    if config.optimizer != "sgd":
+    if config.optimizer not in ("sgd", "muon"):  # whose step is scaled to suit SGD's rate
         return Choice({"lr": 0.001}, f"This is the usual rate for {config.optimizer}.")
     if config.network == "mlp" and data.shape[0] > 4 * data.columns > 0:
         return Choice({"lr": 0.1}, "Most input values are zero, which allows a moderate rate.")

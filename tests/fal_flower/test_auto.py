@@ -7,7 +7,7 @@ from fal_flower import auto
 from fal_flower.assembly.model_checks import build_checked_model
 from fal_flower.config.parse import load, split_words
 from fal_flower.config.schema import Config
-from fal_flower.federation.server.collapse import likely_cause
+from fal_flower.federation.server.collapse import Sites, likely_cause
 from fal_flower.runs.manifest import read_manifest
 from fal_flower.studies.plan import plan_study
 from tests.helpers import outcome
@@ -65,6 +65,11 @@ def test_a_wide_table_gets_a_network_and_a_rate_that_do_not_diverge(payments, tm
     assert picked({}) == ("shallow-mlp", 0.1)
     assert picked({c: [f"town {n % 60}" for n in range(200)] for c in "abc"}) == ("mlp", 0.1)
     assert picked({f"gene {n}": np.sin(np.arange(n, n + 200)) for n in range(633)})[1] == 0.05
+
+
+def test_muon_gets_the_rate_of_sgd(chosen):
+    rates = [chosen(f"optimizer={name}").config.lr for name in ("sgd", "muon", "adam")]
+    assert rates == [0.3, 0.3, 0.001]
 
 
 def test_a_file_for_each_site_needs_no_key(payments, tmp_path):
@@ -158,6 +163,11 @@ def test_only_untuned_keys_on_other_data_draw_a_mention():
         ({"privacy": "site", "dp-noise": 9, "strategy": "vfal"}, {}, "raise batch-size"),
         ({}, {"common": 9000}, "class well has 90% of the examples: set objective=balanced"),
         ({"local-steps": 2}, {}, "about 20 steps. If it lasts, raise rounds"),
+        (
+            {"local-epochs": 1, "batch-size": 128, "eval-train-size": 200},
+            {"examples": 300},
+            "about 30 steps",
+        ),
         ({}, {"skew": 0.8}, "different classes: set objective=balanced"),
         ({"rho": 0.3, "objective": "balanced"}, {"skew": 0.8, "common": 9000}, "rho-warmup"),
         ({"objective": "ibp"}, {"skew": 0.8}, "set balanced-softmax=true"),
@@ -170,7 +180,8 @@ def test_a_collapse_comes_with_its_likely_cause(keys, facts, fix):
         {"split": "train", "class": name, "examples": size, "clean_accuracy": recall}
         for name, size, recall in (("ill", 1000, 0), ("well", facts.get("common", 1000), 1))
     ]
-    cause = likely_cause(Config(**keys), facts.get("skew", 0), 10, classes, facts.get("loss", 0.7))
+    sites = Sites(facts.get("examples", 1000), facts.get("skew", 0))
+    cause = likely_cause(Config(**keys), sites, 10, classes, facts.get("loss", 0.7))
     assert fix in cause
 
 

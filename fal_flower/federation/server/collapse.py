@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from fal_flower.config.schema import Config
 from fal_flower.runs.tables import Row
@@ -13,8 +14,13 @@ _SKEWED = 0.5
 _LARGE_RADIUS = 0.15  # under linf; images of objects bear much less
 
 
+class Sites(NamedTuple):
+    mean_examples: float
+    skew: float | None
+
+
 def likely_cause(
-    config: Config, skew: float | None, number: int, classes: Sequence[Row], loss: float
+    config: Config, sites: Sites, number: int, classes: Sequence[Row], loss: float
 ) -> str:
     """`classes` are the rows of `classes.csv` for round `number`, and `loss` is its robust loss."""
     split = "test" if config.private else "train"
@@ -24,9 +30,8 @@ def likely_cause(
         return _OTHERWISE
     chosen = max(rows, key=lambda row: float(row["clean_accuracy"]))
     share, balanced = int(chosen["examples"]) / sum(sizes), config.reads_counts
-    batches = math.ceil(sum(sizes) / config.clients / config.batch_size)
+    batches = math.ceil(sites.mean_examples / config.batch_size)
     steps = number * (config.local_steps or config.local_epochs * batches)
-    counted = config.local_steps or not (config.private or config.eval_train_size)
     if loss > 10 * math.log(max(2, len(rows))):
         return f"Its loss is {loss:.3g}, so training has probably diverged: lower lr"
     if config.privacy != "none":
@@ -40,9 +45,9 @@ def likely_cause(
             f"The likely cause is that class {chosen['class']} has {share:.0%} of the examples: "
             f"set {balancing}"
         )
-    if counted and steps < _FEW_STEPS:
+    if steps < _FEW_STEPS:
         return f"A site has taken only about {steps} steps. If it lasts, raise rounds"
-    if skew is not None and skew >= _SKEWED and not balanced:
+    if sites.skew is not None and sites.skew >= _SKEWED and not balanced:
         return f"The likely cause is that the sites hold very different classes: set {balancing}"
     if config.trains_bounds:
         return (

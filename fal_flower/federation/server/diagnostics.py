@@ -6,7 +6,7 @@ from flwr.app import RecordDict
 
 from fal_flower.config.schema import Config
 from fal_flower.data.summary import strange_cells
-from fal_flower.federation.server.collapse import likely_cause
+from fal_flower.federation.server.collapse import Sites, likely_cause
 from fal_flower.federation.transport.counts import read_total
 from fal_flower.federation.transport.messages import site_record
 from fal_flower.runs.tables import Row
@@ -21,9 +21,9 @@ class Diagnostics:
     """Warns of each sign when it first shows, and again if it is still there at the end."""
 
     def __init__(
-        self, config: Config, skew: float | None, emit: Emit, earlier: Sequence[Mapping[str, float]]
+        self, config: Config, sites: Sites, emit: Emit, earlier: Sequence[Mapping[str, float]]
     ) -> None:
-        self._config, self._skew, self._emit = config, skew, emit
+        self._config, self._sites, self._emit = config, sites, emit
         self._history = [(row[_ROBUST], row[_CLEAN]) for row in earlier]
         self._seen: set[str] = set()
 
@@ -47,7 +47,7 @@ class Diagnostics:
                 "collapse",
                 number,
                 f"the model predicts one class for nearly every example, so its gap means "
-                f"nothing. {likely_cause(self._config, self._skew, number, classes, loss)}",
+                f"nothing. {likely_cause(self._config, self._sites, number, classes, loss)}",
             )
         return collapsed
 

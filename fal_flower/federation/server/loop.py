@@ -4,10 +4,12 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from statistics import fmean
 from typing import TypeAlias
 
 from fal_flower.federation.server import failures, records, rounds
 from fal_flower.federation.server.briefing import Briefing
+from fal_flower.federation.server.collapse import Sites
 from fal_flower.federation.server.diagnostics import Diagnostics
 from fal_flower.federation.server.rounds import Federation, Outcome
 from fal_flower.federation.transport.messages import site_record
@@ -39,9 +41,10 @@ class Loop:
     def __init__(self, run: Federation, roster: Roster, folder: RunFolder, emit: Emit) -> None:
         self._run, self._folder, self._emit, self._simulated = run, folder, emit, roster.simulated
         self._exchange_at = Briefing(run, roster, folder.path, folder.checkpoint).exchange_at
-        self._diagnostics = Diagnostics(
-            run.config, run.data.heterogeneity, emit, read_metrics(folder.path)
+        sites = Sites(
+            fmean(s.train_examples for s in roster.sites.values()), run.data.heterogeneity
         )
+        self._diagnostics = Diagnostics(run.config, sites, emit, read_metrics(folder.path))
         self._origin = time.monotonic() - folder.checkpoint.elapsed_seconds
 
     def run(self) -> None:

@@ -155,6 +155,7 @@ def test_a_doubt_in_either_mode_alone_is_warned_of(train, capsys, training, func
 
 def test_catastrophic_overfitting_is_warned_of_also_across_a_resumption():
     from fal_flower.config.schema import Config
+    from fal_flower.federation.server.collapse import Sites
     from fal_flower.federation.server.diagnostics import Diagnostics
 
     def row(robust, clean):
@@ -162,9 +163,9 @@ def test_catastrophic_overfitting_is_warned_of_also_across_a_resumption():
 
     def warnings(robust, clean):
         events = []
-        Diagnostics(Config(), 0, events.append, [row(0.3, 0.5), row(0.5, 0.7)]).overfitting(
-            3, row(robust, clean)
-        )
+        Diagnostics(
+            Config(), Sites(100, 0), events.append, [row(0.3, 0.5), row(0.5, 0.7)]
+        ).overfitting(3, row(robust, clean))
         return [event.text for event in events]
 
     assert "fallen from 50.0% to 5.0%" in warnings(0.05, 0.8)[0]
