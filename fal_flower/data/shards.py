@@ -18,7 +18,7 @@ from fal_flower.data.limits import MAX_CLASSES
 from fal_flower.data.readers.split_names import natural_order, readable
 from fal_flower.data.repeats import repeat_warnings
 from fal_flower.support.errors import InputError
-from fal_flower.support.wording import listed
+from fal_flower.support.wording import counted, listed
 
 _TEST_SHARE = 0.2
 _HELD_OUT = "a seeded fifth of each class"
@@ -149,6 +149,12 @@ def _made_up(given: list[Source], config: Config) -> list[Splits]:
     (data,) = _checked([_prepared(given.pop(), config, config.train_size, config.test_size)])
     classes, about = data.classes, data.about
     check_class_count(len(classes))
+    if config.site_column != Config().site_column and data.train.sites is not None:
+        pooled = (
+            f"partition={config.partition} pools the sites in {config.site_column}, and makes up "
+            f"{counted(config.clients, 'client')}. To keep those sites, set partition=natural."
+        )
+        about = replace(about, warnings=(*about.warnings, pooled))
     train, test = (
         _deal(data.train, "training", classes, config),
         _deal(data.test, "test", classes, config),

@@ -172,3 +172,11 @@ def test_a_column_that_gives_the_class_away_draws_a_warning(payments):
     grade = np.where(payments.label == "fraud", 1 + payments.index % 4, 0)
     (told,) = warnings(payments.assign(grade=grade))
     assert "one column alone: grade. " in told
+
+
+def test_a_named_site_column_that_makes_no_clients_is_pointed_out(payments):
+    payments.to_csv("rows.csv", index=False)
+    keys = {"site-column": "bank", "partition": "iid"}
+    assert "partition=iid pools the sites in bank" in told("rows.csv", **keys)[1]
+    assert "pools" not in told("rows.csv", **keys | {"partition": "natural"})[1]
+    assert "pools" not in told("rows.csv", partition="iid")[1]
