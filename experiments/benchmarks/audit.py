@@ -25,6 +25,7 @@ from fal_flower.models.baselines import mnist_cnn
 from fal_flower.models.layers import Blueprint
 from fal_flower.runs.manifest import read_manifest
 from fal_flower.support.compute import pick_device
+from fal_flower.support.errors import InputError
 from fal_flower.support.files import replace
 
 Array: TypeAlias = NDArray[Any]
@@ -108,7 +109,8 @@ def _kept_verdicts(path: Path | None, digest: str) -> pd.DataFrame:
 @app.command()
 def standard(
     run: Path,
-    examples: int = 1000,
+    examples: Annotated[int, typer.Option(min=0, help="0 takes all.")] = 1000,
+    data: Annotated[str | None, typer.Option(help="Another copy of the run's data.")] = None,
     device: str = "auto",
     jobs: Annotated[int, typer.Option(min=1, help="Processes that share the examples.")] = 1,
     keep: Annotated[
@@ -121,7 +123,9 @@ def standard(
     verdicts = _kept_verdicts(keep, digest)
     if keep:
         keep.parent.mkdir(parents=True, exist_ok=True)
-    found = gather(manifest, None, "test").examples
+    found, _, is_own, _ = gather(manifest, data, "test")
+    if not is_own:
+        raise InputError(f"{data} is not the run's data")
     # In a random order, so that the verdicts so far are always a fair sample.
     rows = Effort(examples=examples).sample(len(found), manifest.config.seed)
     left = rows[~np.isin(rows, verdicts["example"])]
@@ -155,4 +159,7 @@ def published(weights: Path, mnist: Path, examples: int = 400, device: str = "au
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    app()
+    try:
+        app()
+    except InputError as error:
+        raise SystemExit("\n".join([str(error), *getattr(error, "__notes__", ())])) from None

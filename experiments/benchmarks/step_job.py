@@ -1,6 +1,6 @@
 """One side of the step benchmark: a process that takes a step for each line that it reads.
 
-It uses only what version 0.2.0 has too, so that it can time another checkout's code.
+It uses only what commit 1eca6a4 has too, so that it can time another checkout's code.
 """
 
 import sys

@@ -1,5 +1,6 @@
 """The script that scores the published models."""
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -9,6 +10,7 @@ from experiments.benchmarks import audit
 from fal_flower.audit.examine import Effort
 from fal_flower.runs.loading import load_model
 from fal_flower.runs.manifest import read_manifest
+from fal_flower.support.errors import InputError
 
 
 @pytest.fixture
@@ -59,3 +61,14 @@ def test_it_refuses_the_verdicts_on_another_model(train, attacked, tmp_path):
     audit.standard(train(), device="cpu", keep=kept)
     with pytest.raises(typer.BadParameter, match="no verdicts on this model"):
         audit.standard(train(lr=0.001), device="cpu", keep=kept)
+
+
+def test_it_takes_a_copy_of_the_runs_data_and_no_other(train, attacked, tmp_path):
+    run, copy = train(), tmp_path / "copy.npz"
+    arrays = dict(np.load(read_manifest(run).config.dataset))
+    np.savez(copy, **arrays)
+    audit.standard(run, data=str(copy), device="cpu")
+    assert sum(attacked) == 60
+    np.savez(copy, **{name: array[1:] for name, array in arrays.items()})
+    with pytest.raises(InputError, match="not the run's data"):
+        audit.standard(run, data=str(copy), device="cpu")
