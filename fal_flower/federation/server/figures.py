@@ -94,7 +94,7 @@ def gap_figure(
             axes.plot(rounds, train, "s--", color=BLUE, ms=size, label=f"Train: {train[-1]:.1f}%")
         axes.plot(rounds, test, "o-", color=ORANGE, ms=size, label=f"Test: {test[-1]:.1f}%")
         axes.set(title=f"{kind.capitalize()} accuracy", ylabel="Mean over clients (%)")
-        axes.legend(frameon=False)
+        axes.legend(frameon=len(rows) == 1)  # whose marks would look like more lone points
     for axes in others[2:]:
         _draw_liars(axes, rows, weights, config)
     for axes in (left, *others):
