@@ -146,7 +146,8 @@ class _Trial:
 
     def results(self, y: Tensor, slopes: Tensor) -> dict[str, Tensor]:
         sources = list(self._sources.values())
-        gradients = torch.autograd.grad(y, sources, slopes.to(y), materialize_grads=True)
+        total = (y * slopes.to(y)).sum()  # to pass `slopes` itself would make torch import SymPy
+        gradients = torch.autograd.grad(total, sources, materialize_grads=True)
         named = dict(zip(self._sources, gradients, strict=True))
         return {"output": y.detach(), **named, **self._statistics}
 

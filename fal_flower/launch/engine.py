@@ -21,6 +21,7 @@ from fal_flower.config.parse import validate
 from fal_flower.config.schema import Config
 from fal_flower.launch import cluster
 from fal_flower.launch.placement import Placement
+from fal_flower.launch.start_up import loading_libraries
 from fal_flower.plugins import shipping
 from fal_flower.runs.folder import LOG
 from fal_flower.support import siblings
@@ -50,8 +51,9 @@ def _serve(afterwards: Callable[[Config, Emit], None] | None) -> None:
     emit = partial(_emit, pipe)
     siblings.pin()
     placement = Placement(**settings["placement"])
-    unstarted = _start_ray(placement, scratch)
-    from fal_flower.launch.ray_pool import RayPool
+    with loading_libraries():
+        unstarted = _start_ray(placement, scratch)
+        from fal_flower.launch.ray_pool import RayPool
 
     plugins.search_in(folders)
     configs = [validate(keys) for keys in settings["configs"]]

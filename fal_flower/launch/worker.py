@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,9 +11,9 @@ from flwr.app import ArrayRecord, Context, Message, RecordDict
 
 from fal_flower import plugins
 from fal_flower.data.examples import Splits
+from fal_flower.launch.start_up import loading_libraries
 from fal_flower.plugins import objects
 from fal_flower.support import siblings
-from fal_flower.support.compute import usable_gpus
 
 if TYPE_CHECKING:  # a worker imports this module before it can pin our siblings
     from fal_flower.runs.stores import Store
@@ -83,10 +84,14 @@ class Worker:
 
     def __init__(self, plugin_folders: list[str], parts: bytes) -> None:
         siblings.pin()
+        with loading_libraries():
+            import_module("fal_flower.federation.site.work")
         plugins.search_in(plugin_folders)
         objects.HELD.update(pickle.loads(parts))
 
     def has_gpu(self) -> bool:
+        from fal_flower.support.compute import usable_gpus
+
         return bool(usable_gpus())
 
     def answer(
