@@ -22,24 +22,21 @@ class Augment:
 
     def __call__(self, x: Tensor, rng: Generator) -> Tensor:
         if self.crop:
-            for axis in reversed(range(2, x.dim())):
-                x = _shift(x.transpose(axis, -1), self.padding, rng).transpose(axis, -1)
-            x = x.contiguous()
+            x = _shifted(x, self.padding, rng)
         if self.flip:
-            mirrored = torch.rand(_one_each(x), generator=rng, device=x.device) < 0.5
+            one_each = len(x), *[1] * (x.dim() - 1)
+            mirrored = torch.rand(one_each, generator=rng, device=x.device) < 0.5
             x = torch.where(mirrored, x.flip(-1), x)
         return x
 
 
-def _shift(x: Tensor, padding: float, rng: Generator) -> Tensor:
-    """Shift each example along its last axis."""
-    size = x.shape[-1]
-    margin = max(1, int(round(size * padding, 6)))
-    first = torch.randint(2 * margin + 1, _one_each(x), generator=rng, device=x.device)
-    columns = first + torch.arange(size, device=x.device)
-    padded = pad(x, (margin, margin), "replicate" if x.dim() == 3 else "constant")
-    return padded.gather(-1, columns.expand(x.shape))
-
-
-def _one_each(x: Tensor) -> tuple[int, ...]:
-    return (len(x), *[1] * (x.dim() - 1))
+def _shifted(x: Tensor, padding: float, rng: Generator) -> Tensor:
+    """Pad each example, and take one of its windows of the original size."""
+    margins = [max(1, int(round(size * padding, 6))) for size in reversed(x.shape[2:])]
+    starts = [torch.randint(2 * m + 1, (len(x),), generator=rng, device=x.device) for m in margins]
+    both_sides = [margin for margin in margins for _ in range(2)]
+    windows = pad(x, both_sides, "replicate" if x.dim() == 3 else "constant")
+    for axis in range(2, x.dim()):
+        windows = windows.unfold(axis, x.shape[axis], 1)
+    examples = torch.arange(len(x), device=x.device)
+    return windows.movedim(1, x.dim() - 1)[(examples, *reversed(starts))].contiguous()
