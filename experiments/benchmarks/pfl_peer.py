@@ -102,6 +102,7 @@ def main(folder: Path) -> None:
         callbacks=[Printing()],
         send_metrics_to_platform=False,
     )
+    torch.distributed.barrier()  # or Python may exit under a busy gloo thread, and abort
 
 
 if __name__ == "__main__":

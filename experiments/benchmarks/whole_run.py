@@ -25,10 +25,17 @@ from fal_flower.support.compute import pick_device
 _WARM, _TIMED = 4, 4  # rounds; each stretch ends with an evaluation, as in the preset
 
 
+def _output(command: list[str], environment: dict[str, str] | None = None) -> str:
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise SystemExit(f"{' '.join(command)} failed:\n{done.stderr}")
+    return done.stdout
+
+
 def _stock_flower(config: Config, sites: Path) -> str:
     (path := sites / "config.toml").write_text(to_toml(config))
     command = [sys.executable, "-m", "experiments.benchmarks.peer", str(path), str(sites), "2"]
-    return subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True)
+    return _output(command)
 
 
 def _pfl(python: Path, config: Config, sites: Path) -> str:
@@ -42,10 +49,7 @@ def _pfl(python: Path, config: Config, sites: Path) -> str:
     command = [str(python), "-m", "experiments.benchmarks.pfl_peer", str(sites)]
 
     def work(rank: int) -> str:
-        environment = os.environ | shared | {"PFL_WORKER_RANK": str(rank)}
-        return subprocess.check_output(
-            command, env=environment, stderr=subprocess.DEVNULL, text=True
-        )
+        return _output(command, os.environ | shared | {"PFL_WORKER_RANK": str(rank)})
 
     with ThreadPoolExecutor(2) as pool:
         first, _ = pool.map(work, range(2))
