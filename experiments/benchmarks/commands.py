@@ -58,6 +58,14 @@ def run(*words: str, watch_memory: bool = False, on_card: bool = False) -> Measu
         return Measured(time.perf_counter() - start, elapsed, (out / "run.log").read_text(), memory)
 
 
+def output(command: list[str], environment: dict[str, str] | None = None) -> str:
+    """Return what a command prints, or stop with its errors."""
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise SystemExit(f"{' '.join(command)} failed:\n{done.stderr}")
+    return done.stdout
+
+
 def _rounds_done(out: Path) -> int:
     log = out / "run.log"
     return len(re.findall(r"Round \d+/", log.read_text())) if log.exists() else 0

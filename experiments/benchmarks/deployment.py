@@ -16,7 +16,7 @@ from typing import TypeAlias
 import psutil
 import typer
 
-from experiments.benchmarks.commands import FAL_FLOWER
+from experiments.benchmarks.commands import FAL_FLOWER, output
 from fal_flower.runs.tables import CLIENTS, read_metrics
 
 _LITTLE_WORK = "partition=iid local-epochs=1 attack=none"
@@ -61,8 +61,7 @@ def _median_step(times: list[float]) -> float:
 def _small_federation(keys: str, sites: int, *, stock: bool = False) -> Iterator[_Run]:
     keys = f"{keys} clients={sites} train-size={4 * sites} test-size={2 * sites}"
     with tempfile.TemporaryDirectory() as folder:
-        command = [*FAL_FLOWER, "partition", *keys.split(), "--out", folder]
-        subprocess.run(command, check=True, capture_output=True)
+        output([*FAL_FLOWER, "partition", *keys.split(), "--out", folder])
         paths = [Path(folder, f"site-{site}.npz") for site in range(sites)]
         with federation(keys, paths, stock=stock) as run:
             yield run

@@ -4,7 +4,6 @@ import json
 import os
 import socket
 import statistics
-import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -25,17 +24,10 @@ from fal_flower.support.compute import pick_device
 _WARM, _TIMED = 4, 4  # rounds; each stretch ends with an evaluation, as in the preset
 
 
-def _output(command: list[str], environment: dict[str, str] | None = None) -> str:
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise SystemExit(f"{' '.join(command)} failed:\n{done.stderr}")
-    return done.stdout
-
-
 def _stock_flower(config: Config, sites: Path) -> str:
     (path := sites / "config.toml").write_text(to_toml(config))
     command = [sys.executable, "-m", "experiments.benchmarks.peer", str(path), str(sites), "2"]
-    return _output(command)
+    return commands.output(command)
 
 
 def _pfl(python: Path, config: Config, sites: Path) -> str:
@@ -49,7 +41,7 @@ def _pfl(python: Path, config: Config, sites: Path) -> str:
     command = [str(python), "-m", "experiments.benchmarks.pfl_peer", str(sites)]
 
     def work(rank: int) -> str:
-        return _output(command, os.environ | shared | {"PFL_WORKER_RANK": str(rank)})
+        return commands.output(command, os.environ | shared | {"PFL_WORKER_RANK": str(rank)})
 
     with ThreadPoolExecutor(2) as pool:
         first, _ = pool.map(work, range(2))
@@ -60,8 +52,7 @@ def against_peers(words: list[str], repeats: int, pfl: Path | None) -> None:
     config = load(*split_words(words))
     with tempfile.TemporaryDirectory() as folder:
         sites = Path(folder, "sites")
-        command = [*commands.FAL_FLOWER, "partition", *words, "--out", str(sites)]
-        subprocess.run(command, check=True, capture_output=True)
+        commands.output([*commands.FAL_FLOWER, "partition", *words, "--out", str(sites)])
         peers = {"Flower": _stock_flower} | ({"pfl": partial(_pfl, pfl)} if pfl else {})
 
         def peer(name: str) -> None:
