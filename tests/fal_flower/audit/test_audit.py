@@ -1,6 +1,7 @@
 import json
 import shutil
-import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import foolbox
@@ -21,7 +22,7 @@ from fal_flower.audit.record import share
 from fal_flower.audit.verdict import judge
 from fal_flower.runs.manifest import read_manifest
 from fal_flower.support.errors import InputError
-from tests.helpers import cli, start
+from tests.helpers import cli
 
 
 class Scaled(nn.Module):
@@ -204,12 +205,20 @@ def test_bad_options_are_refused_before_any_attack(trained, monkeypatch, options
         fal_flower.open_run(trained).audit(**options)
 
 
-@pytest.mark.slow
+TERMINATED_IN_AN_ATTACK = """
+import signal, sys
+from fal_flower.audit.attacks.search import Search
+from fal_flower.cli.main import main
+Search._judge = lambda *_: signal.raise_signal(signal.SIGTERM)
+main(sys.argv[1:])
+"""
+
+
 def test_a_terminated_audit_leaves_nothing(trained):
-    with start("audit", trained, "--full", "--out", "audit") as process:
-        assert "left" in process.stderr.readline()
-        process.send_signal(signal.SIGTERM)
-        assert process.wait() == 130
+    command = [sys.executable, "-c", TERMINATED_IN_AN_ATTACK, "audit", trained, "--out", "audit"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 130
+    assert result.stderr.endswith("Interrupted. Nothing was written.\n")
     assert not list(Path().iterdir())
 
 
