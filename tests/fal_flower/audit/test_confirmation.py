@@ -36,7 +36,7 @@ def cropped(digits):
 def audit(digits):
     data = tuple(digits[:48])
     return lambda model: fal_flower.audit_model(
-        model, data, 0.08, quick=True, restarts=1, threads=1
+        model, data, 0.08, quick=True, restarts=1, threads=1, device="cpu"
     )
 
 

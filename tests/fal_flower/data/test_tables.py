@@ -127,7 +127,9 @@ def test_sites_agree_on_columns_that_each_holds_part_of():
 @pytest.mark.parametrize(
     "keys", [{}, {"norm": "l2"}, {"norm": "l1"}, {"attack": "n-fgsm"}, {"objective": "trades"}]
 )
-def test_no_attack_moves_a_category_or_a_fixed_column(payments, keys):
+def test_no_attack_moves_a_category_or_a_fixed_column(payments, keys, monkeypatch):
+    # On a GPU it sizes the batches with made-up rows, which the hook would take for an attack's.
+    monkeypatch.setattr("clients.client.batch_growth", lambda *_: 1)
     keys = keys | {"fixed-columns": "Age"}
     (shard,), data = shards_of(saved(payments), **keys)
     config = load(None, {"dataset": "t.csv", "rho": 0.1, "local-epochs": 1} | keys)
