@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ UNUSABLE = "has a GPU that torch cannot use, most often because its driver is to
 
 # CUDA, cuBLAS and cuDNN allocate for themselves, and so never raise torch's `OutOfMemoryError`.
 _NO_MEMORY = re.compile(r"CUDA.*out of memory|CU(BLAS|DNN)_STATUS_\w*ALLOC\w*_FAILED")
+_NEARLY_FULL = 2**28  # free bytes
 
 
 def usable_gpus() -> int:
@@ -42,7 +43,7 @@ def reproducibly(threads: int, device: str = "auto") -> Iterator[None]:
         with _in_full_precision(), _in_fixed_order() if on_a_gpu else nullcontext():
             yield
     except RuntimeError as error:
-        if not (isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error))):
+        if not _lacks_memory(error):
             raise
         raise RunError(
             "the GPU ran out of memory. Raise --gpu-share, so that fewer workers share it, or "
@@ -50,6 +51,16 @@ def reproducibly(threads: int, device: str = "auto") -> Iterator[None]:
         ) from error
     finally:
         torch.set_num_threads(before)
+
+
+def _lacks_memory(error: RuntimeError) -> bool:
+    if isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
+        return True
+    # cuDNN names no cause when it has no room to start.
+    if "CUDNN_STATUS_INTERNAL_ERROR" in str(error):
+        with suppress(RuntimeError):  # after a real fault, the card may answer nothing
+            return torch.cuda.mem_get_info()[0] < _NEARLY_FULL
+    return False
 
 
 @contextmanager

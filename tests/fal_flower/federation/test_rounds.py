@@ -20,6 +20,7 @@ from fal_flower.assembly.recipe import build_recipe, lr_share
 from fal_flower.config.parse import load
 from fal_flower.data.shards import make_shards
 from fal_flower.launch.grid import VirtualGrid, in_this_process, simulate
+from fal_flower.support.compute import reproducibly
 from fal_flower.support.errors import InputError, RunError
 from tests.helpers import STATEFUL, outcome, rows, stores
 
@@ -210,6 +211,13 @@ def test_running_out_of_gpu_memory_gives_advice(train, monkeypatch, error):
     monkeypatch.setattr("clients.client.train", exhaust)
     with pytest.raises(RunError, match=r"--gpu-share.*batch-size"):
         train()
+
+
+@pytest.mark.parametrize(("free", "said"), [(2**21, "--gpu-share"), (2**33, "INTERNAL_ERROR")])
+def test_cudnns_internal_error_is_put_down_to_memory_only_on_a_full_card(monkeypatch, free, said):
+    monkeypatch.setattr("torch.cuda.mem_get_info", lambda: (free, 2**36))
+    with pytest.raises((RunError, RuntimeError), match=said), reproducibly(1):
+        raise RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR")
 
 
 def test_shards_of_one_example_train(train):
