@@ -72,7 +72,15 @@ def own_copy(module: nn.Module) -> nn.Module:
         author = getattr(module.forward, "__globals__", {}).get("__name__")
         if author == torchs and not (module._forward_hooks or module._forward_pre_hooks):
             module = getattr(module, inner, module)
-    return clone(module).cpu()
+    return _on_the_cpu(clone(module))
+
+
+def _on_the_cpu(model: nn.Module) -> nn.Module:
+    """A `DataParallel` that was made beside a GPU insists on it, until it is left no devices."""
+    for layer in model.modules():
+        if isinstance(layer, nn.DataParallel):
+            layer.device_ids = []
+    return model.cpu()
 
 
 def _network(
@@ -98,4 +106,5 @@ def _network(
     if isinstance(given := objects.HELD.get(name), nn.Module):
         return clone(given)
     model: nn.Module = plugins.make(config, "model", shape, classes, kind=nn.Module)
-    return own_copy(model) if given else model  # `lambda: net` returns the caller's own
+    # `lambda: net` returns the caller's own
+    return own_copy(model) if given else _on_the_cpu(model)

@@ -295,11 +295,18 @@ def test_what_a_wrapper_adds_is_not_dropped():
 
 @pytest.mark.parametrize("wrap", [nn.DataParallel, torch.compile])
 def test_a_wrappers_replaced_forward_is_not_dropped(wrap):
-    model, data = wrap(inner := threshold()), (np.full((2, 1), 0.9), [1, 1])
+    model, inner, data = wrap(threshold()), threshold(), (np.full((2, 1), 0.9), [1, 1])
     assert fal_flower.certify_model(model, data, 0.1).certified_accuracy == 1
     model.forward = lambda x: inner(x - 0.35)
     with pytest.raises(InputError, match="method that was replaced"):
-        fal_flower.certify_model(model, data, 0.1)
+        fal_flower.certify_model(model, data, 0.1, device="cpu")
+
+
+def test_an_inner_data_parallel_that_was_made_for_a_gpu_is_audited():
+    inner, data = nn.DataParallel(threshold()), (np.full((2, 1), 0.9), [1, 1])
+    inner.device_ids, inner.src_device_obj = [0], torch.device("cuda:0")
+    assert fal_flower.audit_model(nn.Sequential(inner), data, 0.1, quick=True).robust_accuracy == 1
+    assert inner.device_ids == [0]
 
 
 def test_weights_that_change_while_they_are_read_get_no_certificate(run, monkeypatch):
