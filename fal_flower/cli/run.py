@@ -91,8 +91,9 @@ def _describe(config: Config, placement: Placement, path: Path) -> None:
     from fal_flower.cli.privacy import show_privacy
     from fal_flower.data.shards import make_shards, with_clients
     from fal_flower.launch.estimate import START_SECONDS, estimate_seconds, fast_path, rehearse
-    from fal_flower.runs.resuming import check_resumable
+    from fal_flower.runs.resuming import as_begun, check_resumable
 
+    config = as_begun(config, path)
     known = check_resumable(path, config)
     shards = make_shards(config)
     warnings = rehearse(config, shards)

@@ -10,7 +10,10 @@ from fal_flower.config.schema import Config
 from fal_flower.config.values import OBJECT
 
 # The data is compared by its fingerprints, so its location is free to change.
-FREE_KEYS = ("dataset", "rounds", "round-timeout", "wait-timeout", "quorum", "tensorboard", "out")
+FREE_KEYS = (
+    *("dataset", "rounds", "round-timeout", "wait-timeout", "quorum", "tensorboard"),
+    *("out", "run-format"),
+)
 
 
 def compared_keys(config: Config) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Every key, in groups by job. The defaults are the embedded demo.
 
-A default never changes, and a new key's default is the behaviour from before it existed. Older
-run folders, and the hashes in their names, rely on that.
+A stored run lacks the keys that came after it, and its name and checkpoint hash the keys that are
+off their defaults. So what a default does may change only for a later `run-format`.
 """
 
 import json
@@ -24,6 +24,7 @@ Headings = Annotated[str, BeforeValidator(values.headings)]
 
 MODELS = tuple(KINDS["model"].parts)
 MAX_CLIENTS = 10_000
+RUN_FORMAT = 4
 
 _SHARE, _FACTOR, _RANGE = "share of 1", "factor", "share of the input's range"
 
@@ -444,6 +445,13 @@ class _Output(_Group):
     tensorboard: bool = _key(False, "Also log to `tensorboard/` in the run folder")
     out: Annotated[str, BeforeValidator(values.text)] = _key(
         "", "The run folder. By default it is `runs/DATASET-HASH`"
+    )
+    run_format: Integer = _key(
+        RUN_FORMAT,
+        "The rules for reading data, splitting it and building networks. A stored run keeps its "
+        "own, which is 3 if version 0.2 or earlier began it",
+        ge=3,
+        le=RUN_FORMAT,
     )
 
 

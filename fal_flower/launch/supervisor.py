@@ -9,7 +9,7 @@ from fal_flower.config.schema import Config
 from fal_flower.launch.engine_handle import EngineHandle
 from fal_flower.launch.placement import Placement
 from fal_flower.runs.folder import mark_ended
-from fal_flower.runs.resuming import check_resumable
+from fal_flower.runs.resuming import as_begun, check_resumable
 from fal_flower.support.errors import EngineError, RunError
 from fal_flower.support.events import Emit, Event
 
@@ -24,10 +24,7 @@ class Supervisor:
     """
 
     def __init__(self, configs: Sequence[Config], placement: Placement, main: str = "") -> None:
-        self._configs = [
-            config.model_copy(update={"out": str(run_path(config, Path.cwd()))})
-            for config in configs
-        ]
+        self._configs = [_placed(config) for config in configs]
         self._placement, self._main, self._aborted = placement, main, False
         self._engine: EngineHandle | None = None
 
@@ -84,6 +81,11 @@ class Supervisor:
         if self._engine:
             self._engine.close()
         self._engine = None
+
+
+def _placed(config: Config) -> Config:
+    path = run_path(config, Path.cwd())
+    return as_begun(config, path).model_copy(update={"out": str(path)})
 
 
 def launch(config: Config, placement: Placement, emit: Emit) -> Path:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from fal_flower import __version__
+from fal_flower.config.keys import RUN_FORMAT
 from fal_flower.config.parse import validate
 from fal_flower.config.schema import Config
 from fal_flower.data.facts import DataFacts
@@ -18,13 +19,12 @@ from fal_flower.privacy.guarantee import Guarantee
 from fal_flower.support.errors import InputError
 from fal_flower.support.files import replace_json
 
-FORMAT_VERSION = 3
 MANIFEST, AUDIT, OTHER_AUDITS = "run.json", "audit.json", "audits"
 CERTIFICATE = "certificate.json"
 
 
 class Manifest(DataFacts):
-    format_version: int = FORMAT_VERSION
+    format_version: int = RUN_FORMAT
     status: Literal["running", "finished", "interrupted", "failed"] = "running"
     error: str | None = None
     rounds_completed: int = 0
@@ -46,7 +46,7 @@ class Manifest(DataFacts):
 
     @property
     def config(self) -> Config:
-        return validate(self.keys)
+        return validate({"run-format": 3} | self.keys)
 
     def site_label(self, client: int) -> str:
         """Name a site in a file's name."""
@@ -63,10 +63,10 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     try:
         fields = json.loads(path.read_bytes())
-        if (version := fields["format_version"]) > FORMAT_VERSION:
+        if (version := fields["format_version"]) > RUN_FORMAT:
             raise InputError(
                 f"{folder} has format version {version}, and this fal-flower reads up to "
-                f"{FORMAT_VERSION}; upgrade fal-flower"
+                f"{RUN_FORMAT}; upgrade fal-flower"
             )
         return Manifest.model_validate(fields)
     except InputError:

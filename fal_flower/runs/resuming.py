@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from fal_flower import plugins
@@ -23,6 +24,13 @@ _UNREADABLE_OBJECTS = (
     ". An object's contents cannot be read, so nothing shows that it is unchanged, and its run "
     "cannot be resumed"
 )
+
+
+def as_begun(config: Config, folder: Path) -> Config:
+    """Give the config the `run-format` of the run in the folder, if there is one."""
+    with suppress(InputError):  # `check_resumable` explains a folder that cannot be used
+        return config.model_copy(update={"run_format": read_manifest(folder).config.run_format})
+    return config
 
 
 def check_resumable(folder: Path, config: Config) -> Manifest | None:
@@ -47,6 +55,9 @@ def check_resumable(folder: Path, config: Config) -> Manifest | None:
         raise InputError(
             f"{folder} holds a run with {', '.join(changed)}; choose another out{hint}"
         )
+    # Other differences between formats show in the data's fingerprints.
+    if old.run_format != config.run_format and config.normalization == "group":
+        raise InputError(f"{folder} holds an older run; to resume, add run-format={old.run_format}")
     hashes = source_hashes(config)
     if edited := [key for key, old in manifest.sources.items() if hashes.get(key, old) != old]:
         raise InputError(

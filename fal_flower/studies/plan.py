@@ -15,6 +15,7 @@ from fal_flower.config.identity import run_path
 from fal_flower.config.schema import Config
 from fal_flower.config.unused_keys import unused_key_warnings
 from fal_flower.config.values import match, suggestion
+from fal_flower.runs.resuming import as_begun
 from fal_flower.runs.tables import ATTACKER_WEIGHT, metric_columns
 from fal_flower.studies.columns import COMPUTE, OF_AUDIT, OF_CERTIFICATE, OF_LAST_ROUND
 from fal_flower.studies.index import Arm, Claim, Index
@@ -74,7 +75,7 @@ def plan_study(
         except InputError as error:
             raise InputError(f"arm {arm.name}: {error}") from None
         folder = run_folder(config)
-        config = config.model_copy(update={"out": str(out / folder)})
+        config = as_begun(config, out / folder).model_copy(update={"out": str(out / folder)})
         if (other := configs.setdefault(folder, config).dataset) != config.dataset:
             raise InputError(f"{other} and {config.dataset} have the same name; rename one")
         arm.runs.append(folder)

@@ -63,6 +63,7 @@ EXEMPT = {
     "wait-timeout": "deployments only: test_sites",
     "quorum": "deployments only: test_sites",
     "tensorboard": "it changes no result: test_folder",
+    "run-format": "test_release",
     "out": "it changes no result: test_folder",
 }
 
