@@ -18,7 +18,7 @@ from fal_flower.audit.attacks.pgd_variants import targeted
 from fal_flower.audit.attacks.search import search_of
 from fal_flower.audit.examine import Effort, targeting
 from fal_flower.audit.held_out import gather, own_shards
-from fal_flower.data.shards import take_validation
+from fal_flower.data.splitting import take_validation
 from fal_flower.runs.loading import load_model
 from fal_flower.runs.manifest import Manifest, read_manifest
 from fal_flower.support.events import unseen

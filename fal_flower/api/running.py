@@ -26,10 +26,10 @@ def run(
 ) -> RunResult:
     """Train a model or resume its run, as `fal-flower run` does, and return a `RunResult`.
 
-    `keys` are config keys, with `local-epochs` written as `local_epochs`. The preset `"auto"`
-    chooses the keys that you leave out, to suit the data. `model` may be an `nn.Module`, and any
-    plug-in key may be a factory. `dataset` may be `(x, y)`, a `Dataset`, a DataFrame, a dict of
-    arrays, or a dict of sites. Your objects are not modified.
+    `keys` are config keys, with `local-epochs` written as `local_epochs`. With your own `dataset`
+    and no preset or file, the keys that you leave out are chosen to suit the data. `model` may be
+    an `nn.Module`, and any plug-in key may be a factory. `dataset` may be `(x, y)`, a `Dataset`, a
+    DataFrame, a dict of arrays, or a dict of sites. Your objects are not modified.
 
     `engine` is `"ray"`, or `"inline"` for one process. `workers` clients train at once, each on
     `gpu_share` of a GPU. Raises `InputError` for bad input and `RunError` for a run that fails.
@@ -38,7 +38,7 @@ def run(
     keys = with_references(keys, held)
     with holding(held):
         config, warnings, choices = auto.configure(preset_or_file, keys)
-    note([*choices, *auto.advice(preset_or_file, config)])
+    note(choices)
     config = continuing_run(config, held)
     placement = Placement(engine, workers, gpu_share, ray_address)
     with holding(held), unwinding_first(), showing_progress() as emit:

@@ -18,7 +18,7 @@ from fal_flower.studies.report import page, table_text
 from fal_flower.studies.report.writing import Tables, together, write_report
 from fal_flower.support import pages
 from fal_flower.support.errors import InputError, RunError
-from fal_flower.support.progress import showing_progress, warn
+from fal_flower.support.progress import note, showing_progress, warn
 from fal_flower.support.signals import unwinding_first
 from fal_flower.support.wording import counted, duration
 
@@ -99,6 +99,7 @@ def swept(
     path = Path("study") if isinstance(source, Mapping) else Path(absolute(source))
     with holding(held):
         study = plan_study(path, keys, out, entries)
+    note(study.choices)
     warn(study.warnings)
     study = continuing_study(study, out, held)
     from fal_flower.studies import sweep as running

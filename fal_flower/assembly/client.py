@@ -21,7 +21,7 @@ from fal_flower.config.schema import Config
 from fal_flower.data.examples import Labelled, Splits
 from fal_flower.data.inputs import Task
 from fal_flower.data.mapped import Mapped
-from fal_flower.data.shards import take_validation
+from fal_flower.data.splitting import take_validation
 from fal_flower.support.compute import pick_device
 from fal_flower.support.errors import InputError, RunError
 

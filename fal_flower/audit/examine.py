@@ -17,7 +17,7 @@ from clients.seeds import stream
 from clients.streams import Streams
 from fal_flower.assembly.trial import doubts, is_random
 from fal_flower.audit.attacks.target import Progress, Target
-from fal_flower.audit.record import Audit, record_of
+from fal_flower.audit.record import Audit, People, record_of
 from fal_flower.audit.verdict import Level, Verdict, judge
 from fal_flower.config.parse import validate
 from fal_flower.config.values import suggestion
@@ -89,6 +89,7 @@ def examine(
     seed: int,
     effort: Effort,
     show: Show,
+    people: People = None,
 ) -> tuple[Audit, Verdict]:
     with targeting(
         model,
@@ -102,7 +103,7 @@ def examine(
     ) as (target, streams, told):
         verdict = judge(target, rho, len(classes), streams, effort.restarts, effort.level)
     settings = {"rho": rho, "restarts": effort.restarts, "level": effort.level}
-    return record_of(verdict, classes, told, **settings), verdict
+    return record_of(verdict, people, classes, told, **settings), verdict
 
 
 @contextmanager

@@ -80,6 +80,10 @@ class Subject:
             "fingerprint": self.held_out.fingerprint,
         }
 
+    @cached_property
+    def people(self) -> NDArray[np.intp]:
+        return self.held_out.examples.people()[0][self.rows]
+
     def outcomes(self, digits: Sequence[int]) -> str:
         """Give each of the `rows` its digit, and every other held-out example a dash."""
         marks = np.full(len(self.held_out.examples), "-")
@@ -115,12 +119,14 @@ def audit_run(
         seed=manifest.config.seed,
         effort=options,
         show=show,
+        people=subject.people,
     )
     own = {"variant": subject.variant, "outcomes": subject.outcomes(verdict.search.robust.tolist())}
     record = record.model_copy(update=subject.fields | own)
     record.warnings += found.warnings
     if found.clients is not None:
-        sites = by_group(verdict, found.clients[rows], "client", range(len(manifest.sites)))
+        numbers = range(len(manifest.sites))
+        sites = by_group(verdict, subject.people, found.clients[rows], "client", numbers)
         record.by_client = [entry | {"site": manifest.sites[entry["client"]]} for entry in sites]
         record.worst_client = worst(record.by_client)
     for place in places:
@@ -189,9 +195,6 @@ def variant_name(
 def _places(folder: Path, subject: Subject) -> list[Path]:
     """The run's own audit gives way only to one as strong, or to one of newer weights."""
     manifest, options, variant = subject.manifest, subject.options, subject.variant
-    same_threat = (subject.rho, subject.norm) == (manifest.config.radius, manifest.config.norm)
-    if options.site is not None and manifest.own_site is None:  # it is never the run's own audit
-        same_threat = False
     earlier = {}
     with suppress(OSError, ValueError, TypeError):
         earlier = dict(json.loads((folder / AUDIT).read_bytes()))
@@ -199,7 +202,10 @@ def _places(folder: Path, subject: Subject) -> list[Path]:
         kept = (earlier.get("level"), earlier.get("variant"), earlier.get("weights_sha256"))
         weaker = kept == ("full", "", subject.digest) and not options.full
         return [folder / OTHER_AUDITS / "default" if weaker else folder]
-    # Programs written for release 0.1.0 look for any audit in the run folder.
+    same_threat = (subject.rho, subject.norm) == (manifest.config.radius, manifest.config.norm)
+    if options.site is not None and manifest.own_site is None:  # it is never the run's own audit
+        same_threat = False
+    # Until the run has its own audit, its folder shows this one.
     has_own = earlier and not earlier.get("variant")
     name = variant + "_full" * options.full
     return [folder / OTHER_AUDITS / name, *([] if has_own or not same_threat else [folder])]

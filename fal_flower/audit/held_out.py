@@ -12,7 +12,8 @@ from fal_flower.data.examples import Labelled, Source, Splits, joined
 from fal_flower.data.facts import fingerprints_of
 from fal_flower.data.image_arrays import resized_all
 from fal_flower.data.labels import alike, first_spellings, folded, renamed
-from fal_flower.data.shards import make_shards, site_shard, take_validation
+from fal_flower.data.shards import make_shards, site_shard
+from fal_flower.data.splitting import shared_people, take_validation
 from fal_flower.runs.manifest import Manifest
 from fal_flower.support.errors import InputError
 from fal_flower.support.wording import listed
@@ -66,7 +67,8 @@ def gather(manifest: Manifest, data: str | None, split: str, client: int | None 
         )
         warnings = () if source.test else (unsplit,)
         return HeldOut(_foreign(manifest, data, source), None, whole, warnings)
-    return HeldOut(examples, clients, whole)
+    shared = shared_people([*shards.values()]) if split == "test" else ()
+    return HeldOut(examples, clients, whole, tuple(shared))
 
 
 def own_shards(
@@ -109,13 +111,13 @@ def _recognise(manifest: Manifest, data: str | None) -> dict[int, Splits]:
 
 def read_other(manifest: Manifest, name: str) -> Source:
     """Read data that is not the run's own, as one site's or else as several sites'."""
-    config, columns = manifest.config, manifest.input.columns
+    config, wanted = manifest.config, manifest.input
     try:
-        return sources.read(name, config, one_site=True, expected=columns)
+        return sources.read(name, config, one_site=True, wanted=wanted)
     except InputError:
         if config.partition != "natural":
             raise
-        return sources.read(name, config, expected=columns)
+        return sources.read(name, config, wanted=wanted)
 
 
 def _foreign(manifest: Manifest, name: str, source: Source) -> Labelled:

@@ -1,16 +1,20 @@
 """`audit.json`: an audit's figures, and what is wrong with them."""
 
+import math
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
-from scipy.stats import binomtest
+from scipy.stats import norm
 
 from fal_flower.audit.masking import SIGN
 from fal_flower.audit.verdict import SQUARE, Level, Verdict
+
+People: TypeAlias = NDArray[np.intp] | None
+"""A number for the person of each example, or None where examples are independent."""
 
 _ONE_CLASS = 0.99
 
@@ -26,6 +30,8 @@ class Audit(BaseModel):
     robust_accuracy: float
     confidence_interval: list[float]
     examples: int
+    people: int | None = _long(default=None)
+    """How many the examples are of. Each example that is in no group counts as one."""
     balanced_clean_accuracy: float
     balanced_robust_accuracy: float
     warnings: list[str]
@@ -60,11 +66,11 @@ class Audit(BaseModel):
 
 
 def record_of(
-    verdict: Verdict, classes: Sequence[object], doubts: list[str], **settings: Any
+    verdict: Verdict, people: People, classes: Sequence[object], doubts: list[str], **settings: Any
 ) -> Audit:
     target = verdict.search.target
     labels = target.examples.labels.cpu().numpy()
-    by_class = by_group(verdict, labels, "class", classes)
+    by_class = by_group(verdict, people, labels, "class", classes)
     reaches_all = target.movable is None or len(target.movable) == target.examples.values
     useless = list(uselessness(verdict.predicted.cpu().numpy(), labels, classes))
     signs = verdict.probes.warnings(can_reach_all=reaches_all and not useless)
@@ -75,7 +81,7 @@ def record_of(
             f"points that every gradient attack left"
         )
     return Audit(
-        **_figures(verdict, np.ones(len(labels), bool)),
+        **_figures(verdict, people, np.ones(len(labels), bool)),
         **{
             f"balanced_{kind}": np.mean([entry[kind] for entry in by_class])
             for kind in ("clean_accuracy", "robust_accuracy")
@@ -93,21 +99,31 @@ def record_of(
     )
 
 
-def share(robust: NDArray[np.bool_]) -> dict[str, Any]:
-    """Return the accuracy with its 95% Wilson interval."""
-    interval = binomtest(int(robust.sum()), len(robust)).proportion_ci(method="wilson")
+def share(robust: NDArray[np.bool_], people: People = None) -> dict[str, Any]:
+    """Return the accuracy with its 95% Wilson interval.
+
+    A person's examples may all stand or fall together, so the interval counts people. Where they
+    have unequal numbers of examples, they count for fewer (Kish's effective sample size).
+    """
+    sizes = np.ones(len(robust)) if people is None else np.unique(people, return_counts=True)[1]
+    count, mean = len(robust) ** 2 / np.square(sizes).sum(), float(robust.mean())
+    extra = norm.isf(0.025) ** 2 / count
+    margin = math.sqrt(extra * mean * (1 - mean) + extra**2 / 4)
+    low, high = ((mean + extra / 2 + side * margin) / (1 + extra) for side in (-1, 1))
     return {
-        "robust_accuracy": float(robust.mean()),
-        "confidence_interval": [float(interval.low), float(interval.high)],
+        "robust_accuracy": mean,
+        "confidence_interval": [float(low) if mean else 0.0, float(high) if mean < 1 else 1.0],
         "examples": len(robust),
+        "people": len(sizes),
     }
 
 
 def by_group(
-    verdict: Verdict, groups: NDArray[Any], key: str, names: Sequence[object]
+    verdict: Verdict, people: People, groups: NDArray[Any], key: str, names: Sequence[object]
 ) -> list[dict[str, Any]]:
     return [
-        {key: names[group], **_figures(verdict, groups == group)} for group in np.unique(groups)
+        {key: names[group], **_figures(verdict, people, groups == group)}
+        for group in np.unique(groups)
     ]
 
 
@@ -115,10 +131,11 @@ def worst(entries: list[dict[str, Any]]) -> dict[str, Any]:
     return min(entries, key=itemgetter("robust_accuracy"))
 
 
-def _figures(verdict: Verdict, rows: NDArray[np.bool_]) -> dict[str, Any]:
+def _figures(verdict: Verdict, people: People, rows: NDArray[np.bool_]) -> dict[str, Any]:
     right = (verdict.predicted == verdict.search.target.examples.labels).cpu().numpy()
     robust = verdict.search.robust.cpu().numpy()
-    return {"clean_accuracy": float(right[rows].mean()), **share(robust[rows])}
+    found = share(robust[rows], None if people is None else people[rows])
+    return {"clean_accuracy": float(right[rows].mean()), **found}
 
 
 def uselessness(

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from fal_flower.config import parse
 from fal_flower.config.schema import Config
-from fal_flower.config.values import match
+from fal_flower.config.unused_keys import unused_key_warnings
+from fal_flower.config.values import DATASETS, match
 
 
 class Configured(NamedTuple):
@@ -18,23 +19,21 @@ class Configured(NamedTuple):
 
 def configure(source: str | Path | None, keys: Mapping[str, Any]) -> Configured:
     """Lay `keys` over a preset or a file. `auto` reads the data, and leaves only ordinary keys."""
-    if not is_auto(source):
-        return Configured(*parse.load_with_warnings(source, keys), [])
+    given = parse.canonical(keys)
+    if not applies(source, given):
+        return Configured(*parse.load_with_warnings(source, given), [])
     from fal_flower.auto.choosing import choose
 
-    return Configured(*choose(parse.canonical(keys)))
+    chosen = choose(given)
+    config = parse.load(None, chosen.under(given))
+    # `clients` has had its effect, if it was the number of the data's own sites.
+    asked = [key for key in given if key != "clients" or "partition" in given]
+    return Configured(config, unused_key_warnings(asked, config), chosen.lines)
 
 
-def is_auto(source: str | Path | None) -> bool:
-    return isinstance(source, str) and bool(match(source, [parse.AUTO]))
-
-
-def advice(source: str | Path | None, config: Config) -> list[str]:
-    """Mention `auto` to a user who trains on other data with the demo's keys."""
-    tuned = config.model_fields_set & {"lr", "optimizer", "objective"}
-    if source is not None or tuned or config.dataset == "digits":
-        return []
-    return [
-        "The default keys were made for the demo. For keys that suit this data, use the preset "
-        'auto: `fal-flower run auto dataset=… rho=…`, or `fal_flower.run("auto", …)`'
-    ]
+def applies(source: str | Path | None, keys: Mapping[str, Any]) -> bool:
+    """`auto` is the preset for a user's own data, unless another or a file is given."""
+    if source is not None:
+        return isinstance(source, str) and bool(match(source, [parse.AUTO]))
+    dataset = keys.get("dataset", DATASETS[0])
+    return not (isinstance(dataset, str) and match(dataset, DATASETS))

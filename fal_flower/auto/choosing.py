@@ -1,44 +1,98 @@
 """Lay the rules' choices under the user's keys."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
 
 from fal_flower.auto import rules
 from fal_flower.auto.survey import survey
 from fal_flower.config import parse
+from fal_flower.config.privacy import DP_KEYS
 from fal_flower.config.schema import Config
 from fal_flower.config.unused_keys import unused_keys
+from fal_flower.config.values import DATASETS
+from fal_flower.runs.resuming import as_begun
 from fal_flower.support.errors import InputError
+
+Keys: TypeAlias = Mapping[str, Any]
 
 # Keys that go with any others, to stand in until the rules have chosen.
 _STAND_INS = {"strategy": "vfal", "local-steps": 1}
+# If any arm of a sweep sets these, the choices must suit it.
+_DEMANDS = (
+    *("dataset", "rho", "norm", "privacy", *DP_KEYS, "column-ranges", "classes"),
+    *("secure-aggregation", "local-layers"),
+)
 
 
-def choose(given: Mapping[str, Any]) -> tuple[Config, list[str], list[str]]:
-    """Return the config, the warnings of its unused keys, and a line for each choice."""
+class Chosen(NamedTuple):
+    keys: dict[str, Any]
+    lines: list[str]
+    """They say what was chosen, and why."""
+
+    def under(self, given: Keys) -> dict[str, Any]:
+        """OPSA is a choice of network, so an arm that asks for it gets its own."""
+        keys = self.keys | dict(given)
+        is_opsa = "model" in parse.load(None, keys).part("smoothing").auto
+        if is_opsa and "model" not in given and keys.get("model") in rules.DEEP:
+            keys["model"] = "auto"
+        return keys
+
+
+def choose(common: Keys, arms: Sequence[Keys] = ({},)) -> Chosen:
+    """Choose once for all the `arms`, each of which lays its own keys over the `common` ones."""
+    given = _reference(common, arms)
+    named = {*common, *(key for arm in arms for key in arm)}
     stand_ins = _STAND_INS | ({"model": rules.PRETRAINED} if _pretrained(given) else {})
-    config = parse.load(None, stand_ins | dict(given))
-    facts, keys, made = survey(config), dict(given), []
+    config = parse.load(None, stand_ins | given)
+    facts = survey(as_begun(config, Path(config.out)) if config.out else config, named)
+    keys, made = dict[str, Any](), []
     for rule in rules.RULES:
-        choice = rule(facts, config, given)
-        if choice is None or next(iter(choice.keys)) in keys:
+        choice = rule(facts, config, named)
+        if choice is None or next(iter(choice.keys)) in keys | given:
             continue
-        own = {key: value for key, value in choice.keys.items() if key not in keys}
-        try:
-            config = parse.load(None, stand_ins | keys | own)
-        except InputError:  # the user's keys rule it out
-            continue
-        keys |= own
-        made.append((own, choice.reason))
-    unused = unused_keys(parse.load(None, keys)).keys() - given.keys()
-    used = {key: value for key, value in keys.items() if key not in unused}
-    lines = [
-        f"  {words}\n      {reason}"
-        for own, reason in made
-        if (words := " ".join(f"{key}={value}" for key, value in own.items() if key in used))
-    ]
-    return *parse.load_with_warnings(None, used), ["auto chose these keys:", *lines] * bool(lines)
+        own = {key: value for key, value in choice.keys.items() if key not in keys | given}
+        if all(_suits(own, stand_ins | keys, {**common, **arm}) for arm in arms):
+            keys |= own
+            config = parse.load(None, stand_ins | keys | given)
+            made.append((own, choice.reason))
+    unused = [unused_keys(parse.load(None, {**keys, **common, **arm})) for arm in arms]
+    used = {key: value for key, value in keys.items() if not all(key in each for each in unused)}
+    lines = []
+    for own, reason in made:
+        if words := " ".join(f"{key}={value}" for key, value in own.items() if key in used):
+            lines.append(f"  {words}\n      {reason}")
+    return Chosen(used, ["auto chose these keys:", *lines] if lines else [])
 
 
-def _pretrained(given: Mapping[str, Any]) -> bool:
+def _reference(common: Keys, arms: Sequence[Keys]) -> dict[str, Any]:
+    """Return the keys to choose for: the common ones, and those of the most demanding arm."""
+
+    def demand(arm: Keys) -> tuple[object, ...]:
+        keys = {**common, **arm}
+        model = {"model": rules.PRETRAINED} if _pretrained(keys) else {}
+        config = parse.load(None, _STAND_INS | model | keys)
+        own_data, protects = config.dataset not in DATASETS, config.privacy != "none"
+        return own_data, config.private, protects, bool(config.local_layers), config.radius
+
+    hardest = max(arms, key=demand)
+    varied = [key for key in hardest if key in _DEMANDS or all(key in arm for arm in arms)]
+    if len(arms) > 1:  # or a first arm of OPSA would give its network to all
+        varied = [key for key in varied if key != "smoothing"]
+    return {**common, **{key: hardest[key] for key in varied}}
+
+
+def _suits(choice: Keys, earlier: Keys, given: Keys) -> bool:
+    """Whether the user's keys allow the choice, and all keep the effect that they would have."""
+    try:
+        config = parse.load(None, {**earlier, **choice, **given})
+    except InputError:
+        return False
+    names = [key.replace("-", "_") for key in choice if key not in given]
+    without = config.model_copy(update={name: Config.model_fields[name].default for name in names})
+    silenced = unused_keys(config).keys() - unused_keys(without).keys() - {"clients"}
+    return "model" in choice or not config.radius or silenced.isdisjoint(given)
+
+
+def _pretrained(given: Keys) -> bool:
     return str(given.get("init")).strip().lower() == "pretrained"

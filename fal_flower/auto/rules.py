@@ -18,6 +18,7 @@ from fal_flower.runs.resuming import init_file
 from fal_flower.support.wording import counted
 
 PRETRAINED = "timm:resnet18.a1_in1k"
+DEEP = ("laptop-cnn", "dp-cnn")
 _TINY, _LARGE = 2000, 20_000  # training examples
 _PASSES = 15
 _LARGE_RADIUS = 0.15  # under linf
@@ -41,14 +42,27 @@ def model(data: Survey, config: Config, given: Given) -> Choice | None:
         return Choice({"model": PRETRAINED}, "This is a small network with published weights.")
     if config.init:
         return _model_of_init(data, config)
+    flat = data.kind == "table" or (data.kind == "image" and min(data.shape[1:]) < 8)
+    if "norms" in config.local_layers.lower().split(",") or "normalization" in given:
+        keys: dict[str, Any] = {"model": "norm-mlp", "width": 1}
+        if not (flat or config.trains_bounds):
+            keys = {"model": "laptop-cnn", "width": 1 if data.examples >= _LARGE else 0.5}
+        if config.privacy != "none":
+            keys["normalization"] = "group"
+        return Choice(keys, "Your keys need a network that has normalization layers.")
     if config.trains_bounds:
         return Choice({"model": "shallow-mlp", "width": 1}, "Each layer loosens interval bounds.")
     if data.kind == "table" and data.shape[0] > max(128, 4 * data.columns):
         reason = f"Most of its {data.shape[0]:,} input values are categories, best left uncentred."
         return Choice({"model": "mlp"}, reason)
-    if data.kind == "table" or (data.kind == "image" and min(data.shape[1:]) < 8):
+    if flat:
         reason = "One hidden layer suits a table, or an input too small for convolutions."
         return Choice({"model": "shallow-mlp", "width": 1}, reason)
+    if "model" in config.part("smoothing").auto:
+        keys = {"model": config.network, "width": config.width}
+        if config.privacy != "none":
+            keys["normalization"] = "group"
+        return Choice(keys, f"smoothing={config.smoothing} stands for this network.")
     if config.privacy != "none":
         reason = "Privacy allows no BatchNorm, and its noise does least harm to a small network."
         return Choice({"model": "dp-cnn", "width": 1}, reason)
@@ -130,8 +144,6 @@ def weighting(data: Survey, config: Config, given: Given) -> Choice | None:
 
 
 def smoothing(data: Survey, config: Config, given: Given) -> Choice | None:
-    if {"gamma", "noise-samples"} & set(given):
-        return None
     return Choice({"smoothing": "ssa"}, "Noise on the weights would cost time, and is left out.")
 
 
@@ -150,7 +162,7 @@ def batch(data: Survey, config: Config, given: Given) -> Choice | None:
     return Choice({"batch-size": 32}, "Small batches give many steps on little data.")
 
 
-def rounds(data: Survey, config: Config, given: Given) -> Choice | None:
+def rounds(data: Survey, config: Config, given: Given) -> Choice:
     if config.private:
         count = math.ceil(_PASSES * median(data.sizes or ()) / config.batch_size)
         count = max(10, count // (config.local_steps if "local-steps" in given else 1))
@@ -171,10 +183,14 @@ def steps(data: Survey, config: Config, given: Given) -> Choice | None:
     if data.sizes is None:
         return Choice({"local-steps": 5}, "The sites' sizes are private, so all take a few steps.")
     a_pass = data.examples / data.sites / config.batch_size
-    least = 200 / config.rounds if config.init else 5 if data.kind == "table" else 3
-    count = math.ceil(max(least, _PASSES * a_pass / config.rounds))
+    # Fewer rounds than usual make a shorter run, and not longer rounds.
+    length = max(config.rounds, rounds(data, config, given).keys["rounds"])
+    least: float = 5 if data.kind == "table" else 3
+    if config.init and config.rounds == length:
+        least = 200 / length
+    count = math.ceil(max(least, _PASSES * a_pass / length))
     passes = count * config.rounds * config.fraction / a_pass
-    return Choice({"local-steps": count}, f"The run makes {passes:.0f} passes over the data.")
+    return Choice({"local-steps": count}, f"The run makes {passes:,.1f} passes over the data.")
 
 
 def optimiser(data: Survey, config: Config, given: Given) -> Choice | None:
@@ -194,7 +210,7 @@ def rate(data: Survey, config: Config, given: Given) -> Choice | None:
         return Choice({"lr": 0.001}, f"This is the usual rate for {config.optimizer}.")
     if config.network == "mlp" and data.shape[0] > 4 * data.columns > 0:
         return Choice({"lr": 0.1}, "Most input values are zero, which allows a moderate rate.")
-    if config.network not in ("shallow-mlp", "laptop-cnn"):
+    if config.network not in ("shallow-mlp", "laptop-cnn") or config.normalization == "group":
         return Choice({"lr": 0.03}, "A cautious rate suits most networks.")
     if config.network == "laptop-cnn":
         return Choice({"lr": 0.3, "weight-decay": 0.002}, "BatchNorm bears a high rate.")

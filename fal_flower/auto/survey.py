@@ -1,6 +1,7 @@
 """What `auto` knows of the data. It knows nothing of the test examples."""
 
 from collections import Counter
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -39,8 +40,9 @@ class Survey:
         return sum(self.sizes or ())
 
 
-def survey(config: Config) -> Survey:
-    shards, named = _shards(config)
+def survey(config: Config, given: Collection[str]) -> Survey:
+    """`given` are the keys that the user sets."""
+    shards, named = _shards(config, given)
     kind, imbalance, skew = kind_of(shape := shards[0].train.shape), None, None
     if kind == "table":
         shape = combine(facts_of(shards), config).input.shape
@@ -54,16 +56,16 @@ def survey(config: Config) -> Survey:
     return Survey(kind, shape, columns, len(shards), named, sizes, imbalance, skew)
 
 
-def _shards(config: Config) -> tuple[list[Splits], bool]:
+def _shards(config: Config, given: Collection[str]) -> tuple[list[Splits], bool]:
     """Keep the data's own sites, unless the keys ask for another split."""
-    given = config.model_fields_set
-    if given & {"partition", "shared_percent"} or config.folders == "sites":
+    if {"partition", "shared-percent"} & {*given} or config.folders == "sites":
         return make_shards(config), False
     with suppress(NamedSitesError):
         if (source := sources.read(config.dataset, config)).train.sites is None:
             return make_shards(config, source), False
         del source
     shards = make_shards(config.model_copy(update={"partition": "natural"}))
-    if "clients" in given and config.clients != len(shards):
+    as_many = "clients" in config.model_fields_set and config.clients == len(shards)
+    if "clients" in given and not as_many:
         return make_shards(config), False
     return shards, True

@@ -13,6 +13,7 @@ from fal_flower.cli.common import (
     Weights,
     WhichWeights,
     console,
+    note_people,
     resumable,
     short,
 )
@@ -198,6 +199,7 @@ def _conclude(record: "Audit") -> None:
         return f"{robust}, and {entry['clean_accuracy']:.1%} clean"
 
     console.print(f"\nRobust accuracy: {figures(vars(record))}", style="bold")
+    note_people(record.people, record.examples)
     console.print(
         f"Balanced over classes: {record.balanced_robust_accuracy:.1%}, and "
         f"{record.balanced_clean_accuracy:.1%} clean"

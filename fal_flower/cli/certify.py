@@ -16,6 +16,7 @@ from fal_flower.cli.common import (
     Weights,
     WhichWeights,
     console,
+    note_people,
     resumable,
     short,
 )
@@ -140,6 +141,7 @@ def _summarise(record: "Certificate") -> None:
         f"interval {low:.1%} to {high:.1%})",
         style="bold",
     )
+    note_people(record.people, record.examples)
     console.print(f"Balanced over classes: {record.balanced_certified_accuracy:.1%}")
     for group, entries in (("site", record.by_client), ("class", record.by_class)):
         if len(entries) > 1:

@@ -105,7 +105,7 @@ def config_from(words: list[str] | None, *, writes_run: bool = True) -> Config:
     if "out" in keys and not writes_run:
         raise InputError("out= names a run folder, and this command writes none; give --out")
     config, warnings, choices = auto.configure(source, keys)
-    note([*choices, *(auto.advice(source, config) if writes_run else ())])
+    note(choices)
     warn(warnings)
     return config
 
@@ -134,6 +134,11 @@ def print_table(cells: list[list[str]], *, wrap_last: bool = False) -> None:
     for row in cells[1:]:
         table.add_row(*map(Text, row))
     console.print(table)
+
+
+def note_people(people: int | None, examples: int) -> None:
+    if people and people < examples:
+        console.print(f"The examples are of {people:,} people, and the intervals count those.")
 
 
 def short(path: Path) -> Path:

@@ -46,12 +46,17 @@ def deploy(
     source, keys = parse.split_words(words or ())
     if sites is not None and keys.setdefault("clients", str(sites)) != str(sites):
         raise InputError(f"--sites {sites} disagrees with clients={keys['clients']}; give one")
-    if auto.is_auto(source) and "dataset" not in keys:
+    if auto.applies(source, keys) and "dataset" not in keys:
         raise InputError(
             "auto chooses keys from the data, and this machine sees none of the sites'. Give "
             "dataset= data like theirs and of about their size, or deploy the config.toml of a run"
         )
-    config, warnings, choices = auto.configure(source, keys)
+    try:
+        config, warnings, choices = auto.configure(source, keys)
+    except InputError as error:
+        if auto.applies(source, keys):
+            error.add_note("The data is read to choose the keys. To skip that, give a preset.")
+        raise
     note(choices)
     warn(warning for warning in warnings if not warning.startswith("clients "))
     if config.partition == "natural" and "clients" not in config.model_fields_set:

@@ -79,6 +79,17 @@ class _Data(_Group):
     folders: Annotated[str, choice("auto", "classes", "sites")] = _key(
         "auto", "What a data folder's subfolders are, where that is unclear: `classes` or `sites`"
     )
+    group_column: Annotated[str, BeforeValidator(values.group_column)] = _key(
+        "auto",
+        "The column, array or folder level that names each example's person, who then stays on "
+        "one side of every split. `auto` recognises it, and `none` says that examples are "
+        "independent",
+    )
+    task: Annotated[str, choice("auto", "classification")] = _key(
+        "auto",
+        "`auto` refuses labels that look like a quantity, a list or masks. `classification` takes "
+        "them as classes",
+    )
 
 
 class _Tables(_Group):

@@ -123,6 +123,7 @@ _NETWORKS = {
     "resnet18": _network("baselines:resnet18", "normalization"),
     "mlp": _network("baselines:mlp", takes_rows=True),
     "shallow-mlp": _network("baselines:shallow_mlp", takes_rows=True),
+    "norm-mlp": _network("baselines:norm_mlp", "normalization", takes_rows=True),
     "mnist-cnn": _network("baselines:mnist_cnn"),
     "threshold-cnn": _network("baselines:threshold_cnn"),
     "dp-cnn": _network("baselines:dp_cnn"),

@@ -141,6 +141,11 @@ def heading(value: Any) -> str:
     return name
 
 
+def group_column(value: Any) -> str:
+    name = heading("none" if value is None else value)
+    return match(name, ("auto", "none")) or name
+
+
 def optional_heading(value: Any) -> str:
     return "" if value == "" else heading(value)
 

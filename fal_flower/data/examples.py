@@ -1,8 +1,6 @@
 """The one clean form that every reader produces."""
 
 import hashlib
-import zlib
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -19,6 +17,7 @@ from fal_flower.data.limits import check_size
 from fal_flower.data.majority import disagreement
 from fal_flower.data.mapped import Inputs, Mapped, blocks
 from fal_flower.data.signal_arrays import Range, kind_of
+from fal_flower.data.sound import Sound
 from fal_flower.support.errors import InputError
 
 Pixels: TypeAlias = NDArray[Any]
@@ -38,13 +37,16 @@ class Labelled:
     labels: Names
     sites: Names | None = None
     columns: tuple[Column, ...] = ()
+    groups: Names | None = None
+    """The person of each example, or nothing for an example that stands alone."""
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, rows: Rows | slice) -> "Labelled":
         sites = None if self.sites is None else self.sites[rows]
-        return Labelled(self.inputs[rows], self.labels[rows], sites, self.columns)
+        groups = None if self.groups is None else self.groups[rows]
+        return Labelled(self.inputs[rows], self.labels[rows], sites, self.columns, groups)
 
     @property
     def shape(self) -> Shape:
@@ -82,30 +84,26 @@ class Labelled:
         """Take the first `count` examples for training, and any others for testing."""
         return Source(self[:count], self[count:] if count < len(self) else None)
 
-    def hold_out_by_content(self, share: float, purpose: str) -> tuple["Labelled", "Labelled"]:
-        """Return the rest, and the `share` whose hashes are least.
+    def people(self) -> tuple[Rows, Names]:
+        """Number each example's person by first appearance. Also give each one's commonest label.
 
-        So what is held out says nothing about the rest: not even, by its places, where classes end.
+        An example in no group is a person of its own.
         """
-        cells, seen, hashes = self.inputs, Counter[bytes](), []
-        if self.columns:  # a category's code depends on the other rows
-            cells = np.column_stack([*map(_by_name, self.cells.T, self.columns)])
-        for row, label in zip(cells, self.labels.tolist(), strict=True):
-            seen[
-                own := hashlib.sha256(f"{purpose} {label} ".encode() + row.tobytes()).digest()
-            ] += 1
-            hashes.append(hashlib.sha256(own + str(seen[own]).encode()).digest())
-        order, count = np.argsort(np.array(hashes)), held_out_count(len(self), share)
-        return self[np.sort(order[count:])], self[np.sort(order[:count])]
+        if self.groups is None or not len(self):
+            return np.arange(len(self)), self.labels
+        _, first, named = np.unique(self.groups, return_index=True, return_inverse=True)
+        first = np.where(self.groups == "", np.arange(len(self)), first[named])
+        people = np.unique(first, return_inverse=True)[1]
+        names, kinds = np.unique(self.labels, return_inverse=True)
+        _, rows, sizes = np.unique(
+            people * len(names) + kinds, return_index=True, return_counts=True
+        )
+        rows = rows[np.lexsort((rows, -sizes, people[rows]))]
+        return people, self.labels[rows[np.unique(people[rows], return_index=True)[1]]]
 
-    def hold_out(self, share: float, rng: np.random.Generator) -> tuple["Labelled", "Labelled"]:
-        """Return the rest and a random `share` of every class."""
-        count = held_out_count(len(self), share)
-        _, first, kinds = np.unique(self.labels, return_index=True, return_inverse=True)
-        # Classes go in order of appearance, so that renaming them changes nothing.
-        order = np.lexsort((rng.random(len(self)), first[kinds]))
-        places = (np.arange(count) * len(self) + rng.integers(len(self))) // max(1, count)
-        return self[np.sort(np.delete(order, places))], self[np.sort(order[places])]
+    @property
+    def people_count(self) -> int:
+        return len(self.people()[1])
 
 
 @dataclass(frozen=True)
@@ -116,6 +114,12 @@ class About:
     class_names: Mapping[str, str] = field(default_factory=dict)
     """By label, where the labels are numbers that the data also names."""
     test_origin: str = ""
+    test_set: str = ""
+    """In a simulation: a hash of which examples all the clients together are tested on."""
+    grouped_by: str = ""
+    """What names the people, as a phrase."""
+    exported: bool = False
+    """Whether `partition` wrote the data, so that its split and its groups stand as they are."""
     label_groups: LabelGroups = ()
     """The labels of each split as they were written. Empty once the classes are settled."""
     unread: tuple[str, ...] = ()
@@ -124,6 +128,7 @@ class About:
     warnings: tuple[str, ...] = ()
     value_range: Range | None = None
     """For signals and volumes: the raw values that became 0 and 1."""
+    sound: Sound | None = None
 
 
 class Source(NamedTuple):
@@ -136,7 +141,7 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True)
 class Splits:
-    """A whole data set, or one client's shard of it. A site of one example has an empty `test`."""
+    """A whole data set, or one client's shard of it. A site of one person has an empty `test`."""
 
     train: Labelled
     test: Labelled
@@ -151,13 +156,9 @@ class Splits:
                 digest.update(np.ascontiguousarray(block).reshape(-1).data)
             for column in part.columns:
                 digest.update(repr((column.key, column.categories)).encode())
+            if part.groups is not None and len(part):
+                digest.update(repr(part.groups.tolist()).encode())
         return digest.hexdigest()[:32]
-
-    @cached_property
-    def observed(self) -> tuple[Column, ...]:
-        """A table's columns, as the training rows have them."""
-        train = self.train
-        return tables.observed(train.cells, train.columns) if train.columns else ()
 
     @cached_property
     def test_fingerprint(self) -> str:
@@ -183,19 +184,6 @@ class Splits:
     @property
     def classes(self) -> list[str]:
         return sorted_classes([*self.train.counts(), *self.test.counts()])
-
-
-def _by_name(cells: NDArray[Any], column: Column) -> NDArray[np.float64]:
-    """Put a number that its name decides in place of each category's code."""
-    if not column.categories:
-        return cells.astype(float)
-    numbers = np.array([*(zlib.crc32(name.encode()) for name in column.categories), np.nan])
-    return np.asarray(numbers[np.nan_to_num(cells, nan=-1).astype(int)])
-
-
-def held_out_count(examples: int, share: float) -> int:
-    """Of two or more examples, each part gets some."""
-    return min(max(1, round(examples * share)), examples - 1)
 
 
 def rows_by_owner(owners: NDArray[np.integer[Any]], count: int) -> list[Rows]:
@@ -235,11 +223,17 @@ def joined(parts: Mapping[str, Labelled]) -> Labelled:
     if len({array.dtype for array in inputs}) > 1:
         inputs = [_as_floats(array) if array.dtype == np.uint8 else array for array in inputs]
     sites = [part.sites for part in same if part.sites is not None]
+    groups = None
+    if any(part.groups is not None for part in same):
+        groups = np.concatenate(
+            [np.full(len(p), "") if p.groups is None else p.groups for p in same]
+        )
     return Labelled(
         concatenated(inputs),
         np.concatenate([part.labels for part in same]),
         np.concatenate(sites) if len(sites) == len(same) else None,
         same[0].columns,
+        groups,
     )
 
 

@@ -10,7 +10,8 @@ from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveInt,
 
 from fal_flower.config.input_kinds import stated_range
 from fal_flower.config.schema import Config
-from fal_flower.data.columns import Column, merged, with_gaps
+from fal_flower.data.coarsening import coarse_columns, rounded_out, scarce_columns
+from fal_flower.data.columns import Column, merged, observed, with_gaps
 from fal_flower.data.declared_columns import declared
 from fal_flower.data.examples import Splits, check_shapes
 from fal_flower.data.inputs import Input, Task, table_input
@@ -24,9 +25,11 @@ from fal_flower.data.labels import (
 )
 from fal_flower.data.majority import disagreement
 from fal_flower.data.mapped import extremes
+from fal_flower.data.other_tasks import check_classes, checks_task
 from fal_flower.data.partition import heterogeneity
 from fal_flower.data.shards import check_class_count
 from fal_flower.data.signal_arrays import agreed_range, kind_of
+from fal_flower.data.sound import Sound, agreed_sound
 from fal_flower.support.errors import InputError
 
 
@@ -45,6 +48,15 @@ class SiteFacts(BaseModel):
     test_labels: list[str]
     test_examples: NonNegativeInt
     test_origin: str
+    test_set: str = ""
+    grouped_by: str = ""
+    people: tuple[NonNegativeInt, NonNegativeInt] = (0, 0)
+    """How many there are in the training data and in the test data."""
+    rare_categories: tuple[str, ...] = ()
+    """The columns with categories that it does not name, since few people have them."""
+    scarce_columns: tuple[str, ...] = ()
+    """Those that few people fill, whose ranges are very rough."""
+    sound: Sound | None = None
     class_names: dict[str, str]
     label_groups: LabelGroups = ()
     fingerprint: str
@@ -63,17 +75,28 @@ class SiteFacts(BaseModel):
         train, about = shard.train, shard.about
         white = 255 if train.inputs.dtype == np.uint8 else 1
         ends = np.array([0, 1]) if train.columns else extremes(train.inputs)
+        low, high = rounded_out(float(ends.min() / white), float(ends.max() / white))
+        exact = observed(train.cells, train.columns) if train.columns else ()
+        columns = coarse_columns(train, exact) if exact else ()
         return cls(
             client=client,
             name=about.site or str(client),
             shape=train.shape,
-            value_range=(ends.min() / white, ends.max() / white),
+            value_range=(low, min(high, 1)),
             raw_range=about.value_range,
-            columns=shard.observed,
+            columns=columns,
+            rare_categories=tuple(
+                a.name for a, b in zip(exact, columns, strict=True) if a.categories != b.categories
+            ),
+            scarce_columns=scarce_columns(train) if exact else (),
+            sound=about.sound,
             train_counts=train.counts(),
             test_labels=list(shard.test.counts()),
             test_examples=len(shard.test),
             test_origin=about.test_origin,
+            test_set=about.test_set,
+            grouped_by=about.grouped_by,
+            people=(train.people_count, shard.test.people_count),
             class_names={**about.class_names},
             label_groups=about.label_groups,
             fingerprint=shard.fingerprint,
@@ -110,6 +133,8 @@ class DataFacts(Task):
     fingerprints: list[str]
     heterogeneity: float | None
     """None if the sites withhold their class counts."""
+    test_set: str = ""
+    """A hash of which examples a simulation tests on, unless it is private."""
 
     @model_validator(mode="before")
     @classmethod
@@ -152,14 +177,17 @@ def combine(sites: Sequence[SiteFacts], config: Config) -> DataFacts:
     sites = [site.relabelled(agreed) for site in sites]
     labels = sorted_classes(label for site in sites for label in site.labels)
     check_class_count(len(labels))
+    counts = [[site.train_counts.get(label, 0) for label in labels] for site in sites]
+    if checks_task(config) and not names:
+        totals = dict(zip(labels, np.sum(counts, axis=0).tolist(), strict=True))
+        check_classes(totals, table=found.kind == "table")
     if not any(site.test_examples for site in sites):
-        raise InputError("no site has a test example, or two examples to take one from")
-    if config.validation_share and all(site.train_examples < 2 for site in sites):
+        raise InputError("no site has a test example, or two people or examples to take one from")
+    if config.validation_share and all((s.people[0] or s.train_examples) < 2 for s in sites):
         raise InputError(
             "one training example is too few for a validation split; set validation-share=0, "
             "or use fewer clients"
         )
-    counts = [[site.train_counts.get(label, 0) for label in labels] for site in sites]
     return DataFacts(
         input=found,
         image_shape=found.shape if found.kind == "image" else None,
@@ -170,12 +198,27 @@ def combine(sites: Sequence[SiteFacts], config: Config) -> DataFacts:
         spellings=agreed.spellings,
         sites=_distinct_names(sites),
         fingerprints=[site.fingerprint for site in sites],
+        test_set=sites[0].test_set,
         heterogeneity=heterogeneity(counts) if all(site.train_counts for site in sites) else None,
     )
 
 
 def all_columns(sites: Sequence[SiteFacts]) -> tuple[Column, ...]:
-    columns = merged({name: site.columns for name, site in _by_name(sites).items()})
+    """A very rough range counts only where no site has a better one."""
+    ranged = {
+        column.key
+        for site in sites
+        for column in site.columns
+        if column.low is not None and column.name not in site.scarce_columns
+    }
+
+    def counted(column: Column, site: SiteFacts) -> Column:
+        if column.name in site.scarce_columns and column.key in ranged:
+            return column.model_copy(update={"low": None, "high": None})
+        return column
+
+    named = _by_name(sites).items()
+    columns = merged({name: [counted(c, site) for c in site.columns] for name, site in named})
     return tuple(map(with_gaps, columns))
 
 
@@ -213,6 +256,7 @@ def _input(sites: Sequence[SiteFacts], config: Config) -> Input:
         kind=kind_of(sites[0].shape),
         shape=sites[0].shape,
         value_range=agreed_range(ranges, stated_range(config)),
+        sound=agreed_sound({n: site.sound for n, site in _by_name(sites).items() if site.sound}),
         image_size=config.image_size,
         pixel_max=config.pixel_max,
     )

@@ -15,6 +15,7 @@ from fal_flower.data.columns import Column, codes_in, column_key
 from fal_flower.data.examples import Labelled, Splits
 from fal_flower.data.labels import LabelGroups, first_spellings, renamed
 from fal_flower.data.limits import MAX_FEATURES, check_size
+from fal_flower.data.sound import Sound
 from fal_flower.support.errors import InputError
 
 _BLOCK_CELLS = 2**18
@@ -57,6 +58,8 @@ class Input(BaseModel):
     shape: tuple[PositiveInt, ...]
     value_range: tuple[FiniteFloat, FiniteFloat] | None = None
     """For a signal or a volume: the raw values that become 0 and 1."""
+    sound: Sound | None = None
+    """For signals that came from WAV files."""
     image_size: int = 0
     pixel_max: float = 0
     columns: tuple[Column, ...] = ()
@@ -223,6 +226,8 @@ def table_input(columns: Sequence[Column], fixed: Sequence[str], dropped: Sequen
 def why_unused(column: Column) -> str:
     if column.kind in ("id", "empty"):
         return "ids" if column.kind == "id" else "empty"
+    if column.kind == "category" and not column.categories:
+        return "only rare categories"
     varies = column.low != column.high or len(column.categories) > 1 or column.gaps
     return "" if varies else "constant"
 

@@ -61,19 +61,28 @@ def text_label(value: Any, name: str) -> str:
         # macOS and Linux spell accents differently.
         return unicodedata.normalize("NFC", value).encode(errors="backslashreplace").decode()
     if not float(value).is_integer():
-        raise InputError(f"{name} has the label {value}; classes are whole numbers or strings")
+        raise InputError(
+            f"{name} has the label {value}; classes are whole numbers or strings, and a quantity "
+            f"cannot be learnt"
+        )
     return str(int(value))
 
 
 def combined_labels(labels: Collection[str]) -> list[str]:
     """Return the labels that list others.
 
-    >>> combined_labels(["mass", "mass|nodule", "nodule", "['mass', 'nodule']", "a,b"])
-    ["['mass', 'nodule']", 'mass|nodule']
+    >>> combined_labels(["mass", "mass|edema", "nodule", "['mass', 'nodule']", "mass, benign"])
+    ["['mass', 'nodule']", 'mass|edema']
     """
     parts = {label: [p.strip("[]'\" ") for p in re.split("[|;,]", label)] for label in labels}
     single = {own[0] for own in parts.values() if len(own) == 1}
-    return sorted(label for label, own in parts.items() if len(own) > 1 and single >= {*own})
+    joint = []
+    for label, own in parts.items():
+        words = len(own) > 1 and all(own) and not re.fullmatch(r"-?[0-9]+,[0-9]+", label)
+        # A comma also stands within a name.
+        if words and (single >= {*own} or "|" in label or (";" in label and single & {*own})):
+            joint.append(label)
+    return sorted(joint)
 
 
 def renamed(labels: NDArray[Any], rename: Callable[[Any], str]) -> Names:

@@ -7,21 +7,17 @@ from pathlib import Path
 import numpy as np
 
 from clients.seeds import stream
-from fal_flower.config.keys import MAX_CLIENTS
 from fal_flower.config.schema import Config
 from fal_flower.data import partition, sources
 from fal_flower.data.columns import with_used_categories
-from fal_flower.data.examples import Labelled, Source, Splits, aligned, rows_by_owner
-from fal_flower.data.image_arrays import resized_all
+from fal_flower.data.examples import Labelled, Source, Splits, joined, rows_by_owner
 from fal_flower.data.labels import sorted_classes
 from fal_flower.data.limits import MAX_CLASSES
-from fal_flower.data.readers.split_names import natural_order, readable
+from fal_flower.data.readers.split_names import readable
 from fal_flower.data.repeats import repeat_warnings
+from fal_flower.data.splitting import shared_people, sites_of, with_test_sets
 from fal_flower.support.errors import InputError
-from fal_flower.support.wording import counted, listed
-
-_TEST_SHARE = 0.2
-_HELD_OUT = "a seeded fifth of each class"
+from fal_flower.support.wording import counted
 
 
 def make_shards(config: Config, source: Source | None = None) -> list[Splits]:
@@ -30,9 +26,12 @@ def make_shards(config: Config, source: Source | None = None) -> list[Splits]:
     The first shard alone carries the remarks on the reading.
     """
     # No name is bound to what is read here, so that each copy can be freed once it is used.
-    split = _natural if config.partition == "natural" else _made_up
-    shards = split([source or sources.read(config.dataset, config)], config)
+    sites = sites_of(source or sources.read(config.dataset, config), config)
+    shards = _checked(with_test_sets(sites, config, config.train_size, config.test_size))
     check_class_count(len(classes_of(shards)))
+    if config.partition != "natural":
+        shards = _made_up(shards, config)
+    shards = [_own(shards.pop(0)) for _ in range(len(shards))]
     shards = [replace(shard, about=replace(shard.about, label_groups=())) for shard in shards]
     quiet = [
         replace(s, about=replace(s.about, unread=(), changes={}, warnings=())) for s in shards[1:]
@@ -59,17 +58,11 @@ def site_shard(path: str, config: Config, source: Source | None = None) -> Split
         natural = config.partition == "natural"
         names = [readable(Path(path)).partition(".")[0] if natural else ""]
     source = source._replace(about=replace(source.about, site=names[0]))
-    shard = _own(_checked([_prepared(source, config)])[0])
-    if config.private and shard.about.label_groups:  # a small group would show its rows' labels
-        return replace(shard, about=replace(shard.about, label_groups=(tuple(shard.classes),)))
-    return shard
-
-
-def take_validation(shard: Splits, config: Config, client: int) -> tuple[Labelled, Labelled | None]:
-    """Return what the client trains on, and what it holds out. One example cannot be shared."""
-    if not config.validation_share or len(shard.train) < 2:
-        return shard.train, None
-    return _hold_out(shard.train, config.validation_share, config, "validation", client)
+    (shard,) = _checked(with_test_sets([source], config))
+    about = replace(shard.about, test_set="")  # it tells of this site's test labels alone
+    if config.private and about.label_groups:  # a small group would show its rows' labels
+        about = replace(about, label_groups=(tuple(shard.classes),))
+    return _own(replace(shard, about=about))
 
 
 def classes_of(shards: list[Splits]) -> list[str]:
@@ -83,57 +76,11 @@ def check_class_count(count: int) -> None:
         )
 
 
-def _hold_out(
-    data: Labelled, share: float, config: Config, purpose: str, client: int = 0
-) -> tuple[Labelled, Labelled]:
-    """Held-out examples are scored exactly, so a private run lets each one's content decide.
-
-    A share of each class would give the classes' sizes away, and another seed would score examples
-    that an earlier run had protected.
-    """
-    if config.private:
-        return data.hold_out_by_content(share, purpose)
-    return data.hold_out(share, stream(config.seed, purpose, client))
-
-
-def _prepared(source: Source, config: Config, train_size: int = 0, test_size: int = 0) -> Splits:
-    """Hold out a test set if there is none, take the subsets and resize."""
-    train, test, about = source
-    if test is None:
-        train, test = _hold_out(train, _TEST_SHARE, config, "test set")
-        about = replace(
-            about,
-            test_origin=("a fixed fifth" if config.private else _HELD_OUT) if len(test) else "",
-        )
-    train = _subset(train, train_size, "train", config)
-    test = _subset(test, test_size, "test", config)
-    if not train.columns:
-        train, test = (
-            replace(p, inputs=resized_all(p.inputs, config.image_size)) for p in (train, test)
-        )
-        aligned({"the training data": train, "the test data": test})
-    return Splits(train, test, about)
-
-
 def _checked(shards: list[Splits]) -> list[Splits]:
-    """Give the first shard the warning, if any, that test examples repeat training examples."""
+    """Give the first shard the warnings, if any, that the test set overlaps the training data."""
     first, *others = shards
-    warnings = (*first.about.warnings, *repeat_warnings(shards))
+    warnings = (*first.about.warnings, *repeat_warnings(shards), *shared_people(shards))
     return [replace(first, about=replace(first.about, warnings=warnings)), *others]
-
-
-def _subset(data: Labelled, size: int, split: str, config: Config) -> Labelled:
-    _check_subset(size, len(data), split)
-    if not size:
-        return data
-    return data[np.sort(stream(config.seed, f"{split} subset").permutation(len(data))[:size])]
-
-
-def _check_subset(size: int, count: int, split: str) -> None:
-    if size > count:
-        raise InputError(
-            f"{split}-size={size} is more than the {count} examples there are; 0 keeps all"
-        )
 
 
 def _own(shard: Splits) -> Splits:
@@ -145,39 +92,54 @@ def _own(shard: Splits) -> Splits:
     return Splits(parts[0], parts[1], shard.about)
 
 
-def _made_up(given: list[Source], config: Config) -> list[Splits]:
-    (data,) = _checked([_prepared(given.pop(), config, config.train_size, config.test_size)])
-    classes, about = data.classes, data.about
-    check_class_count(len(classes))
-    if config.site_column != Config().site_column and data.train.sites is not None:
+def _made_up(sites: list[Splits], config: Config) -> list[Splits]:
+    """Pool the sites, and deal their examples out again. `sites` is emptied."""
+    classes = classes_of(sites)
+    origins = dict.fromkeys(filter(None, (site.about.test_origin for site in sites)))
+    grouped_by = max(site.about.grouped_by for site in sites)
+    about = replace(
+        sites[0].about, site="", test_origin=" and ".join(origins), grouped_by=grouped_by
+    )
+    if config.site_column != Config().site_column and sites[0].train.sites is not None:
         pooled = (
             f"partition={config.partition} pools the sites in {config.site_column}, and makes up "
             f"{counted(config.clients, 'client')}. To keep those sites, set partition=natural."
         )
         about = replace(about, warnings=(*about.warnings, pooled))
-    train, test = (
-        _deal(data.train, "training", classes, config),
-        _deal(data.test, "test", classes, config),
-    )
-    del data
-    return [_own(Splits(train.pop(0), test.pop(0), about)) for _ in range(config.clients)]
+    train = joined({f"site {site.about.site}": site.train for site in sites})
+    test = joined({f"site {site.about.site}": site.test for site in sites})
+    sites.clear()
+    dealt = _deal(train, "training", classes, config), _deal(test, "test", classes, config)
+    return [Splits(*own, about) for own in zip(*dealt, strict=True)]
 
 
 def _deal(data: Labelled, split: str, classes: list[str], config: Config) -> list[Labelled]:
-    clients = config.clients
-    if clients > len(data):
+    """A person's examples all go to one client."""
+    clients, (people, labels) = config.clients, data.people()
+    if clients <= len(labels):
+        owners = _owners(replace(data, labels=labels).indices(classes), split, len(classes), config)
+    elif split == "test" and data.groups is not None and len(labels):
+        # A fifth of a few dozen people cannot go round, and the test set must stay the same.
+        ranks = replace(data, labels=labels).indices(classes).argsort(kind="stable").argsort()
+        owners = ranks * clients // len(labels)
+    else:
+        noun = f"{split} examples" if data.groups is None else f"people in the {split} data"
         raise InputError(
-            f"clients={clients} is more than the {len(data)} {split} examples; "
-            f"every client needs at least one"
+            f"clients={clients} is more than the {len(labels)} {noun}; every client needs at "
+            f"least one"
         )
-    labels, rng = data.indices(classes), stream(config.seed, f"{split} partition")
+    return [data[rows] for rows in rows_by_owner(owners[people], clients)]
+
+
+def _owners(labels: partition.Labels, split: str, classes: int, config: Config) -> partition.Owners:
+    clients, rng = config.clients, stream(config.seed, f"{split} partition")
     if config.partition == "skew":
         owners = partition.skew(labels, clients, config.shared_percent, rng)
     elif config.partition == "iid":
         owners = partition.iid(len(labels), clients, rng)
     else:
         concentrations = np.full(clients, config.concentration)
-        proportions = stream(config.seed, "dirichlet").dirichlet(concentrations, len(classes))
+        proportions = stream(config.seed, "dirichlet").dirichlet(concentrations, classes)
         owners = partition.by_proportions(labels, proportions, rng)
         owners = partition.with_none_empty(owners, labels, proportions)
     if not (sizes := np.bincount(owners, minlength=clients)).all():
@@ -185,47 +147,4 @@ def _deal(data: Labelled, split: str, classes: list[str], config: Config) -> lis
             f"the {config.partition} split leaves client {sizes.argmin()} with no {split} "
             f"examples; use fewer clients"
         )
-    return [data[rows] for rows in rows_by_owner(owners, clients)]
-
-
-def _natural(given: list[Source], config: Config) -> list[Splits]:
-    """Each site gets what it would make of its own data, had it been given that alone."""
-    train, test, about = given.pop()
-    own, tested = dict(train.site_rows()), dict(test.site_rows()) if test else {}
-    if len(own) > MAX_CLIENTS:
-        raise InputError(
-            f"the data has {len(own):,} sites, and the limit is {MAX_CLIENTS:,}; check site-column"
-        )
-    if strangers := [name for name in tested if name not in own]:
-        told = f"the test data of {listed('site', strangers, most=5)}, which has none to train on"
-        about = replace(about, unread=(*about.unread, told))
-    parts = [
-        Source(
-            train[own[name]],
-            test[tested[name]] if test and name in tested else None,
-            replace(about, site=name),
-        )
-        for name in sorted(own, key=lambda name: (natural_order(name), name))
-    ]
-    del train, test
-    shards = [_prepared(parts.pop(0), config) for _ in own]
-    train_sizes = _shares([len(shard.train) for shard in shards], config.train_size, "train")
-    test_sizes = _shares([len(shard.test) for shard in shards], config.test_size, "test")
-    shards = _checked(
-        [
-            _prepared(Source(shard.train, shard.test, shard.about), config, *sizes)
-            for sizes in zip(train_sizes, test_sizes, strict=True)
-            for shard in [shards.pop(0)]
-        ]
-    )
-    return [_own(shards.pop(0)) for _ in own]
-
-
-def _shares(sizes: list[int], total: int, split: str) -> list[int]:
-    """Share out a subset in proportion, leaving no site without an example. Zeros keep all."""
-    _check_subset(total, sum(sizes), split)
-    if not total:
-        return [0] * len(sizes)
-    ends = np.rint(np.cumsum([0, *sizes]) * total / sum(sizes)).astype(int)
-    shares: list[int] = np.diff(ends).clip(1, sizes).tolist()
-    return shares
+    return owners

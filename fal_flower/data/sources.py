@@ -1,6 +1,5 @@
 """From the `dataset` key, or a site's path, to labelled examples and an account of the reading."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,9 +8,10 @@ import numpy as np
 from fal_flower.config.input_kinds import RANGED, stated_range
 from fal_flower.config.schema import Config
 from fal_flower.config.values import DATASETS, OBJECT, suggestion
-from fal_flower.data.columns import Column, column_key
+from fal_flower.data.columns import column_key
 from fal_flower.data.doubts import narrow_ranges, telling_columns, value_ranges
 from fal_flower.data.examples import About, Labelled, Source, aligned, plural
+from fal_flower.data.inputs import Input
 from fal_flower.data.labels import LabelGroups, renamed, spellings
 from fal_flower.data.readers import data_files
 from fal_flower.data.readers.built_in import read_built_in
@@ -21,6 +21,7 @@ from fal_flower.data.readers.hub import read_hub
 from fal_flower.data.readers.official import read_official
 from fal_flower.data.readers.reading import Reading
 from fal_flower.data.signal_arrays import agreed_range, kind_of
+from fal_flower.data.sound import agreed_sound
 from fal_flower.plugins import objects
 from fal_flower.support.errors import InputError
 
@@ -32,6 +33,9 @@ READING_KEYS = (
     "value-range",
     "folders",
     "partition",
+    "group-column",
+    "task",
+    "run-format",
     "site-column",
     "label-column",
     "drop-columns",
@@ -40,12 +44,17 @@ READING_KEYS = (
 
 
 def read(
-    dataset: str, config: Config, *, one_site: bool = False, expected: Sequence[Column] = ()
+    dataset: str, config: Config, *, one_site: bool = False, wanted: Input | None = None
 ) -> Source:
-    """Pictures are resized as they are decoded, since they may come in any size."""
+    """`wanted` is a trained model's input, if the data is for that model.
+
+    Pictures are resized as they are decoded, since they may come in any size.
+    """
     natural = config.partition == "natural" and not one_site
     by_site = natural or (config.folders == "sites" and not one_site)
-    reading = Reading(config, by_site, expected)
+    reading = Reading(config, by_site)
+    if wanted:
+        reading = Reading(config, by_site, wanted.columns, wanted.sound, for_a_model=True)
     try:
         train, test, _ = _read(dataset, reading)
     except OSError as error:
@@ -65,17 +74,20 @@ def read(
         reading.warnings += narrow_ranges(value_ranges(named), kind_of(train.shape))
         for part in parts:
             reading.note_resizing(part)
-    elif not expected:
+    elif not wanted:
         reading.warnings += telling_columns(parts[0])
     origins = list(dict.fromkeys(reading.test_origins))
     about = About(
         class_names=reading.class_names,
         test_origin=" and ".join(origins[:3]) + " and others" * (len(origins) > 3),
+        grouped_by=reading.grouped_by,
+        exported=reading.exported,
         label_groups=groups,
         unread=tuple(dict.fromkeys(reading.unread)),
         changes=+reading.changes,
         warnings=tuple(dict.fromkeys(reading.warnings)),
         value_range=agreed_range(reading.ranges, stated_range(config)),
+        sound=agreed_sound(reading.sounds),
     )
     return Source(parts[0], parts[1] if test else None, about)
 
@@ -117,12 +129,16 @@ def _check_keys(parts: list[Labelled], dataset: str, reading: Reading, *, natura
             raise InputError(
                 f"partition=natural needs each example's site, and {dataset} has no "
                 f"{config.site_column} for its {'training' if parts[0].sites is None else 'test'} "
-                f"data; set site-column{suggestion(config.site_column, known)}"
+                f"data; set site-column, or partition=iid to pool the sites"
+                f"{suggestion(config.site_column, known)}"
             )
         raise InputError(
             f"partition=natural needs data that says which site holds what, and {dataset} does "
             f"not; give SITE/CLASS/ folders, a file for each site, or a site column"
         )
+    asked = config.group_column not in ("auto", "none")
+    if asked and parts[0].groups is None and not (reading.for_a_model or reading.exported):
+        raise InputError(f"group-column={config.group_column} names nothing in {dataset}")
     if known and not reading.expected:
         for key in ("drop-columns", "category-columns"):
             if odd := [name for name in config.listed(key) if column_key(name) not in known]:

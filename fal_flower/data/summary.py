@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
 from fal_flower.config.schema import Config
+from fal_flower.data.coarsening import SEVERAL
 from fal_flower.data.doubts import narrow_ranges, odd_columns
 from fal_flower.data.facts import DataFacts, SiteFacts, all_columns
 from fal_flower.data.inputs import Input, why_unused
@@ -37,6 +38,7 @@ def summary(sites: Sequence[SiteFacts], data: DataFacts, config: Config) -> list
         f"Training examples in {len(classes):,} classes: {listed}",
         f"Training examples at {counted(len(sizes), noun)}: {_counts(sizes)}",
         f"Test set: {counted(sum(s.test_examples for s in sites), 'example')}, {_origins(sites)}",
+        *_group_lines(sites),
     ]
     if liars := [data.sites[client] for client in config.liars]:
         lines.append(f"Lying, and not scored: {noun}{'s' * (len(liars) > 1)} {joined(liars)}")
@@ -87,10 +89,12 @@ def _input_lines(sites: Sequence[SiteFacts], found: Input, *, exact: bool) -> It
         digits = 4 if found.value_range else 3
         yield (
             f"Input: {shape} {found.kind}s{_AXES.get(found.kind, '')}"
-            + f", with values from {low:.{digits}g} to {high:.{digits}g}" * exact
+            + f", with values within {low:.{digits}g} to {high:.{digits}g}" * exact
         )
         return
     columns, used = found.columns, {column.key for column in found.columns}
+    named_in_full = any(column.declared for column in columns)
+    rare = [] if named_in_full else [*dict.fromkeys(n for s in sites for n in s.rare_categories)]
     unused = {c.name: why_unused(c) for c in all_columns(sites) if c.key not in used}
     yield (
         f"Input: {counted(found.shape[0], 'value')} from 0 to 1, made of "
@@ -100,6 +104,7 @@ def _input_lines(sites: Sequence[SiteFacts], found: Input, *, exact: bool) -> It
         "Categories": [f"{c.name} ({len(c.categories)})" for c in columns if c.categories],
         "Fixed numbers": list(found.fixed),
         "With empty cells": [c.name for c in columns if c.gaps and not c.declared],
+        f"With categories that a site does not name, as under {SEVERAL} people have them": rare,
         "Left out": [f"{name} ({reason})" for name, reason in unused.items() if reason],
     }.items():
         if names:
@@ -107,6 +112,8 @@ def _input_lines(sites: Sequence[SiteFacts], found: Input, *, exact: bool) -> It
 
 
 def _radius_lines(found: Input, config: Config) -> Iterator[str]:
+    if found.sound:
+        yield f"Sound: {found.sound}"
     if found.value_range:
         low, high = found.value_range
         raw = in_raw_unit(config.radius, found.value_range)
@@ -115,6 +122,13 @@ def _radius_lines(found: Input, config: Config) -> Iterator[str]:
             f"Raw values from {low:g} to {high:g} become 0 to 1, so rho={config.radius:.4g} lets "
             f"an attacker move {what} by {raw:.4g} in the data's own unit"
         )
+
+
+def _group_lines(sites: Sequence[SiteFacts]) -> Iterator[str]:
+    if by := next(filter(None, (site.grouped_by for site in sites)), ""):
+        train, test = map(sum, zip(*(site.people for site in sites), strict=True))
+        counts = f": {train:,} in training and {test:,} in the test set" if train else ""
+        yield f"People, as named by {by}{counts}"
 
 
 def _origins(sites: Sequence[SiteFacts]) -> str:

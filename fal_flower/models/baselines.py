@@ -28,6 +28,14 @@ def shallow_mlp(blueprint: Blueprint) -> nn.Module:
     return nn.Sequential(nn.Flatten(), _Centre(), hidden, nn.SiLU(), head)
 
 
+def norm_mlp(blueprint: Blueprint) -> nn.Module:
+    """One hidden layer with a norm, which a site can keep for itself."""
+    units = blueprint.scaled(128)
+    norm = nn.BatchNorm1d(units) if blueprint.normalization == "batch" else nn.GroupNorm(1, units)
+    hidden, head = nn.Linear(blueprint.inputs, units), nn.Linear(units, blueprint.classes)
+    return nn.Sequential(nn.Flatten(), _Centre(), hidden, norm, nn.SiLU(), head)
+
+
 class _Centre(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return 2 * x - 1

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from clients.private.plan import sample_rate, steps_per_round
 from fal_flower.config.schema import Config
 from fal_flower.config.sites import entries_by_client
-from fal_flower.data.examples import held_out_count
+from fal_flower.data.holding_out import held_out_count
 from fal_flower.privacy.accounting import Charge, epsilon, noise_for
 from fal_flower.support.events import Event
 from strategies.sampling import participants

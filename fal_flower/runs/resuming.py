@@ -52,6 +52,7 @@ def check_resumable(folder: Path, config: Config) -> Manifest | None:
         hint = _OBJECTS if OBJECT in "".join(changed) else ""
         if re.search(rf"_{UNREADABLE}[0-9a-f]+\b", " ".join(changed)):
             hint = _UNREADABLE_OBJECTS
+        hint = hint or f", or resume that run from {folder / 'config.toml'}"
         raise InputError(
             f"{folder} holds a run with {', '.join(changed)}; choose another out{hint}"
         )

@@ -33,6 +33,7 @@ from fal_flower.runs.tables import (
     sites_table,
 )
 from fal_flower.studies.columns import AUDITED, AUDITED_CLEAN, CERTIFIED, CERTIFIED_VOTE, COMPUTE
+from fal_flower.studies.comparability import Scored, notes_on_test_sets
 from fal_flower.studies.index import SUFFIX, Arm, Index, read_index
 from fal_flower.studies.training_cost import teraflops_by_round
 from fal_flower.support.errors import InputError
@@ -129,7 +130,8 @@ def _certified(folder: Path, config: Config, audit: dict[str, Any] | None) -> di
 
 def settings_of(config: Config) -> dict[str, Any]:
     """Return all that sets an arm apart, which the seed does not."""
-    keys = {"dataset": config.dataset, **compared_keys(config), "rounds": config.rounds}
+    keys = {"dataset": config.dataset, **compared_keys(config)}
+    keys |= {"rounds": config.rounds, "clients": config.clients}
     return {key: value for key, value in keys.items() if key != "seed"}
 
 
@@ -152,6 +154,7 @@ def _group(runs: list[Path]) -> Index:
 
 def _results(index: Index, root: Path) -> Results:
     rows, notes, settings = [], [], {}
+    scored: dict[str, list[Scored]] = {}
     for arm in index.arms:
         for run in arm.runs:
             folder, name = root / run, " in ".join(dict.fromkeys([arm.name, Path(run).name]))
@@ -195,6 +198,9 @@ def _results(index: Index, root: Path) -> Results:
                 )
             model = {"model": config.network_for(manifest.input.shape)}
             settings[arm.name] = settings_of(config) | model
+            run_scored = Scored(manifest, tested_clients(folder, manifest))
+            scored.setdefault(arm.name, []).append(run_scored)
+    notes += notes_on_test_sets(scored)
     table = pd.DataFrame(rows)
     if rows:
         kinds = {"round": int, "clients_evaluated": int, COMPUTE: float}

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fal_flower import auto
+from fal_flower.auto.choosing import choose
 from fal_flower.config import parse
 from fal_flower.config.identity import run_path
 from fal_flower.config.schema import Config
@@ -51,6 +52,8 @@ class Study:
     audit: bool
     warnings: list[str]
     certify: bool = False
+    choices: Sequence[str] = ()
+    """What `auto` chose for all the arms, and why."""
 
 
 def plan_study(
@@ -66,12 +69,17 @@ def plan_study(
     if base and not match(base, parse.PRESET_NAMES):
         base = str(path.parent / Path(base).expanduser())
     common = parse.canonical(study.keys) | parse.canonical(overrides)
+    given = dict.fromkeys([*common, *(key for _, keys in arms for key in keys)])
+    if taken := {"seed", "out"} & given.keys():
+        raise InputError(f"a study sets {taken.pop()} itself, from its seeds list and --out")
+    chosen = None
+    if any(auto.applies(base, common | keys) for _, keys in arms):
+        chosen, base = choose(common | {"seed": study.seeds[0]}, [keys for _, keys in arms]), None
     configs: dict[str, Config] = {}
     for seed, (arm, keys) in itertools.product(dict.fromkeys(study.seeds), arms):
-        if taken := {"seed", "out"} & (common | keys).keys():
-            raise InputError(f"a study sets {taken.pop()} itself, from its seeds list and --out")
+        own = common | keys | {"seed": seed}
         try:
-            config = auto.configure(base, common | keys | {"seed": seed}).config
+            config = parse.load(base, chosen.under(own) if chosen else own)
         except InputError as error:
             raise InputError(f"arm {arm.name}: {error}") from None
         folder = run_folder(config)
@@ -89,9 +97,9 @@ def plan_study(
     for claim in study.claims:
         _check_column(claim, list(configs.values()), study)
     index = Index(title=study.title or path.stem, arms=[a for a, _ in arms], claims=study.claims)
-    given = dict.fromkeys([*common, *(key for _, keys in arms for key in keys)])
     warnings = unused_key_warnings(given, *configs.values())
-    return Study(path.stem, index, configs, study.audit, warnings, study.certify)
+    choices = chosen.lines if chosen else []
+    return Study(path.stem, index, configs, study.audit, warnings, study.certify, choices)
 
 
 def run_folder(config: Config) -> str:

@@ -11,7 +11,8 @@ from matplotlib.figure import Figure
 
 from fal_flower.config.schema import Config
 from fal_flower.data.facts import DataFacts, combine, facts_of
-from fal_flower.data.shards import make_shards, take_validation, with_clients
+from fal_flower.data.shards import make_shards, with_clients
+from fal_flower.data.splitting import take_validation
 from fal_flower.models.paper import TWO_LAYER_UNITS
 from fal_flower.runs.manifest import read_manifest
 from fal_flower.runs.tables import CLIENTS

@@ -22,6 +22,7 @@ from fal_flower.assembly.recipe import build_eval_attack
 from fal_flower.config.schema import Config
 from fal_flower.data.examples import Labelled, Splits
 from fal_flower.data.facts import combine, facts_of
+from fal_flower.data.holding_out import of_each_class, parted
 from fal_flower.data.shards import classes_of, make_shards
 from fal_flower.launch.grid import in_this_process, simulate
 from fal_flower.runs.loading import load_model
@@ -62,7 +63,8 @@ def neighbours(config: Config, twins: int) -> tuple[list[Splits], list[Neighbour
                 f"client {client} has too few examples to set one aside as a replacement, with "
                 f"--twins {twins}"
             )
-        kept, spare = shards[client].train.hold_out(0, rng)
+        train = replace(shards[client].train, groups=None)  # one example differs, not one person
+        kept, spare = parted(train, of_each_class(train, 0, rng))
         shards[client] = replace(shards[client], train=kept)
         spares.append((client, spare))
     known = classes_of(shards)

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -5,12 +7,12 @@ import pytest
 import fal_flower
 from fal_flower import auto
 from fal_flower.assembly.model_checks import build_checked_model
-from fal_flower.config.parse import load, split_words
+from fal_flower.config.parse import load, read_toml, split_words
 from fal_flower.config.schema import Config
 from fal_flower.federation.server.collapse import Sites, likely_cause
 from fal_flower.runs.manifest import read_manifest
 from fal_flower.studies.plan import plan_study
-from tests.helpers import outcome
+from tests.helpers import cli, outcome
 
 
 @pytest.fixture
@@ -148,12 +150,70 @@ def test_a_study_may_be_based_on_it(tmp_path):
     assert (config.lr, config.model) == (0.5, "laptop-cnn")
 
 
-def test_only_untuned_keys_on_other_data_draw_a_mention():
-    keys = {"dataset": "scans", "rho": 0.1}
-    assert "run auto" in auto.advice(None, load(None, keys))[0]
-    assert not auto.advice(None, load())
-    assert not auto.advice(None, load(None, keys | {"lr": 0.1}))
-    assert not auto.advice("recommended", load(None, keys))
+def test_it_is_the_default_for_the_users_own_data_alone(payments):
+    payments.assign(site=payments.index % 4).to_csv("p.csv", index=False)
+    keys = {"dataset": "p.csv", "rho": 0.1}
+    assert auto.configure(None, keys) == auto.configure("auto", keys)
+    assert auto.configure("demo", keys).config.flat() == load(None, keys).flat()
+    for built_in in ({}, {"dataset": "CIFAR-10", "rho": 0.1}):
+        assert auto.configure(None, built_in) == (load(None, built_in), [], [])
+    assert cli("deploy", "dataset=p.csv", "rho=0.1", "--host", "127.0.0.1").returncode == 0
+    deployed = read_toml(Path("federation/operator/app/pyproject.toml"))["tool"]["flwr"]["app"]
+    assert (deployed["config"]["clients"], deployed["config"]["model"]) == (4, "shallow-mlp")
+
+
+def test_few_rounds_are_a_short_run(chosen, trained):
+    assert chosen("rounds=2 clients=1").config.local_steps == 3
+    assert chosen(f"rounds=2 init={trained}").config.local_steps == 3
+
+
+@pytest.mark.parametrize(
+    ("line", "key", "value"),
+    [
+        ("alpha=0.3", "strategy", "sfal"),
+        ("shared-attack=true", "smoothing", "rsa"),
+        ("smoothing=opsa", "model", "shallow-cnn"),
+    ],
+)
+def test_a_key_keeps_its_effect(chosen, line, key, value):
+    assert chosen(line).config.value(key) == value
+
+
+@pytest.mark.parametrize("private", [{}, {"privacy": "example", "dp_noise": 1}])
+@pytest.mark.parametrize("shape", [(1,), (8, 8)])
+def test_local_norms_get_a_network_that_has_norms(private, shape):
+    x = np.random.default_rng(0).random((66, *shape))
+    keys = {"dataset": (x, np.arange(66) % 2), "rho": 0.1, "clients": 2, "rounds": 2} | private
+    if private and len(shape) == 1:
+        keys["column_ranges"] = {"0": [0, 1]}
+    assert read_manifest(fal_flower.run(local_layers="norms", engine="inline", **keys).path).local
+
+
+@pytest.mark.parametrize(
+    "varied",
+    [
+        {"rho": [0, 0.05, 0.2]},
+        {"clients": [2, 8]},
+        {"rounds": [2, 90]},
+        {"gamma": [0.1, 1]},
+        {"local-epochs": [1, 2]},
+        {"secure-aggregation": [False, True]},
+    ],
+)
+def test_a_sweep_chooses_once(chosen, tmp_path, varied):
+    entries = {"keys": {"dataset": chosen().config.dataset, "rho": 0.1}, "seeds": [0, 1]}
+    study = plan_study(tmp_path / "study", {}, tmp_path, entries | {"vary": varied})
+    keys = pd.DataFrame(config.flat() for config in study.configs.values())
+    assert set(keys.columns[keys.nunique() > 1]) == {"seed", "out", *varied}
+    assert (set(keys.model), study.warnings) == ({"laptop-cnn"}, [])
+    assert "none" not in set(keys.attack)
+
+
+def test_an_opsa_arm_keeps_its_network(chosen, tmp_path):
+    entries = {"keys": {"dataset": chosen().config.dataset, "rho": 0.1}}
+    entries["grid"] = {"smoothing": ["opsa", "ssa"]}
+    configs = plan_study(tmp_path / "study", {}, tmp_path, entries).configs.values()
+    assert [config.network for config in configs] == ["shallow-cnn", "laptop-cnn"]
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,7 @@ def certify_run(
         seed=manifest.config.seed,
         method=options,
         show=show,
+        people=subject.people,
         journal=Journal(place / PROGRESS, list(subject.fields.values())),
     )
     reached = (proofs.radii[:, None] >= list(record.curve)[1:]).sum(1)

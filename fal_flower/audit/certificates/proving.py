@@ -17,7 +17,7 @@ from fal_flower.audit.certificates.journal import Journal
 from fal_flower.audit.certificates.provers import BoundProver, VoteProver
 from fal_flower.audit.certificates.record import Certificate
 from fal_flower.audit.examine import Effort, targeting
-from fal_flower.audit.record import share, uselessness
+from fal_flower.audit.record import People, share, uselessness
 from fal_flower.audit.verdict import LARGER, SMALLER
 from fal_flower.config.schema import Config
 from fal_flower.support.errors import InputError
@@ -61,9 +61,10 @@ class Method(Effort):
 class Proofs(NamedTuple):
     right: NDArray[np.bool_]
     radii: NDArray[np.float64]
+    people: People
 
     def figures(self, rho: float, rows: NDArray[np.bool_]) -> dict[str, Any]:
-        found = share(self.radii[rows] >= rho)
+        found = share(self.radii[rows] >= rho, None if self.people is None else self.people[rows])
         found["certified_accuracy"] = found.pop("robust_accuracy")
         return {"clean_accuracy": float(self.right[rows].mean()), **found}
 
@@ -80,6 +81,7 @@ def prove(
     method: Method,
     show: Show,
     journal: Journal,
+    people: People = None,
 ) -> tuple[Certificate, Proofs]:
     norm = "l2" if vote else "linf"
     name = "smoothing" if vote else "intervals" if method.quick else "crown"
@@ -117,7 +119,7 @@ def prove(
         np.array, zip(*journal.proofs, strict=True)
     )
     warnings = [*told, *uselessness(answers, labels, classes)]
-    found = Proofs(right, radii)
+    found = Proofs(right, radii, people)
     by_class = [{"class": classes[k], **found.figures(rho, labels == k)} for k in np.unique(labels)]
     curve = {0.0: right} | {f * rho: radii >= f * rho for f in (*SMALLER, 1, *LARGER)}
     if (radii >= rho).sum() < _LITTLE * right.sum():

@@ -22,6 +22,7 @@ class Certificate(BaseModel):
     confidence_interval: list[float]
     """Of the certified accuracy, for the luck of which examples were held out."""
     examples: int
+    people: int | None = _long()
     balanced_certified_accuracy: float
     warnings: list[str]
     rho: float

@@ -7,7 +7,7 @@ import numpy as np
 from clients.seeds import stream
 from fal_flower.config.schema import Config
 from fal_flower.data.examples import Labelled, Splits, joined
-from fal_flower.data.shards import take_validation
+from fal_flower.data.splitting import take_validation
 from fal_flower.support.errors import InputError
 
 
@@ -23,14 +23,15 @@ def matched(shards: Mapping[int, Splits], config: Config) -> Labelled:
             take_validation(shard, config, client)[0],
             stream(config.seed, "pairs", client),
         )
+        members, tested = _one_each(members, rng), _one_each(shard.test, rng)
         rows: list[tuple[int, int]] = []
-        for label in shard.test.counts():
+        for label in tested.counts():
             inside = rng.permutation(np.flatnonzero(members.labels == label))
-            outside = rng.permutation(np.flatnonzero(shard.test.labels == label))
+            outside = rng.permutation(np.flatnonzero(tested.labels == label))
             rows += zip(inside, outside, strict=False)
         if rows:
             inside, outside = np.transpose(rows)
-            both = joined({"training": members[inside], "test": shard.test[outside]})
+            both = joined({"training": members[inside], "test": tested[outside]})
             parts[f"site {client}"] = both[np.arange(len(both)).reshape(2, -1).T.ravel()]
     if sum(map(len, parts.values())) < 4:
         raise InputError(
@@ -38,6 +39,14 @@ def matched(shards: Mapping[int, Splits], config: Config) -> Labelled:
             "same site and class, and this data has fewer"
         )
     return joined(parts)
+
+
+def _one_each(data: Labelled, rng: np.random.Generator) -> Labelled:
+    """Keep one example of each person, since the intervals take the examples as independent."""
+    if data.groups is None:
+        return data
+    order = rng.permutation(len(data))
+    return data[order[np.unique(data.people()[0][order], return_index=True)[1]]]
 
 
 def sampled(pairs: Labelled, examples: int, seed: int) -> Labelled:

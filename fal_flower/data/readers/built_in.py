@@ -9,6 +9,7 @@ from clients.seeds import stream
 from fal_flower.config.schema import Config
 from fal_flower.data.cache import cache_folder
 from fal_flower.data.examples import Labelled, Source, Splits
+from fal_flower.data.holding_out import of_each_class, parted
 from fal_flower.data.image_arrays import clean
 from fal_flower.data.readers.npz import read_npz, write_npz
 from fal_flower.data.readers.reading import Reading
@@ -30,7 +31,7 @@ def read_built_in(name: str) -> Source:
 
         digits = load_digits()
         images = clean(digits.images / 16, digits.target, name)
-        return Source(*images.hold_out(0.2, stream(0, "digits")))
+        return Source(*parted(images, of_each_class(images, 0.2, stream(0, "digits"))))
     decoded = cache_folder() / f"{name}.npz"
     if not decoded.exists():
         decoded.parent.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 """One data file, or a folder of them: a file for each split, for each site, or for both."""
 
+import re
 import zipfile
 from functools import partial
 from pathlib import Path
@@ -80,11 +81,11 @@ def companions(path: Path) -> list[str]:
 
 
 def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return Path(re.sub(r"[.]gz(ip)?$", "", path.name.lower())).suffix
 
 
 def _stem(path: Path) -> str:
-    return Path(readable(path).removesuffix(".gz")).stem
+    return Path(re.sub(r"[.]gz(ip)?$", "", readable(path))).stem
 
 
 def _by_site(files: list[Path], root: Path) -> dict[str, dict[str, Path]]:

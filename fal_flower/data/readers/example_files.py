@@ -30,7 +30,7 @@ def decode_all(
 
     def signals(remarks: Remarks) -> Decoded:
         paths = (path for path, _ in files())
-        return Decoded.of(count, signal_files.decode_each(paths, name, config, remarks))
+        return Decoded.of(count, signal_files.decode_each(paths, name, reading, remarks))
 
     def images(channels: int, remarks: Remarks) -> Decoded:
         return Decoded.of(count, image_files.decode_each(files(), count, channels, config, remarks))

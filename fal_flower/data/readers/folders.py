@@ -3,37 +3,35 @@
 from collections import Counter
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from fal_flower.data.examples import Labelled, Source
+from fal_flower.data.groups import finds_groups, person_in
 from fal_flower.data.labels import class_order, plain, text_label
+from fal_flower.data.other_tasks import checks_task
 from fal_flower.data.readers.example_files import decode_all
 from fal_flower.data.readers.file_tree import Folder, summarised
+from fal_flower.data.readers.folder_groups import NO_CLASS, Entry, groups_of, like_people
+from fal_flower.data.readers.masks import refuse_masks
 from fal_flower.data.readers.reading import NamedSitesError, Reading, training_part
 from fal_flower.data.readers.split_names import role, without_role
 from fal_flower.support.errors import InputError
 
-_NO_CLASS = {"image", "images", "img", "imgs", "unknown", "unlabeled", "unlabelled"}
 _OR_A_MANIFEST = "or give dataset= a CSV file of the images' paths and labels"
 
 
-class _Entry(NamedTuple):
-    split: str
-    site: str
-    label: str
-    path: Path
-
-
 def read_folders(root: Folder, reading: Reading) -> Source:
+    if checks_task(reading.config) and reading.config.folders != "classes":
+        refuse_masks(root)
     layout = _Layout(reading)
     entries = sorted(layout.entries(root, "", ""), key=lambda entry: entry.split != "train")
     reading.unread += summarised(layout.loose + root.others, root.path)
+    people = groups_of(entries, root.path, reading)
     paths = [str(entry.path) for entry in entries]
     pixels = decode_all(lambda: zip(paths, paths, strict=True), len(paths), str(root.path), reading)
     sites = np.array([entry.site for entry in entries]) if reading.by_site else None
-    images = Labelled(pixels, np.array([entry.label for entry in entries]), sites)
+    images = Labelled(pixels, np.array([entry.label for entry in entries]), sites, groups=people)
     return images.cut(sum(entry.split == "train" for entry in entries))
 
 
@@ -43,7 +41,7 @@ class _Layout:
     def __init__(self, reading: Reading) -> None:
         self._reading, self.loose = reading, list[Path]()
 
-    def entries(self, folder: Folder, split: str, site: str) -> list[_Entry]:
+    def entries(self, folder: Folder, split: str, site: str) -> list[Entry]:
         self.loose += folder.loose
         if not split and (train := _training_folder(folder)):
             others = {
@@ -55,16 +53,31 @@ class _Layout:
             return entries + (self._reading.held_out(others, site and f"{site}/") or [])
         if self._reading.by_site and not site:
             return self._by_site(folder, split)
+        if self._holds_people(folder):
+            people = folder.folders.values()
+            return [entry for inner in people for entry in self.entries(inner, split, site)]
         if self._reading.config.folders != "classes":
             self._check_classes(folder, site)
         named = sorted(folder.folders.items(), key=lambda item: class_order(plain(item[0])))
         return [entry for name, inner in named for entry in self._class(inner, split, site, name)]
 
-    def _held_out(self, folder: Folder, site: str) -> list[_Entry] | None:
+    def _holds_people(self, folder: Folder) -> bool:
+        """Whether it has a folder for each person, with the classes inside those."""
+        config = self._reading.config
+        above = config.group_column == "auto" and all(map(person_in, folder.folders))
+        return (
+            finds_groups(config)
+            and config.folders != "classes"
+            and (above or config.group_column == "-1")
+            and len(folder.folders) > 1
+            and all(_has_classes(inner) and not inner.loose for inner in folder.folders.values())
+        )
+
+    def _held_out(self, folder: Folder, site: str) -> list[Entry] | None:
         folder = _unwrapped(folder)
         return self.entries(folder, "test", site) if _has_classes(folder) else None
 
-    def _by_site(self, folder: Folder, split: str) -> list[_Entry]:
+    def _by_site(self, folder: Folder, split: str) -> list[Entry]:
         for inner in folder.folders.values():
             if not inner.folders:
                 raise InputError(
@@ -74,20 +87,24 @@ class _Layout:
         sites = folder.folders.items()
         return [entry for name, inner in sites for entry in self.entries(inner, split, name)]
 
-    def _class(self, folder: Folder, split: str, site: str, name: str) -> list[_Entry]:
+    def _class(self, folder: Folder, split: str, site: str, name: str) -> list[Entry]:
         parts, label = {split or "train": folder}, text_label(name, str(folder.path))
         if not split and _holds_splits(folder) and (train := training_part(folder.folders, name)):
             others = {n: partial(folder.folders.get, n) for n in folder.folders if n != train}
             parts = {"train": folder.folders[train]}
             if test := self._reading.held_out(others, f"{name}/"):
                 parts["test"] = test
-        return [_Entry(s, site, label, path) for s, part in parts.items() for path in part.images]
+        return [
+            Entry(s, site, label, path, folder.path)
+            for s, part in parts.items()
+            for path in part.images
+        ]
 
     def _check_classes(self, folder: Folder, site: str) -> None:
         """Refuse, or warn of, folders that may be something other than classes."""
         names, or_else = list(folder.folders), "If they really are the classes, set folders=classes"
         roles = {role(name): name for name in names if not without_role(name)}
-        if not names or (len(names) == 1 and names[0].lower() in _NO_CLASS - {"unknown"}):
+        if not names or (len(names) == 1 and names[0].lower() in NO_CLASS - {"unknown"}):
             raise InputError(
                 f"{folder.path} has images, but no folder for each class; make those, "
                 f"{_OR_A_MANIFEST}"
@@ -105,7 +122,12 @@ class _Layout:
             part.folders for inner in nested.values() for part in inner.folders.values()
         ):
             return
-        if inside.keys() <= _NO_CLASS:
+        if inside.keys() <= NO_CLASS:
+            return
+        config = self._reading.config
+        if config.group_column not in ("auto", "none"):
+            return
+        if config.run_format > 3 and like_people([*inside]):
             return
         as_sites = (
             "Name the folder above them"
@@ -117,7 +139,8 @@ class _Layout:
             shared = inside.most_common(1)[0][0]
             error = InputError if site else NamedSitesError
             raise error(f"{told} with the same names, such as {shared}. {as_sites}. {or_else}")
-        self._reading.warnings.append(f"T{told[1:]}, and are taken for the classes. {as_sites}")
+        if not finds_groups(config):
+            self._reading.warnings.append(f"T{told[1:]}, and are taken for the classes. {as_sites}")
 
 
 def _training_folder(folder: Folder) -> str | None:
@@ -137,7 +160,7 @@ def _holds_splits(folder: Folder) -> bool:
 
 
 def _has_classes(folder: Folder) -> bool:
-    return any(name.lower() not in _NO_CLASS for name in folder.folders)
+    return any(name.lower() not in NO_CLASS for name in folder.folders)
 
 
 def _unwrapped(folder: Folder) -> Folder:

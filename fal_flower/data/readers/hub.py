@@ -12,9 +12,10 @@ import numpy as np
 
 from fal_flower.config.input_kinds import RANGED
 from fal_flower.config.values import match
+from fal_flower.data import groups
 from fal_flower.data.cache import converted
 from fal_flower.data.examples import Labelled, Source
-from fal_flower.data.labels import ONE_LABEL, text_labels
+from fal_flower.data.labels import ONE_LABEL, Names, text_labels
 from fal_flower.data.readers.decoding import File
 from fal_flower.data.readers.example_files import decode_all
 from fal_flower.data.readers.image_files import GREY_TO_COLOUR
@@ -65,26 +66,47 @@ def _read(split: Any, name: str, where: str, reading: Reading) -> Labelled | Non
         split = split.select(rows).flatten_indices(keep_in_memory=True)
     pictures = [key for key, kind in features.items() if isinstance(kind, Image)]
     if not pictures:
-        from fal_flower.data.readers.tables.reader import read_sheet
-        from fal_flower.data.readers.tables.sheet import Sheet
-
-        sheet = Sheet.in_memory(split.to_pandas(), where)
-        return read_sheet(sheet, reading, label_column=label).train
+        return _read_rows(split, label, where, reading)
     if config.input_kind in RANGED:
         raise InputError(f"{where} holds images, and input-kind is {config.input_kind}")
     if len(pictures) > 1:
         raise InputError(f"{where} needs one image column, but has {', '.join(pictures)}")
     site = match(config.site_column, features)
     reading.headings += features
-    reading.unread += [
-        f"the column {key}" for key in features if key not in (*pictures, label, site)
-    ]
+    others = [key for key in features if key not in (*pictures, label, site)]
+
+    def texts(key: str) -> Names:
+        return np.array(["" if v is None else str(v) for v in split.data.column(key).to_pylist()])
+
+    person = groups.group_heading(others, lambda key: groups.ids_in(texts(key)), where, config)
+    if person:
+        reading.grouped_by = f"the column {person}"
+    people = (
+        groups.as_groups(text_labels(texts(person), f"{person} in {where}")) if person else None
+    )
+    reading.unread += [f"the column {key}" for key in others if key != person]
     files = partial(_files, split.cast_column(pictures[0], Image(decode=False))[pictures[0]], where)
     sites = None
     if site:
         sites = text_labels(np.array(split.data.column(site).to_pylist()), f"{site} in {where}")
     labels = text_labels(np.array([raw[row] for row in rows]), where)
-    return Labelled(decode_all(files, len(rows), f"{name} in {where}", reading), labels, sites)
+    images = decode_all(files, len(rows), f"{name} in {where}", reading)
+    return Labelled(images, labels, sites, groups=people)
+
+
+def _read_rows(split: Any, label: str, where: str, reading: Reading) -> Labelled:
+    """A `ClassLabel` feature is a category, whose numbers stand for its names."""
+    from datasets import ClassLabel
+
+    from fal_flower.data.readers.tables.people import sheet_of
+    from fal_flower.data.readers.tables.reader import read_sheet
+
+    frame = split.to_pandas()
+    for key, kind in split.features.items():
+        if isinstance(kind, ClassLabel) and key != label and reading.config.run_format > 3:
+            frame[key] = frame[key].map(dict(enumerate(kind.names)))
+            reading.categories.add(key)
+    return read_sheet(sheet_of(frame, where, reading), reading, label_column=label).train
 
 
 def _files(cells: Iterable[Any], where: str) -> Iterator[tuple[str, File]]:

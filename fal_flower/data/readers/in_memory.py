@@ -14,8 +14,8 @@ from fal_flower.data.readers.dataset_classes import Numbered, numbered, numbered
 from fal_flower.data.readers.named_arrays import read_named_arrays
 from fal_flower.data.readers.reading import Reading, training_part
 from fal_flower.data.readers.split_names import role, without_role
+from fal_flower.data.readers.tables.people import sheet_of
 from fal_flower.data.readers.tables.reader import read_features, read_sheet
-from fal_flower.data.readers.tables.sheet import Sheet
 from fal_flower.support.errors import InputError
 
 _KINDS = (
@@ -90,7 +90,7 @@ def names_sites(data: InMemory) -> bool:
 
 def read_in_memory(data: InMemory, reading: Reading, where: str = "dataset") -> Source:
     if isinstance(data, pd.DataFrame):
-        return read_sheet(Sheet.in_memory(data, where), reading)
+        return read_sheet(sheet_of(data, where, reading), reading)
     if isinstance(data, Pair):
         return _read_pair(data, reading, where)
     if _holds_arrays(data):
@@ -163,7 +163,7 @@ def _array(value: Any, where: str) -> NDArray[Any]:
             return _array(list(map(list, array)), where)
         if pd.isna(array).any():
             raise InputError(f"{where} has an empty label; label that example or remove it")
-        return np.array(array.tolist())
+        return np.array([str(v) if isinstance(v, pd.Interval) else v for v in array.tolist()])
     return array
 
 

@@ -5,14 +5,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from fal_flower.config.input_kinds import RANGED
 from fal_flower.config.values import squeezed
+from fal_flower.data import groups
 from fal_flower.data.examples import Labelled, Source
 from fal_flower.data.labels import text_labels
 from fal_flower.data.readers.arrays import Stored, read_array
 from fal_flower.data.readers.reading import Reading
+from fal_flower.data.readers.split_names import role, without_role
 from fal_flower.support.errors import InputError
 
 _INPUTS, _LABELS = ("x", "images", "data"), ("y", "labels", "targets", "target")
@@ -50,7 +53,10 @@ def read_named_arrays(
             part = replace(part, sites=text_labels(arrays[owners], f"{owners} in {where}"))
             if part.sites is None or len(part.sites) != len(part):
                 raise InputError(f"{owners} in {where} must name a site for each of {x}")
-        for name in (x, y, owners or ""):
+        if people := _group_array(arrays, split, {x, y, owners}, len(part), where, reading):
+            ids = text_labels(np.ravel(arrays[people]), f"{people} in {where}")
+            part = replace(part, groups=groups.as_groups(ids))
+        for name in (x, y, owners or "", people or ""):
             unread.pop(name, None)
         return part
 
@@ -66,3 +72,37 @@ def read_named_arrays(
     test = reading.held_out(others)
     reading.unread += [name for name in unread if name not in others]
     return Source(train, test)
+
+
+def _group_array(
+    arrays: Mapping[str, NDArray[Any]],
+    split: str,
+    taken: set[str | None],
+    count: int,
+    where: str,
+    reading: Reading,
+) -> str | None:
+    """Return the name of the split's array of people. scikit-learn calls it `groups`."""
+    config, names = reading.config, {}
+    for name in arrays:
+        bare = without_role(name)
+        spellings = squeezed(bare + split), squeezed(split + bare)
+        if name not in taken and bool(role(name)) == bool(split) and squeezed(name) in spellings:
+            names[bare] = name
+
+    def ids_of(bare: str) -> groups.Ids:
+        return groups.ids_in(np.ravel(arrays[names[bare]]).astype(str))
+
+    plain = [bare for bare in names if bare.lower() == "groups"]
+    if plain and config.group_column == "auto" and groups.finds_groups(config):
+        found: str | None = plain[0]
+    elif reading.for_a_model:
+        found = next((bare for bare in names if groups.may_name_groups(bare, config)), None)
+    else:
+        found = groups.group_heading(list(names), ids_of, where, config)
+    if found is None:
+        return None
+    if arrays[names[found]].size != count:
+        raise InputError(f"{names[found]} in {where} must name a person for each example")
+    reading.grouped_by = f"the array {found}"
+    return names[found]

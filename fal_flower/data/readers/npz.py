@@ -24,6 +24,7 @@ from fal_flower.data.readers.arrays import Stored
 from fal_flower.data.readers.named_arrays import read_named_arrays
 from fal_flower.data.readers.reading import Origin, Reading
 from fal_flower.data.signal_arrays import Range
+from fal_flower.data.sound import Sound
 from fal_flower.support.errors import InputError
 from fal_flower.support.files import replacing
 from fal_flower.support.progress import showing_tasks
@@ -39,6 +40,8 @@ class _Exported(BaseModel):
     class_names: dict[str, str]
     columns: tuple[Column, ...]
     value_range: Range | None = None
+    sound: Sound | None = None
+    grouped_by: str = ""
 
 
 class Archive(Mapping[str, NDArray[Any]]):
@@ -125,10 +128,14 @@ def write_npz(path: Path, data: Splits) -> None:
         class_names={**about.class_names},
         columns=data.train.columns,
         value_range=about.value_range,
+        sound=about.sound,
+        grouped_by=about.grouped_by,
     )
     arrays: dict[str, Inputs] = {_MARK: np.array(mark.model_dump_json())}
     for split, part in (("train", data.train), ("test", data.test)):
         arrays |= {f"x_{split}": part.inputs, f"y_{split}": part.labels}
+        if part.groups is not None:
+            arrays[f"groups_{split}"] = part.groups
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
@@ -139,8 +146,11 @@ def write_npz(path: Path, data: Splits) -> None:
 def _read_exported(arrays: Archive, path: Path, reading: Reading) -> Source:
     mark = _Exported.model_validate_json(str(arrays[_MARK]))
     reading.exported = True
+    reading.grouped_by = reading.grouped_by or mark.grouped_by
     reading.class_names |= mark.class_names
     reading.test_origins.append("x_test")
+    if mark.sound:
+        reading.sounds[str(path)] = mark.sound
     if mark.value_range:
         reading.ranges[str(path)] = mark.value_range
 
@@ -155,7 +165,8 @@ def _read_exported(arrays: Archive, path: Path, reading: Reading) -> Source:
             inputs = reading.collected(
                 name, origin, lambda _: _as_saved(load(), name, mark, reading)
             )
-        found = Labelled(inputs, labels_of(len(inputs), "example", y, name), None, mark.columns)
+        labels, groups = labels_of(len(inputs), "example", y, name), arrays.get(f"groups_{split}")
+        found = Labelled(inputs, labels, None, mark.columns, groups)
         return found.at_site(mark.site) if mark.site else found
 
     if (train := part("train")) is None:

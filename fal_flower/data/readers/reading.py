@@ -16,6 +16,7 @@ from fal_flower.data.image_arrays import resized_all, resizing
 from fal_flower.data.mapped import Inputs, Mapped
 from fal_flower.data.readers.split_names import preference, role, without_role
 from fal_flower.data.signal_arrays import Range
+from fal_flower.data.sound import Sound
 from fal_flower.support.errors import InputError
 
 _Part = TypeVar("_Part")
@@ -27,6 +28,7 @@ class Remarks(BaseModel):
     changes: Counter[str] = Counter()
     warnings: list[str] = []
     ranges: dict[str, Range] = {}
+    sounds: dict[str, Sound] = {}
 
 
 class Origin(NamedTuple):
@@ -48,10 +50,17 @@ class Reading:
     expected: Sequence[Column] = ()
     """A trained model's columns. With them, a table's others are passed over."""
 
+    sound: Sound | None = None
+    """A trained model's. WAV files are brought to its scale."""
+    for_a_model: bool = False
+    """Whether the keys are a trained model's, so that nobody can be asked for another."""
     headings: list[str] = field(default_factory=list)
     class_names: dict[str, str] = field(default_factory=dict)
     exported: bool = False
     """Whether `partition` wrote the data, so that its labels stand as they are."""
+    grouped_by: str = ""
+    categories: set[str] = field(default_factory=set)
+    """The columns that the data itself declares to be categories."""
     test_origins: list[str] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)
     changes: Counter[str] = field(default_factory=Counter)
@@ -59,6 +68,7 @@ class Reading:
     warnings: list[str] = field(default_factory=list)
     ranges: dict[str, Range] = field(default_factory=dict)
     """The raw values that became 0 and 1, in each array of signals or volumes."""
+    sounds: dict[str, Sound] = field(default_factory=dict)
     room: int = field(default_factory=threshold)
     """How many more bytes of inputs may be held in memory."""
 
@@ -68,7 +78,9 @@ class Reading:
         """Decode inputs into memory or, if they come from files and are large, into the cache."""
         config, remarks = self.config, Remarks()
         keys = config.input_kind, config.value_range, config.image_size, config.pixel_max
-        entry = origin and Entry(name, (origin.place, keys, config.private), origin.stamps)
+        entry = origin and Entry(
+            name, (origin.place, keys, config.private, self.sound), origin.stamps
+        )
         inputs: Inputs | None = None
         if not (file := entry and entry.find()):
             decoded = decode(remarks)
@@ -82,6 +94,7 @@ class Reading:
         self.changes.update(remarks.changes)
         self.warnings += remarks.warnings
         self.ranges |= remarks.ranges
+        self.sounds |= remarks.sounds
         assert inputs is not None
         return inputs
 

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fal_flower.config.input_kinds import stated_range
-from fal_flower.config.schema import Config
 from fal_flower.data import signal_arrays
 from fal_flower.data.majority import disagreement
-from fal_flower.data.readers.reading import Remarks
+from fal_flower.data.readers.reading import Reading, Remarks
+from fal_flower.data.sound import Sound
 from fal_flower.support.errors import InputError
 
 SUFFIXES = {"signal": (".npy", ".wav"), "volume": (".npy",)}
@@ -20,11 +20,19 @@ SUFFIXES = {"signal": (".npy", ".wav"), "volume": (".npy",)}
 
 class Recording(NamedTuple):
     values: NDArray[Any]
-    rate: int = 0
-    """Samples a second, if the file says."""
+    sound: Sound | None = None
+    """For a WAV file."""
 
 
-def load(path: str) -> Recording:
+def load(path: str, wanted: Sound | None = None) -> Recording:
+    """Bring a WAV file to the `wanted` scale."""
+    values, own = _as_saved(path)
+    if own and wanted:
+        return Recording(wanted.converted(values, own, path), wanted)
+    return Recording(values, own)
+
+
+def _as_saved(path: str) -> Recording:
     from scipy.io import wavfile
 
     try:
@@ -32,26 +40,29 @@ def load(path: str) -> Recording:
             return Recording(np.lib.format.open_memmap(path, "r"))
         with warnings.catch_warnings(action="ignore"):  # of tags that it skips
             rate, samples = wavfile.read(path)
-        return Recording(np.atleast_2d(samples.T), rate)
+        encoding: Any = "float" if samples.dtype.kind == "f" else samples.dtype.name
+        return Recording(np.atleast_2d(samples.T), Sound(sample_rate=rate, encoding=encoding))
     except Exception as error:  # the readers fail in many ways on a damaged file
         raise InputError(f"cannot read {path}: {error}. Convert or remove it") from None
 
 
 def decode_each(
-    paths: Iterable[str], name: str, config: Config, remarks: Remarks
+    paths: Iterable[str], name: str, reading: Reading, remarks: Remarks
 ) -> Iterator[NDArray[Any]]:
     """Yield each file as a block of one example. `name` is for them all."""
     first: dict[str, str] = {}
-    tally = signal_arrays.Tally()
+    config, tally = reading.config, signal_arrays.Tally()
     for path in paths:
-        values, rate = load(path)
+        values, sound = load(path, reading.sound)
         raw = signal_arrays.channels_first(values[None], config.input_kind, path)
-        phrase = f"has {raw.dtype} of shape {raw.shape[1:]}" + f" at {rate:,} Hz" * bool(rate)
+        phrase = f"has {sound or raw.dtype} of shape {raw.shape[1:]}"
         if told := disagreement((first := first or {path: phrase}) | {path: phrase}):
             raise InputError(f"{told}; save all {config.input_kind}s alike")
         found = signal_arrays.finite_extremes(raw, path)
         ends = stated_range(config) or signal_arrays.range_of_type(raw.dtype, found, path)
         remarks.ranges[name] = ends
+        if sound:
+            remarks.sounds[name] = sound
         tally.add(raw, ends)
         yield signal_arrays.scaled(raw, ends)
     remarks.warnings += tally.warnings(name)

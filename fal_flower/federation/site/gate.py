@@ -55,6 +55,7 @@ def described(shard: Splits, client: int, terms: PrivacyTerms) -> SiteFacts:
         name=name,
         shape=shard.train.shape,
         columns=tuple(column.unobserved() for column in shard.train.columns),
+        sound=about.sound,
         train_labels=declared or shard.classes,
         private_examples=len(shard.train),
         test_labels=[],

@@ -11,7 +11,7 @@ from clients.private.mechanism import DPSGD, noisy_counts
 from fal_flower.assembly.client import Noise
 from fal_flower.config.identity import changed_keys
 from fal_flower.config.privacy import LEAST_NOISE, MOST_NOISE, noise_secret
-from fal_flower.data.shards import take_validation
+from fal_flower.data.splitting import take_validation
 from fal_flower.federation.site import work
 from fal_flower.federation.site.gate import NOISED, released
 from fal_flower.federation.site.work import Request

@@ -165,7 +165,7 @@ class Roster:
             who = "the data" if self.simulated else f"site {site.name}: its data"
             raise InputError(
                 f"{who} differs from the data that this run began with; restore it, or choose "
-                f"another out"
+                f"another out. A run from before version 0.3 may need run-format=3"
             )
         self._met.discard(self._nodes.get(client, 0))
         self._nodes[client], self.sites[client] = node, site

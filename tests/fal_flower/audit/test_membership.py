@@ -17,7 +17,8 @@ from fal_flower.audit.membership.confidence import LeastConfidence
 from fal_flower.audit.membership.pairs import matched, sampled
 from fal_flower.audit.membership.statistics import leakage
 from fal_flower.cli.main import main
-from fal_flower.data.shards import make_shards, take_validation
+from fal_flower.data.shards import make_shards
+from fal_flower.data.splitting import take_validation
 from fal_flower.runs.manifest import read_manifest
 from fal_flower.support.errors import InputError
 

@@ -16,7 +16,7 @@ CHANGES = {
         seed=1 train-size=80 test-size=30 image-size=9 validation-share=0.2 clients=4
         fraction=0.67 partition=iid shared-percent=1 rho=0.1 norm=l2 norm=l1 ema-decay=0.5
         model=shallow-cnn model=two-layer model=nin model=resnet18 model=mlp model=mnist-cnn
-        model=dp-cnn model=laptop-cnn model=shallow-mlp
+        model=dp-cnn model=laptop-cnn model=shallow-mlp model=norm-mlp
         width=0.1 normalization=group freeze=0 eval-train-size=9 attack=fast-unclipped
         attack=fast attack=n-fgsm attack=none attack-steps=1 attack-step-size=0.5 rho-warmup=2
         rho-delay=1
@@ -51,6 +51,8 @@ EXEMPT = {
     "pixel-max": "test_readers",
     **dict.fromkeys(("input-kind", "value-range"), "test_signals"),
     "folders": "test_layouts",
+    "group-column": "test_groups",
+    "task": "test_other_tasks",
     "best-by": "test_breakdown",
     **dict.fromkeys(("dp-epsilon", "column-ranges"), "test_privacy"),
     **dict.fromkeys(("init", "upsample"), "test_starting"),

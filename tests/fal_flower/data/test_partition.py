@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from fal_flower.config.parse import load
 from fal_flower.data import partition
-from fal_flower.data.shards import make_shards, take_validation
+from fal_flower.data.shards import make_shards
+from fal_flower.data.splitting import take_validation
 from fal_flower.support.errors import InputError
 
 rng = np.random.default_rng

@@ -65,9 +65,16 @@ def sample_of(sheet: Sheet, label: Field | None) -> list[list[str]]:
 
 
 def features(
-    sheet: Sheet, places: list[int], sample: list[list[str]], reading: Reading
+    sheet: Sheet,
+    places: list[int],
+    sample: list[list[str]],
+    reading: Reading,
+    group: Field | None = None,
 ) -> list[Field]:
-    told = {column_key(name): "category" for name in reading.config.listed("category-columns")}
+    categories = (*reading.config.listed("category-columns"), *reading.categories)
+    told = {column_key(name): "category" for name in categories}
+    if group:
+        told[column_key(group.name)] = "id"
     told |= {column.key: column.kind for column in reading.expected}
     fields = []
     for place in places:

@@ -22,6 +22,7 @@ _NUMBER = {
 }
 _LOOKS_LIKE_ONE = re.compile(r"[^\w]{0,3}[0-9][-0-9\s.,'/:+TZ]*[^0-9]{0,4}")
 _MAY_SHOW_COMMA = re.compile(r",|\.[0-9]{3}[^0-9\n]")
+_BIN = re.compile(r"[(\[].+, ?.+[)\]]$")  # as `pd.cut` and R name one
 _FEW = 20
 
 
@@ -56,7 +57,7 @@ def are_numbers(column: Sequence[str]) -> bool:
 def like_quantities(texts: Collection[str]) -> list[str]:
     """Return the texts that look like prices or dates, if most do."""
     cells = written(texts)
-    similar = [cell for cell in cells if _LOOKS_LIKE_ONE.fullmatch(cell)]
+    similar = [cell for cell in cells if _LOOKS_LIKE_ONE.fullmatch(cell) and not _BIN.match(cell)]
     return similar if 2 * len(similar) > len(cells) else []
 
 

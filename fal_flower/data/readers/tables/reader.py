@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fal_flower.config.values import suggestion
+from fal_flower.data import groups
 from fal_flower.data.columns import Cells, column_key
 from fal_flower.data.examples import Labelled, Source
-from fal_flower.data.labels import ONE_LABEL, Names, combined_labels, text_label
+from fal_flower.data.labels import ONE_LABEL, Names, folded, text_label
 from fal_flower.data.limits import MAX_CLASSES
 from fal_flower.data.mapped import Inputs
 from fal_flower.data.missing import may_be_missing, missing_among
@@ -31,6 +32,7 @@ from fal_flower.data.readers.tables.fields import (
     sample_of,
 )
 from fal_flower.data.readers.tables.image_names import ImagesNearby
+from fal_flower.data.readers.tables.people import group_field, sheet_of
 from fal_flower.data.readers.tables.rows import Rows, read_rows
 from fal_flower.data.readers.tables.sheet import Sheet
 from fal_flower.support.errors import InputError
@@ -53,7 +55,7 @@ def read_features(x: Any, labels: Names, name: str, reading: Reading) -> Source:
     import pandas as pd
 
     frame = pd.DataFrame(x).assign(**{reading.config.label_column: labels})
-    return read_sheet(Sheet.in_memory(frame, name), reading)
+    return read_sheet(sheet_of(frame, name, reading), reading)
 
 
 def read_sheet(sheet: Sheet, reading: Reading, label_column: str = "") -> Source:
@@ -63,29 +65,36 @@ def read_sheet(sheet: Sheet, reading: Reading, label_column: str = "") -> Source
     special = {"label": label} | _site_and_split(sheet, sample, reading)
     reading.unread += _outside(sheet, sample)
     places = _feature_places(sheet, {each.place for each in special.values()}, sample, reading)
+    if group := group_field(sheet, special, sample, reading):
+        special["group"] = group
+    # The group's column stays among the features as an id, which is left out.
+    others = [place for place in places if not group or place != group.place] or places
     is_file = partial(is_example, kind=reading.config.input_kind)
     paths = [place for place in places if sample[place] and all(map(is_file, sample[place]))]
     nearby = ImagesNearby(sheet.folder)
     if not reading.expected and (
-        named := paths or _image_names(sheet, places, sample, reading, nearby)
+        named := paths or _image_names(sheet, others, sample, reading, nearby)
     ):
-        reading.unread += [f"the column {sheet.headings[p]}" for p in places if p != named[0]]
+        reading.unread += [f"the column {sheet.headings[p]}" for p in others if p != named[0]]
         special["path"], places = Field.of_text(sheet, named[0]), []
-    read = read_rows(sheet, features(sheet, places, sample, reading), special, reading)
+    read = read_rows(sheet, features(sheet, places, sample, reading, group), special, reading)
     if not len(read.cells):
         raise NoLabelsError(f"{sheet.name} has no row with a label and something to learn from")
     reading.warnings += _row_numbers(sheet, read)
     inputs: Inputs = read.cells
     texts = {p: _names(special[p], codes, sheet, p) for p, codes in read.codes.items()}
+    people = texts.get("group")
     if "path" in special:
         files = texts["path"].tolist()
+        if people is None and (people := groups.people_in(files, reading.config)) is not None:
+            reading.grouped_by = "the files' paths"
         inputs = _images(
             sheet, files if paths else [nearby.path(f, sheet.name) for f in files], reading
         )
     elif signals := reading.config.input_kind == "signal":
         inputs = read_inputs(_samples(sheet, read), sheet.name, reading)
     columns = () if "path" in special or signals else read.columns
-    rows = Labelled(inputs, texts["label"], texts.get("site"), columns)
+    rows = Labelled(inputs, texts["label"], texts.get("site"), columns, people)
     return (
         _by_split(rows, texts["split"], sheet, reading) if "split" in texts else Source(rows, None)
     )
@@ -102,6 +111,7 @@ def read_unlabelled_signals(sheet: Sheet, reading: Reading) -> tuple[Cells, NDAr
     """Read each row as a raw signal of one channel, and return the rows' places too."""
     config, sample = reading.config, sample_of(sheet, None)
     taken = {sheet.place(name) for name in (config.label_column, config.site_column, "split")}
+    taken |= {p for p, name in enumerate(sheet.headings) if groups.may_name_groups(name, config)}
     places = _feature_places(sheet, {p for p in taken if p is not None}, sample, reading)
     read = read_rows(sheet, features(sheet, places, sample, reading), {}, reading)
     return _samples(sheet, read), read.places
@@ -128,8 +138,6 @@ def _label(sheet: Sheet, heading: str, reading: Reading) -> Field:
     label, texts = Field.of_text(sheet, place), sheet.distinct(place, 2 * MAX_CLASSES)
     if sheet.is_nested(place) and any("," in t and not _ONE_HOT.fullmatch(t) for t in texts):
         raise InputError(f"the column {heading} of {sheet.name} holds lists. {ONE_LABEL}")
-    if joint := combined_labels(texts):
-        reading.warnings.append(f"{joint[0]!r} is taken as a class of its own. {ONE_LABEL}")
     label.missing = missing_among(texts)
     reading.warnings += _taken_as("class", texts - label.missing)
     for text in sorted(texts):
@@ -262,6 +270,8 @@ def _row_numbers(sheet: Sheet, read: Rows) -> Iterator[str]:
 def _names(read: Field, codes: NDArray[np.int32], sheet: Sheet, purpose: str) -> Names:
     if purpose == "path":
         return np.array(list(read.texts), str)[codes]
+    if purpose == "group":
+        return np.array(list(map(folded, read.texts)), str)[codes]
     texts = [text_label(text, sheet.name) for text in read.texts]
     fractions = list(filter(numbers.is_fraction, texts))
     if purpose == "label" and 2 * len(fractions) > len(texts) > 20:

@@ -18,6 +18,7 @@ from fal_flower.support.wording import counted, joined, listed
 
 _MEND = "is not a number. Mend or empty it, or name the column in category-columns or drop-columns"
 _STRAY = "lies under no heading. Name its column, or quote any cell that holds the separator"
+_OR = {"group": ", or set group-column=none if the rows are independent"}
 _COARSE = 1e-3  # of a column's range
 
 
@@ -66,12 +67,17 @@ def read_rows(
             place = wrong.any(axis=0).argmax()
             refuse(fields[place], wrong[:, place], _MEND)
         for purpose, values in coded.items():
-            refuse(special[purpose], keep & (values < 0), f"gives no {purpose}; fill it in")
+            refuse(
+                special[purpose],
+                keep & (values < 0),
+                f"gives no {purpose}; fill it in{_OR.get(purpose, '')}",
+            )
             codes[purpose][used : used + keep.sum()] = values[keep]
         if special and len(special["label"].texts) > MAX_CLASSES:
             raise InputError(
                 f"the column {special['label'].name} of {sheet.name} has over {MAX_CLASSES:,} "
-                f"different labels, which is the limit for classes; check label-column"
+                f"different labels, which is the limit for classes. A quantity cannot be learnt; "
+                f"check label-column"
             )
         rounding.add(exact[keep], block[keep])
         cells[used : used + keep.sum()] = block[keep]

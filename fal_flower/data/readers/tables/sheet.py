@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from fal_flower.data.columns import column_key
 from fal_flower.data.limits import MAX_COLUMNS, MAX_ROWS
+from fal_flower.data.readers.tables.numbers import is_fraction
 from fal_flower.support.errors import InputError
 
 _TITLE_ROWS = 30
@@ -29,6 +30,7 @@ _CHUNK_CELLS = 2**18
 _SPACES = " \u00a0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 _NUMBERS = ("int", "float", "double", "decimal")
 _NESTED = ("list", "array", "struct", "map", "union", "blob")
+_ID_HEADING = re.compile(r"(?<![a-z])(id|index|name|no|number)$|#", re.I)
 # What pandas and R call an index that was saved with no name, and read again.
 _INDEX_NAME = re.compile(r"__index_level_[0-9]+__|unnamed: 0(\.[0-9]+)*|level_0|\.\.\.1")
 
@@ -61,7 +63,7 @@ class Sheet:
         """A CSV file's header is its first row with one of those headings, below any title."""
         pattern = glob.escape(str(path.absolute()))
         with _explained(str(path)):
-            if path.suffix.lower() in (".parquet", ".pq"):
+            if {".parquet", ".pq"} & {suffix.lower() for suffix in path.suffixes[-2:]}:
                 rows = _connect().read_parquet(pattern, hive_partitioning=False)
                 about = {"folder": path.parent, "saved_index": _saved_index(pattern)}
                 return cls._of(str(path), rows.columns, rows, _count(rows), **about)
@@ -73,12 +75,19 @@ class Sheet:
         rows = rows.limit(MAX_ROWS + 1, offset=above + 1)
         titles = sum(any(row) for row in top[:above])
         layout = {"first_row": above + 2, "title_rows": titles, "head": head.slice(above + 1)}
-        return cls._of(str(path), top[above], rows, count - above - 1, folder=path.parent, **layout)
+        header = _after_row_names(top[above], head, above)
+        return cls._of(str(path), header, rows, count - above - 1, folder=path.parent, **layout)
 
     @classmethod
-    def in_memory(cls, frame: pd.DataFrame, name: str) -> Self:
+    def in_memory(cls, frame: pd.DataFrame, name: str, *, sampled: bool = False) -> Self:
+        """If `sampled`, a column of objects gets its type from a few rows, as in `run-format=3`."""
+        cells = frame.set_axis(range(frame.shape[1]), axis=1)
+        bins = [place for place, kind in enumerate(frame.dtypes) if _holds_intervals(kind)]
         with _explained(name):
-            rows = _connect().from_df(frame.set_axis(range(frame.shape[1]), axis=1))
+            connection = _connect()
+            if not sampled:
+                connection.execute(f"SET pandas_analyze_sample = {max(1, len(frame))}")
+            rows = connection.from_df(cells.astype(dict.fromkeys(bins, "string")))
         names = [str(level) for level in frame.index.names if level is not None]
         counts = not names and frame.index.equals(pd.RangeIndex(len(frame)))
         headings = list(map(str, frame.columns))
@@ -164,6 +173,19 @@ class Sheet:
             found = self.rows.project(text(place)).distinct().limit(most).to_arrow_table()
         return set(trimmed(found.column(0))) - {""}
 
+    def count_ids(self, place: int, within: Sequence[int]) -> tuple[int, int, int]:
+        """Count the filled cells, the different ones, and those that differ or lie apart.
+
+        Cells lie apart if their rows differ in the columns `within`.
+        """
+        others = [f"{text(other)} AS v{other}" for other in within]
+        pairs = ", ".join(["id", *(f"v{other}" for other in within)])
+        with _explained(self.name):
+            rows = self.rows.project(", ".join([f"trim({text(place)}) AS id", *others]))
+            counts = f"count(*), count(DISTINCT id), count(DISTINCT row({pairs}))"
+            ((filled, distinct, apart),) = rows.filter("id != ''").aggregate(counts).fetchall()
+        return filled, distinct, apart
+
     def chunks(self, expressions: Sequence[str]) -> Generator[pa.RecordBatch, None, None]:
         size = max(256, _CHUNK_CELLS // len(expressions))
         with _explained(self.name):
@@ -183,6 +205,23 @@ def text(place: int) -> str:
 def trimmed(cells: pa.Array | pa.ChunkedArray) -> list[str]:
     texts: list[str] = pc.utf8_trim(cells, _SPACES).fill_null("").to_pylist()
     return texts
+
+
+def _holds_intervals(kind: Any) -> bool:
+    """Whether a column is what `pd.cut` makes, which DuckDB cannot read."""
+    values = kind.categories.dtype if isinstance(kind, pd.CategoricalDtype) else kind
+    return isinstance(values, pd.IntervalDtype)
+
+
+def _after_row_names(header: Sequence[str], head: pa.Table, row: int) -> Sequence[str]:
+    """R writes no cell above its row names, so the header is one short of every other row."""
+    first, last = trimmed(head.column(0)[row + 1 :]), head.column(len(header) - 1)[row:]
+    short = not last[0].is_valid and last.null_count == 1 and any(trimmed(last))
+    are_names = len(set(first)) == len(first) > 1 and not any(map(is_fraction, first))
+    # A first column that is headed as an id is no row name. Then the last one has lost its heading.
+    if short and are_names and header[-2] and not _ID_HEADING.search(header[0]):
+        return ["", *header[:-1]]
+    return header
 
 
 def _named(expressions: Iterable[str]) -> str:
