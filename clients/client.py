@@ -187,16 +187,12 @@ class AdversarialClient(NumPyClient):
         config: dict[str, Any] = dict(message.content.config_records["config"])
         content = RecordDict()
         if message.metadata.message_type.partition(".")[0] == MessageType.TRAIN:
-            if stateful := "state" in records:
-                self.take_states(_arrays(records["state"]), _arrays(records["mean-state"]))
             parameters, examples, metrics = self.fit(parameters, config)
             arrays = zip(names, parameters, strict=True)
             content["arrays"] = ArrayRecord(
                 {name: Array(array) for name, array in arrays if name not in self.frozen}
             )
             metrics["steps"] = self.outcome.steps
-            if stateful:
-                content["state"] = ArrayRecord(dict(self._states.own))
         else:
             _, examples, metrics = self.evaluate(parameters, config)
         figures: Any = {"client": self._streams.client, "num-examples": examples, **metrics}
@@ -229,10 +225,6 @@ class AdversarialClient(NumPyClient):
             "the config needs a 'server-round' entry; without it every round would draw the "
             "same batches and noise"
         )
-
-
-def _arrays(record: ArrayRecord) -> dict[str, NDArray]:
-    return {name: array.numpy() for name, array in record.items()}
 
 
 class SSAClient(AdversarialClient):

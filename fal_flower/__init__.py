@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from fal_flower.support import siblings
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from fal_flower.exports import *  # noqa: F403

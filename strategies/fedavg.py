@@ -2,9 +2,9 @@
 
 import logging
 import time
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
@@ -13,27 +13,14 @@ from flwr.serverapp.strategy import Strategy
 
 from strategies import rounds
 from strategies.arrays import Arrays
-from strategies.replies import read_arrays, to_arrays, to_record
-from strategies.rounds import Aggregate, Exchange, Hold, Replies, Rules
+from strategies.replies import to_arrays, to_record
+from strategies.rounds import Aggregate, Exchange, Hold, Rules
 from strategies.secure.server import SumLog, secure_round
 from strategies.step import ServerState, ServerStep, Update
 from strategies.tally import Failure, Tally, by_client, described, tally
 from strategies.weighting import Slack, Weighting, equal
 
 _log = logging.getLogger("flwr")
-
-
-class ClientStates(NamedTuple):
-    """For an app whose server keeps the clients' states. One that has none yet has `initial`.
-
-    A client is sent its state with the model, so its number must be that of its node.
-    """
-
-    initial: Arrays
-    kept: MutableMapping[int, Arrays]
-
-    def of(self, client: int) -> Arrays:
-        return self.kept.get(client, self.initial)
 
 
 class WeightedFedAvg(Strategy):
@@ -71,18 +58,12 @@ class WeightedFedAvg(Strategy):
         self.step = replace(step or ServerStep(weighting), weighting=weighting)
         self.required_scores = required_scores
         self.state = ServerState({})
-        self.client_states: ClientStates | None = None
-        self.hold: Hold = dict
         self.trained = Aggregate({}, [], [], {})
         self.evaluated: Tally[dict[str, float]] = Tally({}, {})
 
     @property
     def weighting(self) -> Weighting:
         return self.step.weighting
-
-    @weighting.setter
-    def weighting(self, rule: Weighting) -> None:
-        self.step = replace(self.step, weighting=rule)
 
     @property
     def _rules(self) -> Rules:
@@ -109,19 +90,12 @@ class WeightedFedAvg(Strategy):
         self.state = replace(self.state, model=to_arrays(arrays))
         nodes = self._rules.trainers(self._nodes(grid), server_round)
         content = rounds.instructions(arrays, server_round, config)
-        if (states := self.client_states) is None:
-            return self._address(content, nodes, MessageType.TRAIN)
-        self._asked, content["mean-state"] = len(nodes), to_record(self.state.mean_state)
-        # One at a time, since the states together may not fit in memory.
-        return (
-            Message(RecordDict({**content, "state": to_record(states.of(n))}), n, MessageType.TRAIN)
-            for n in nodes
-        )
+        return self._address(content, nodes, MessageType.TRAIN)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
-        updates = self._read_updates(self.state.model, by_client(replies))
+        updates = tally(by_client(replies), self._read_update)
         self._require_quorum(updates)
         self.state, self.trained = rounds.aggregate(self._rules, self.state, server_round, updates)
         metrics = MetricRecord({"weights": self.trained.weights})
@@ -129,13 +103,6 @@ class WeightedFedAvg(Strategy):
         if not np.isnan(loss):
             metrics["adversarial-loss"] = loss
         return to_record(self.state.model), metrics
-
-    def combine(self, model: Arrays, replies: Mapping[int, RecordDict]) -> Aggregate:
-        """Check each client's reply against the global `model`, and average the sound ones."""
-        updates = self._read_updates(model, replies.items())
-        if not updates.sound:
-            return Aggregate(model, [], [], updates.failures)
-        return rounds.aggregate(self._rules, ServerState(model), 0, updates)[1]
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -158,16 +125,8 @@ class WeightedFedAvg(Strategy):
     def summary(self) -> None:
         _log.info("\t└──> Weighting: %s, fraction: %s", self.weighting, self._rules.fraction)
 
-    def _read_updates(self, model: Arrays, replies: Replies) -> Tally[Update]:
-        def read(client: int, content: RecordDict) -> Update:
-            update = rounds.read_update(self._rules, ServerState(model), client, content, self.hold)
-            if not (states := self.client_states):
-                return update
-            before, after = states.of(client), read_arrays(content, "state", states.initial)
-            states.kept[client] = after
-            return update._replace(state_change=self.hold({n: after[n] - before[n] for n in after}))
-
-        return tally(replies, read)
+    def _read_update(self, client: int, reply: RecordDict) -> Update:
+        return rounds.read_update(self._rules, self.state, client, reply, dict)
 
     def _nodes(self, grid: Grid) -> list[int]:
         deadline = time.monotonic() + self._wait_timeout

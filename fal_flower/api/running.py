@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from fal_flower import auto
-from fal_flower.api.legacy_runs import continuing_run
 from fal_flower.api.object_keys import with_references
 from fal_flower.api.result import RunResult
 from fal_flower.launch.placement import Placement
@@ -39,7 +38,6 @@ def run(
     with holding(held):
         config, warnings, choices = auto.configure(preset_or_file, keys)
     note([*choices, *auto.advice(preset_or_file, config)])
-    config = continuing_run(config, held)
     placement = Placement(engine, workers, gpu_share, ray_address)
     with holding(held), unwinding_first(), showing_progress() as emit:
         for warning in warnings:

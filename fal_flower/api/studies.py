@@ -7,7 +7,6 @@ from typing import Any
 
 import pandas as pd
 
-from fal_flower.api.legacy_runs import continuing_study
 from fal_flower.api.object_keys import with_references
 from fal_flower.config.parse import absolute
 from fal_flower.launch.placement import Placement
@@ -100,7 +99,6 @@ def swept(
     with holding(held):
         study = plan_study(path, keys, out, entries)
     warn(study.warnings)
-    study = continuing_study(study, out, held)
     from fal_flower.studies import sweep as running
 
     placement = running.placement_of_a_job(placement, jobs)

@@ -199,7 +199,7 @@ def _places(folder: Path, subject: Subject) -> list[Path]:
         kept = (earlier.get("level"), earlier.get("variant"), earlier.get("weights_sha256"))
         weaker = kept == ("full", "", subject.digest) and not options.full
         return [folder / OTHER_AUDITS / "default" if weaker else folder]
-    # Programs written for release 0.1.0 look for any audit in the run folder.
+    # A run whose only audit is a variant, such as a quick one, shows that in its folder.
     has_own = earlier and not earlier.get("variant")
     name = variant + "_full" * options.full
     return [folder / OTHER_AUDITS / name, *([] if has_own or not same_threat else [folder])]

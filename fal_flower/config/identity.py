@@ -45,7 +45,5 @@ def run_path(config: Config, base: Path, *, deployed: bool = False) -> Path:
     """Return `out`, or by default `base/runs/DATASET-HASH`."""
     if config.out:
         return Path(config.out).expanduser()
-    if deployed and (earlier := run_path(config, base)).exists():  # as release 0.1.0 named it
-        return earlier
     name = re.sub(r"\W+", "-", Path(data_name(config, deployed=deployed)).stem).strip("-")
     return base / "runs" / f"{name or 'data'}-{digest(config)}"

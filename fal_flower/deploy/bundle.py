@@ -17,9 +17,9 @@ from fal_flower.config.secure import check_count
 from fal_flower.deploy import credentials, scripts
 from fal_flower.deploy.gate import digest
 from fal_flower.deploy.operating import SECRET
-from fal_flower.deploy.server import OPERATOR
 from fal_flower.deploy.site.secure_terms import secure_terms_text
 from fal_flower.deploy.site.terms import CLIENT_APP, PLUGINS, TERMS, terms_text
+from fal_flower.federation.server.guard import OPERATOR
 from fal_flower.support.errors import InputError
 from fal_flower.support.files import creating_folder
 from strategies.sampling import participant_count

@@ -14,12 +14,11 @@ import uvicorn
 
 from fal_flower.deploy.gate import Gate
 from fal_flower.deploy.proxy import bypass_for_loopback
+from fal_flower.federation.server.guard import OPERATOR
 from fal_flower.support.errors import InputError, RunError
 from fal_flower.support.files import locked
 from fal_flower.support.internals.superlink import superlink_app
 from fal_flower.support.signals import as_interrupts
-
-OPERATOR = "operator.sha256"
 
 
 def serve(host: str, port: int) -> None:

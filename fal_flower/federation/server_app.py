@@ -19,6 +19,7 @@ from fal_flower.data import facts
 from fal_flower.data.summary import summary
 from fal_flower.federation.server.figures import drawing
 from fal_flower.federation.server.first_model import first_model
+from fal_flower.federation.server.guard import check_guarded
 from fal_flower.federation.server.loop import Loop
 from fal_flower.federation.server.records import findings
 from fal_flower.federation.server.rounds import Federation
@@ -44,6 +45,7 @@ def make_server_app(emit: Emit, *, simulated: bool | None = None) -> ServerApp:
     @app.main()
     @hosted
     def main(grid: Grid, context: Context) -> None:
+        check_guarded(internals.flower_home())
         config = validate(context.run_config)
         for key, path in paths(config).items():
             if not Path(path).expanduser().is_absolute():

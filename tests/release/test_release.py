@@ -8,17 +8,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from flwr.app import ArrayRecord, ConfigRecord
+from flwr.app import ArrayRecord
 from safetensors.numpy import load_file
 from torch import nn
 from torch.nn.functional import cross_entropy
 
 import fal_flower as ff
-from clients.corrections import Scaffold
 from fal_flower.config.identity import run_path
 from fal_flower.config.parse import load, split_words
 from fal_flower.federation.site.work import Request
-from strategies.fedavg import ClientStates
 from tests.helpers import outcome, rows
 
 VERSION_1, VERSION_2 = (Path(__file__).with_name(f"version-{number}") for number in (1, 2))
@@ -152,13 +150,10 @@ def test_the_strategies_drive_the_clients(data, make, weights):
     scores = result.evaluate_metrics_clientapp[1]
     assert {"robust-gap", "loss-gap", "clients-evaluated", "test-robust-accuracy"} <= set(scores)
 
-    replies = answer(strategy.configure_train(1, arrays, ConfigRecord(), grid))
-    start = {name: array.numpy() for name, array in arrays.items()}
-    model, reports, found, rejected = strategy.combine(
-        start, {client: reply.content for client, reply in enumerate(replies)}
-    )
-    np.testing.assert_array_equal(model["1.bias"], result.arrays["1.bias"].numpy())
+    np.testing.assert_array_equal(strategy.state.model["1.bias"], result.arrays["1.bias"].numpy())
+    _, reports, found, rejected = strategy.trained
     assert (list(strategy.weighting(reports)), rejected) == (found, {})
+    assert sorted(strategy.evaluated.sound) == [0, 1, 2]
 
 
 def test_the_functions_records_and_errors(tiny):
@@ -222,26 +217,3 @@ def test_a_state_whose_handover_was_lost_goes_with_the_next_round(monkeypatch):
     expected = resumed("handed")
     monkeypatch.setattr("fal_flower.federation.server.rounds.hand_over", lambda state, _: state)
     assert resumed("lost") == expected
-
-
-@pytest.mark.usefixtures("messages")
-def test_a_strategy_is_still_configured_by_its_attributes(data):
-    model, held = network(), []
-    zeros = {name: np.zeros(w.shape, np.float32) for name, w in model.named_parameters()}
-    recipe = ff.Recipe(ff.PGD(0), correction=Scaffold())
-
-    def answer(messages, timeout=None):
-        return [ff.SSAClient(model, recipe, data, data, client=7).reply(m) for m in messages]
-
-    strategy = ff.VanillaFedAvg(min_nodes=1)
-    strategy.step = replace(strategy.step, population=2)
-    strategy.state = replace(strategy.state, mean_state=zeros)
-    strategy.client_states = ClientStates(zeros, {})
-    strategy.hold = lambda arrays: held.append(arrays) or arrays
-    strategy.required_scores = ["test-robust-loss"]
-    grid = SimpleNamespace(get_node_ids=lambda: [7], send_and_receive=answer)
-    strategy.start(grid, ArrayRecord(model.state_dict()), 1)
-    state = strategy.client_states.kept[7]["1.bias"]
-    assert state.any()
-    np.testing.assert_array_equal(strategy.state.mean_state["1.bias"], state / 2)
-    assert (strategy.trained.weights, list(strategy.evaluated.sound), len(held)) == ([1], [7], 2)

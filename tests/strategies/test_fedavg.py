@@ -8,6 +8,7 @@ from clients.seeds import seed_sequence
 from strategies.fedavg import SlackFedAvg, VanillaFedAvg, WeightedFedAvg
 from strategies.replies import to_record
 from strategies.sampling import participants
+from strategies.step import ServerState
 
 MODEL = {"w": np.zeros(2, np.float32), "steps": np.array(0)}
 GRID = SimpleNamespace(get_node_ids=lambda: [31, 17])
@@ -57,7 +58,9 @@ def test_a_round_worked_by_hand(order):
     ],
 )
 def test_a_bad_update_never_reaches_the_model(content, reason):
-    result = SlackFedAvg().combine(MODEL, {0: update(0, 4), 1: content})
+    replies = {0: update(0, 4), 1: content}.items()
+    strategy = SlackFedAvg(quorum=0.5)
+    _, result = strategy.train_round(ServerState(MODEL), 1, [0, 1], lambda *_: replies, dict)
     assert result.model["w"].tolist() == [4, 1]
     assert result.weights == [1]
     assert reason in str(result.rejected[1])
@@ -79,10 +82,11 @@ def test_misconfigured_nodes_are_named():
         one_round(VanillaFedAvg(min_nodes=3, wait_timeout=0))
 
 
+@pytest.mark.usefixtures("messages")
 @pytest.mark.parametrize("weights", [[0.5, 0.43], [1.5, -0.5], [1], [np.nan, 1]])
 def test_a_rule_whose_weights_are_wrong_is_refused(weights):
     with pytest.raises(ValueError, match="sum to 1"):
-        WeightedFedAvg(lambda _: weights).combine(MODEL, {0: update(0, 1), 1: update(1, 2)})
+        one_round(WeightedFedAvg(lambda _: weights), update(0, 1), update(1, 2))
 
 
 @pytest.mark.usefixtures("messages")

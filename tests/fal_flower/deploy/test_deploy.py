@@ -11,13 +11,15 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ed25519
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from cryptography.x509.verification import PolicyBuilder, Store
+from flwr.app import Context, RecordDict
 
 from fal_flower.config.parse import load, validate
 from fal_flower.deploy.bundle import write_federation
 from fal_flower.deploy.credentials import make_node_key
+from fal_flower.federation.server_app import make_server_app
 from fal_flower.support.errors import InputError
 from tests.fal_flower.deploy.federation import deployed, gated
-from tests.helpers import ROOT, STATEFUL, free_port, living, outcome, wait_for
+from tests.helpers import STATEFUL, free_port, living, outcome, wait_for
 
 PLUGIN = """
 def by_number():
@@ -125,22 +127,15 @@ def test_a_deployment_outlasts_its_servers_end_and_environment(train, tiny, monk
     assert outcome(federation.out) == expected
 
 
-@pytest.mark.slow
-def test_the_scripts_of_release_0_1_0_still_run_and_resume(train, tiny):
-    keys, port = {"clients": 1, "rounds": 1} | gated(), free_port()
-    with deployed(tiny | keys, "127.0.0.1", port) as federation:
-        for script in (ROOT / "tests/release/federation").rglob("*.sh"):
-            target = Path("federation", script.parent.name, script.name)
-            target.write_text(script.read_text().replace("8000", str(port)))
-        federation.start_server()
-        federation.register()
-        federation.start_site(0, PORT=str(free_port()))
-        end_the_server_in_a_round(federation, signal.SIGKILL).wait(60)
-        federation.start_server()
-        federation.run().wait(400)
-        assert "has finished" in federation.said("run")
-        check_a_refusal_is_plain(federation)
-    assert outcome(federation.out) == outcome(train(clients=1, rounds=1, smoothing="ssa"))
+def test_a_federation_without_a_secret_is_refused_with_the_step_to_take(monkeypatch):
+    monkeypatch.setenv("FLWR_HOME", str(write() / "server"))
+    app = make_server_app(print, simulated=False)
+    context = Context(1, 0, {}, RecordDict(), {"out": "relative"})
+    with pytest.raises(InputError, match="is a relative path"):
+        app(None, context)
+    Path("bundle/server/operator.sha256").unlink()
+    with pytest.raises(InputError, match=r"no operator's secret.*`fal-flower deploy` again"):
+        app(None, context)
 
 
 def test_private_files_are_private_and_a_site_may_keep_its_own_key():
