@@ -21,16 +21,19 @@ _PATIENCE = 20  # seconds; a cluster takes a moment to free what a killed run he
 
 
 def start_here(scratch: Path) -> None:
-    """Ray spends seconds waiting for its own processes, so load our slowest libraries meanwhile."""
+    """Ray spends seconds waiting for its own processes, so load slow libraries meanwhile."""
     os.environ.update(WORKER_ENVIRONMENT | os.environ)
     internals.keep_ray_on_loopback()
     import ray
 
+    from fal_flower.support.compute import usable_gpus
+
     options = internals.local_ray_options(short_path(scratch))
-    import_module("numpy")  # which both threads need
+    # Workers are placed by torch's count. Ray's own, from NVML, may be lower, and they would wait.
+    options |= {"num_cpus": usable_cores(), "num_gpus": usable_gpus()}
     with ThreadPoolExecutor(1) as meanwhile:
-        loaded = meanwhile.map(import_module, ("torch", "numba", "matplotlib.figure"))
-        ray.init(address="local", num_cpus=usable_cores(), include_dashboard=False, **options)
+        loaded = meanwhile.map(import_module, ("numba", "matplotlib.figure"))
+        ray.init(address="local", include_dashboard=False, **options)
         list(loaded)
 
 

@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -64,6 +65,25 @@ def test_the_same_bytes_on_any_number_of_workers_beside_a_users_clients_py(train
             assert part(Path(f"ray-{workers}")) == part(expected)
         assert "gap.png" in result.stdout
         assert "INFO" not in result.stdout + result.stderr
+
+
+def test_ray_has_every_gpu_that_torch_sees():
+    """Ray finds none of these by itself, so a worker that asked for one would wait for ever."""
+    code = """
+import pathlib, tempfile, ray, torch
+from fal_flower.launch.cluster import start_here
+
+torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 3
+with tempfile.TemporaryDirectory() as scratch:
+    start_here(pathlib.Path(scratch))
+    print(ray.cluster_resources().get("GPU"))
+    ray.shutdown()
+"""
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "0,1,2"}
+    result = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, timeout=120, env=environment
+    )
+    assert result.stdout.split()[-1:] == ["3.0"], result.stderr
 
 
 def test_secure_aggregation_gives_the_same_bytes_on_ray(train, tiny):
