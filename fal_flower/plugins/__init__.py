@@ -16,7 +16,7 @@ from fal_flower.config.values import OBJECT, PLUGIN_KEYS, TIMM
 from fal_flower.plugins import objects
 from fal_flower.support.errors import InputError, RunError
 from fal_flower.support.siblings import SIBLINGS
-from fal_flower.support.sources import is_installed, is_own, source_hash
+from fal_flower.support.sources import broad_source_hash, is_installed, is_own, source_hash
 
 _KINDS = dict.fromkeys(PLUGIN_KEYS, "a function") | {
     "model": "an nn.Module",
@@ -39,9 +39,19 @@ def imports_code(config: Config) -> bool:
 
 
 def source_hashes(config: Config) -> dict[str, str]:
-    """An object's hash is part of its reference already."""
-    named = {key: v for key, v in references(config).items() if not v.startswith(OBJECT)}
-    return {key: source_hash(reference.split(":")[0]) for key, reference in named.items()}
+    return {key: source_hash(module) for key, module in _modules(config).items()}
+
+
+def has_broad_hash(config: Config, key: str, stored: str) -> bool:
+    """Whether the plug-in is as a run began with it, by a hash that covers its libraries too."""
+    module = _modules(config).get(key)
+    return module is not None and broad_source_hash(module) == stored
+
+
+def _modules(config: Config) -> dict[str, str]:
+    """Objects are left out, since an object's hash is part of its reference already."""
+    named = references(config).items()
+    return {key: value.split(":")[0] for key, value in named if not value.startswith(OBJECT)}
 
 
 def search_in(folders: Iterable[str]) -> None:

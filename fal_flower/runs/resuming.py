@@ -48,7 +48,12 @@ def check_resumable(folder: Path, config: Config) -> Manifest | None:
             f"{folder} holds a run with {', '.join(changed)}; choose another out{hint}"
         )
     hashes = source_hashes(config)
-    if edited := [key for key, old in manifest.sources.items() if hashes.get(key, old) != old]:
+    edited = [
+        key
+        for key, stored in manifest.sources.items()
+        if hashes.get(key, stored) != stored and not plugins.has_broad_hash(config, key, stored)
+    ]
+    if edited:
         raise InputError(
             f"{' and '.join(f'{key}={now[key]}' for key in edited)} has been edited since {folder} "
             f"was begun. To train the new version, choose another out or delete that folder; to "

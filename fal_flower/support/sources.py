@@ -1,11 +1,12 @@
 """Which code is the user's own, and a hash of it."""
 
 import ast
+import csv
 import hashlib
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
@@ -19,7 +20,31 @@ _LIBRARIES = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get
 
 @cache
 def is_installed(path: str | Path) -> bool:
-    return any(map(Path(path).is_relative_to, _LIBRARIES))
+    """Whether a file or a package is in Python's own folders, or an installer put it elsewhere.
+
+    An installer lists what it wrote in a `RECORD` beside it, as `pip install --target` does for a
+    folder on `PYTHONPATH`. That of an editable install lists none of the user's sources.
+    """
+    path = Path(path)
+    return _in_pythons_folders(path) or any(
+        path.relative_to(folder) in _recorded(record)
+        for folder in path.parents
+        for record in folder.glob("*.dist-info/RECORD")
+    )
+
+
+def _in_pythons_folders(path: Path) -> bool:
+    return any(map(path.is_relative_to, _LIBRARIES))
+
+
+@cache
+def _recorded(record: Path) -> set[Path]:
+    """Return the files that it lists, and their folders. One that cannot be read lists none."""
+    with suppress(OSError, ValueError, csv.Error):
+        rows = csv.reader(record.read_text(encoding="utf-8").splitlines())
+        files = {Path(row[0]) for row in rows if row}
+        return files | {folder for file in files for folder in file.parents}
+    return set()
 
 
 def is_own(module: str | None) -> bool:
@@ -43,6 +68,15 @@ def has_own_source(module: str) -> bool:
 
 def source_hash(module: str) -> str:
     """Cover the module's file, and those of the user's own that it imports. Nothing is run."""
+    return _hash_without(is_installed, module)
+
+
+def broad_source_hash(module: str) -> str:
+    """Cover the libraries on `PYTHONPATH` too, as the hashes in run folders before 0.3.0 do."""
+    return _hash_without(_in_pythons_folders, module)
+
+
+def _hash_without(is_left_out: Callable[[Path], bool], module: str) -> str:
     sources: dict[str, bytes] = {}
     waiting = [module]
     while waiting:
@@ -50,7 +84,7 @@ def source_hash(module: str) -> str:
         if name in sources or _is_ours(name) or not (spec := _find(name)) or not spec.has_location:
             continue
         path = Path(str(spec.origin))
-        if name == module or not is_installed(path):
+        if name == module or not is_left_out(path):
             sources[name] = path.read_bytes().replace(b"\r\n", b"\n")
             waiting += [spec.parent or name, *_imports(sources[name], spec.parent)]
     return hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()[:16]
