@@ -88,7 +88,7 @@ def train(tiny, tmp_path):
     def run(**keys):
         keys = {key.replace("_", "-"): value for key, value in keys.items()}
         fresh = {"out": tmp_path / f"run-{next(numbers)}"}
-        return fal_flower.run(engine="inline", **tiny | fresh | keys).path
+        return fal_flower.run("demo", engine="inline", **tiny | fresh | keys).path
 
     return run
 

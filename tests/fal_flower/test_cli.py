@@ -29,7 +29,7 @@ def python(code, **options):
     ],
 )
 def test_bad_input_exits_2_before_ray_starts(tiny, arguments, message):
-    result = cli("run", *words(tiny), *arguments.split())
+    result = cli("run", "demo", *words(tiny), *arguments.split())
     assert result.returncode == 2
     assert message in result.stderr
     assert not re.search("Traceback|Ray workers", result.stderr)
@@ -37,7 +37,7 @@ def test_bad_input_exits_2_before_ray_starts(tiny, arguments, message):
 
 
 def test_a_dry_run_shows_the_config_split_and_time_and_writes_nothing(tiny):
-    result = cli("run", *words(tiny), "--dry-run")
+    result = cli("run", "demo", *words(tiny), "--dry-run")
     assert 'model = "small-cnn"' in result.stdout
     assert "Fast path: the CPU kernels cover every layer but Flatten, 2 x Linear" in result.stdout
     assert re.search(r"(?s)heterogeneity 0\.\d+.*Estimated time: \d+ s", result.stdout)
@@ -45,11 +45,11 @@ def test_a_dry_run_shows_the_config_split_and_time_and_writes_nothing(tiny):
 
 
 def test_partition_exports_every_example_once(tiny):
-    assert "most common" in cli("partition", *words(tiny), "--out", "sites").stdout
+    assert "most common" in cli("partition", "demo", *words(tiny), "--out", "sites").stdout
     exported = np.concatenate([np.load(f"sites/site-{i}.npz")["x_train"] for i in range(3)])
     assert sorted(map(bytes, exported)) == sorted(map(bytes, np.load(tiny["dataset"])["x_train"]))
     assert Path("sites/partition.png").exists()
-    assert cli("partition", *words(tiny), "--out", "sites").returncode == 2
+    assert cli("partition", "demo", *words(tiny), "--out", "sites").returncode == 2
 
 
 @pytest.mark.parametrize("module", ["cli.main", "api.running", "federation.client_app"])
@@ -101,6 +101,6 @@ def test_the_wheel_runs_outside_the_checkout(tiny):
     subprocess.run(build, cwd=ROOT, check=True)
     zipfile.ZipFile(next(Path().glob("*.whl"))).extractall("installed")
     assert {path.stem for path in Path("installed").rglob("presets/*.toml")} == set(PRESETS)
-    code = f"import fal_flower as ff; print(ff.__file__, ff.run(engine='inline', **{tiny}).metrics)"
+    code = f"import fal_flower as ff; print(ff.__file__, ff.run("demo", engine='inline', **{tiny}).metrics)"
     result = python(code, env=os.environ | {"PYTHONPATH": "installed"})
     assert re.search(r"(?s)installed/fal_flower.*round", result.stdout), result.stderr

@@ -9,6 +9,6 @@ from tests.helpers import outcome, rows
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_workers_share_a_gpu_reproducibly(train, tiny, device, precision):
     keys = {"device": device, "precision": precision, "objective": "calfat", "augment": "crop-flip"}
-    shared = fal_flower.run(**tiny | keys, workers=2).path
+    shared = fal_flower.run("demo", **tiny | keys, workers=2).path
     assert {row["status"] for row in rows(shared, "clients.csv")} == {"ok"}
     assert outcome(shared) == outcome(train(**keys))

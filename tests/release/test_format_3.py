@@ -121,7 +121,7 @@ def test_a_table_of_people_resumes_with_its_own_features_and_split(people, by):
     if by == "config":
         result = resume(people, rounds=5)
     else:
-        result = ff.run(engine="inline", out=people, rounds=5, **PEOPLE_KEYS)
+        result = ff.run("demo", engine="inline", out=people, rounds=5, **PEOPLE_KEYS)
     after = read_manifest(people)
     assert [c.name for c in after.input.columns] == ["patient_id", "age", "marker", "ward"]
     assert (after.input, after.fingerprints) == (before.input, before.fingerprints)

@@ -160,7 +160,7 @@ def test_the_functions_records_and_errors(tiny):
     assert ff.slack_weights([2, 1], alpha=0.5, favoured=1).tolist() == [0.25, 0.75]
     client, examples, loss, drift = ff.Report(1, 20, 0.5, 0.1)
     assert ff.Report(client=client, examples=examples, adversarial_loss=loss).drift is None != drift
-    result = ff.run(None, engine="inline", workers=None, gpu_share=None, ray_address=None, **tiny)
+    result = ff.run("demo", engine="inline", workers=None, gpu_share=None, ray_address=None, **tiny)
     assert result == ff.RunResult(result.path)
     assert ff.load_model(result.path, weights="latest", trust=False)(RAMP).shape == (1, 10)
     assert issubclass(ff.InputError, ValueError)

@@ -52,7 +52,7 @@ def test_a_dict_of_sites_is_a_natural_federation(few):
     x, y = few
     split = {"train": (x[:30], y[:30]), "test": (x[30:37], y[30:37])}
     sites = {"north": split, "south": TensorDataset(torch.tensor(x[50:]), torch.tensor(y[50:]))}
-    result = fal_flower.run(dataset=sites, rho=0.05, model=Net, rounds=1, engine="inline")
+    result = fal_flower.run("demo", dataset=sites, rho=0.05, model=Net, rounds=1, engine="inline")
     found = [(r["site"], r["examples"]) for r in rows(result.path, "sites.csv")]
     assert found == [("north", "30"), ("south", "40"), ("north", "7"), ("south", "10")]
 
@@ -106,7 +106,7 @@ def test_bad_objects(train, keys, message):
 
 
 def test_the_result_does_all_that_the_commands_do(few):
-    result = fal_flower.run(dataset=few, model=Net, engine="inline", **TINY)
+    result = fal_flower.run("demo", dataset=few, model=Net, engine="inline", **TINY)
     audit = result.audit(quick=True)
     again = fal_flower.open_run(result.path, model=Net, dataset=few)
     assert again == result
@@ -135,7 +135,7 @@ def test_a_script_gives_the_same_bytes_on_ray_as_inline(train):
         digits, module = load_digits(), Net()
         for engine in ("inline", "ray"):
             fal_flower.run(
-                model=module, dataset=(digits.images[:99] / 16, digits.target[:99]), freeze="body",
+                "demo", model=module, dataset=(digits.images[:99] / 16, digits.target[:99]), freeze="body",
                 optimizer=lambda weights, lr: torch.optim.RMSprop(weights, lr),
                 engine=engine, out=engine, **{ {k: v for k, v in TINY.items() if k != "width"} },
             )

@@ -43,7 +43,9 @@ BY_INTERVALS = {
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    return fal_flower.run(engine="inline", out=tmp_path_factory.mktemp("ibp"), **BY_INTERVALS).path
+    return fal_flower.run(
+        "demo", engine="inline", out=tmp_path_factory.mktemp("ibp"), **BY_INTERVALS
+    ).path
 
 
 @pytest.fixture
@@ -77,7 +79,9 @@ def test_a_linear_models_certificate_is_exact():
 
 
 def test_interval_training_certifies_what_plain_training_cannot(run):
-    plain = fal_flower.run(engine="inline", **BY_INTERVALS | {"objective": "ce", "attack": "none"})
+    plain = fal_flower.run(
+        "demo", engine="inline", **BY_INTERVALS | {"objective": "ce", "attack": "none"}
+    )
     assert run.certify(quick=True).certified_accuracy > 0.5
     by_crown = plain.certify()
     assert by_crown.interval_accuracy < 0.1 < by_crown.certified_accuracy
@@ -139,7 +143,7 @@ def test_a_sites_own_data_is_certified_apart(run, digit_arrays):
 
 def test_a_tables_fixed_columns_are_honoured_in_training_and_in_the_proof(payments):
     keys = BY_INTERVALS | {"dataset": payments, "rho": 0.45, "test-size": 0, "local-steps": 8}
-    run = fal_flower.run(engine="inline", fixed_columns="amount", **keys)
+    run = fal_flower.run("demo", engine="inline", fixed_columns="amount", **keys)
     assert run.certify().certified_accuracy > 0.8
 
 
@@ -324,7 +328,7 @@ def test_a_run_trained_on_noise_certifies_and_predicts_by_its_vote(
     digit_arrays, capsys, monkeypatch
 ):
     keys = {"objective": "ce", "attack": "gaussian", "noise-sigma": 0.3, "norm": "l2", "rho": 0.2}
-    run = fal_flower.run(engine="inline", **BY_INTERVALS | keys)
+    run = fal_flower.run("demo", engine="inline", **BY_INTERVALS | keys)
     assert "not the network" in command(capsys, "certify", run.path)
     found = run.certify(draws=200)
     assert (found.method, found.sigma, found.variant) == ("smoothing", 0.3, "200-draws")

@@ -98,7 +98,7 @@ NOISE |= {"attack_steps": 1, "eval_attack_steps": 1, "smoothing": "ssa", "engine
 def overfitted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("overfitted")
     keys = {"dataset": noise(folder / "noise.npz", 0), "local_epochs": 40, "lr": 0.03}
-    return fal_flower.run(out=folder / "run", **NOISE | keys).path
+    return fal_flower.run("demo", out=folder / "run", **NOISE | keys).path
 
 
 def test_an_overfitted_model_leaks(overfitted):
@@ -117,7 +117,7 @@ def test_an_overfitted_model_leaks(overfitted):
 
 def test_a_model_that_never_saw_the_data_is_at_chance(overfitted):
     keys = {"dataset": noise("other.npz", 1), "local_epochs": 1}
-    folder = fal_flower.run(**NOISE | keys).path
+    folder = fal_flower.run("demo", **NOISE | keys).path
     shutil.copy(overfitted / "model.safetensors", folder)
     found = audit(folder)
     for each in (found.clean, found.attacked):
@@ -126,7 +126,7 @@ def test_a_model_that_never_saw_the_data_is_at_chance(overfitted):
 
 def test_a_shift_in_the_labels_is_not_leakage():
     keys = {"dataset": noise("shifted.npz", 2, (0.9, 0.1)), "local_epochs": 1, "lr": 0.003}
-    result = fal_flower.run(**NOISE | keys)
+    result = fal_flower.run("demo", **NOISE | keys)
     last = result.metrics.iloc[-1]
     assert last.train_clean_accuracy - last.test_clean_accuracy > 0.7
     assert covers(audit(result.path).clean.auc, 0.5)
@@ -184,7 +184,7 @@ def test_a_table_with_local_layers_is_audited_site_by_site(payments):
     payments[payments.bank == "north"].to_csv("north.csv", index=False)
     keys = {"site_column": "bank", "partition": "natural", "rho": 0.01, "rounds": 1}
     keys |= {"local_layers": "head", "fixed_columns": "age", "dataset": "all.csv"}
-    folder = fal_flower.run(engine="inline", **keys).path
+    folder = fal_flower.run("demo", engine="inline", **keys).path
     found = audit(folder, site="north")
     assert found.members == round((payments.bank == "north").sum() / 5)
     Path("all.csv").unlink()
@@ -199,7 +199,7 @@ def test_a_table_with_local_layers_is_audited_site_by_site(payments):
 def test_a_real_sites_folder_finds_its_own_data(payments):
     payments[payments.bank == "north"].to_csv("north.csv", index=False)
     keys = {"site_column": "bank", "partition": "natural", "rho": 0.01, "rounds": 1}
-    folder = fal_flower.run(engine="inline", dataset=payments, **keys).path
+    folder = fal_flower.run("demo", engine="inline", dataset=payments, **keys).path
     manifest = read_manifest(folder)
     manifest.own_site, manifest.fingerprints = 1, ["", manifest.fingerprints[1], ""]
     manifest.keys["dataset"] = "north.csv"

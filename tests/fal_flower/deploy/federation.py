@@ -37,8 +37,8 @@ def gated():
 class Federation:
     def __init__(self, keys, host, port):
         self.processes, self.out = {}, Path("out").absolute()
-        assert cli("partition", *words(keys), "--out", "sites").returncode == 0
-        result = cli("deploy", *words(keys), "out=out", "--host", host, "--port", port)
+        assert cli("partition", "demo", *words(keys), "--out", "sites").returncode == 0
+        result = cli("deploy", "demo", *words(keys), "out=out", "--host", host, "--port", port)
         assert result.returncode == 0, result.stderr
 
     def start(self, name, script, *arguments, prefix=(), **environment):

@@ -130,7 +130,7 @@ def test_best_by_names_the_column_that_chooses(train):
 def test_a_runs_page_shows_each_site_and_captions_everything(payments):
     rows = payments.assign(site=np.where(payments.index < 150, "<b>north</b>", "south"))
     keys = {"rho": 0.05, "rounds": 1, "partition": "natural"}
-    path = fal_flower.run(dataset=rows, engine="inline", **keys).path
+    path = fal_flower.run("demo", dataset=rows, engine="inline", **keys).path
     for page in (path / "report.html", fal_flower.report(path).path / "report.html"):
         text = page.read_text()
         assert "Site &lt;b&gt;north" in text

@@ -146,7 +146,9 @@ def test_a_backdoor_in_a_table_is_measured_drawn_and_reported(run, payments):
 def test_the_same_bytes_on_ray_and_after_an_interruption(run, tiny):
     keys = STATEFUL | {"attacker": "alie", "attackers": 2, "clients": 6, "fraction": 0.8}
     keys |= {"mixing": "nearest", "aggregator": "trimmed-mean", "trim-share": 0.3, "eval-every": 1}
-    result = cli("run", *words(tiny | QUICK | keys | {"rounds": 3}), "out=ray", "--workers", 2)
+    result = cli(
+        "run", "demo", *words(tiny | QUICK | keys | {"rounds": 3}), "out=ray", "--workers", 2
+    )
     assert result.returncode == 0, result.stderr
     resumed = run(**keys, out=run(**keys), rounds=3)
     for part in (outcome, stores, lambda folder: rows(folder, "logged.csv")):

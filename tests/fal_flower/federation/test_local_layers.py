@@ -69,7 +69,7 @@ def test_with_every_layer_local_a_site_is_not_affected_by_the_others(digit_array
     def north(other):
         sites = {"north": (x[:40], y[:40]), "south": (x[other], y[other])}
         keys = {key: value for key, value in TINY.items() if key != "clients"}
-        result = fal_flower.run(engine="inline", dataset=sites, local_layers="*", **keys)
+        result = fal_flower.run("demo", engine="inline", dataset=sites, local_layers="*", **keys)
         return result.load_model(site="north").state_dict()
 
     torch.testing.assert_close(north(slice(40, 80)), north(slice(80, 120)), rtol=0, atol=0)
@@ -96,7 +96,7 @@ def test_no_message_holds_a_local_tensor_or_a_sites_state(train, monkeypatch):
 def personal(tmp_path_factory, tiny):
     keys = {"local-layers": "norms", "rounds": 6, "eval-every": 4, "validation-share": 0.3}
     keys |= {"local-epochs": 4, "lr": 0.2, "out": tmp_path_factory.mktemp("personal")}
-    return fal_flower.run(engine="inline", **tiny | keys)
+    return fal_flower.run("demo", engine="inline", **tiny | keys)
 
 
 def test_each_site_is_scored_and_audited_with_its_own_model(personal):
@@ -136,7 +136,7 @@ def test_a_command_says_that_it_needs_a_site(personal, command, capsys):
 
 def test_prediction_takes_a_sites_name(payments):
     keys = {"site_column": "bank", "partition": "natural", "rho": 0.01, "rounds": 2}
-    result = fal_flower.run(engine="inline", dataset=payments, local_layers="head", **keys)
+    result = fal_flower.run("demo", engine="inline", dataset=payments, local_layers="head", **keys)
     north, again, south = (result.predict(payments, site=s) for s in ("North", 1, "south"))
     assert north.equals(again)
     assert not north.equals(south)
@@ -190,7 +190,7 @@ def test_a_site_whose_own_model_predicts_one_class_is_named(digit_arrays, capsys
     sites = {"ones": (x[y == 1][:30], y[y == 1][:30]), "blank": (0 * x[:30], 2 + np.arange(30) % 2)}
     keys = {key: value for key, value in TINY.items() if key != "clients"}
     keys |= {"model": "mlp", "local-epochs": 10, "lr": 0.1}
-    fal_flower.run(engine="inline", dataset=sites, local_layers="*", **keys)
+    fal_flower.run("demo", engine="inline", dataset=sites, local_layers="*", **keys)
     said = capsys.readouterr().err
     assert "the model of site blank predicts one class" in said
     assert "site ones predicts" not in said

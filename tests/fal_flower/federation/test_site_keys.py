@@ -116,7 +116,9 @@ def test_a_site_is_named_as_its_data_names_it(payments):
     def losses(site):
         keys = {"site_column": "bank", "partition": "natural", "rho": 0.1, "strategy": "vfal"}
         sites = {site: {"attack": "none"}}
-        run = fal_flower.run(engine="inline", dataset=payments, rounds=1, site_keys=sites, **keys)
+        run = fal_flower.run(
+            "demo", engine="inline", dataset=payments, rounds=1, site_keys=sites, **keys
+        )
         return {row["site"]: row["adversarial_loss"] for row in rows(run.path, "clients.csv")}
 
     north, by_number, south = map(losses, ("north", 1, "south"))

@@ -285,7 +285,7 @@ def test_the_server_holds_nothing_of_a_site_and_each_site_gets_its_own_model(sit
     Path("data").mkdir()
     for site in range(3):
         shutil.copy(f"{site}.npz", "data")
-    simulated = fal_flower.run(engine="inline", **sites.keys | keys | {"dataset": "data"})
+    simulated = fal_flower.run("demo", engine="inline", **sites.keys | keys | {"dataset": "data"})
     shutil.copytree(store_of(1), Path("site-1") / store_of(1).relative_to("flower"))
     for weights in ("latest", "best"):
         found = fal_flower.load_model("site-1", weights=weights).state_dict()

@@ -24,7 +24,7 @@ def step(folder):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a GPU that is not there")
 def test_a_node_whose_gpu_torch_cannot_use_is_refused(tiny, tmp_path):
     Path("ray_bootstrap_config.yaml").write_text("{}")
-    run = " ".join([*COMMAND, "run", *words(tiny | {"device": "auto"})])
+    run = " ".join([*COMMAND, "run", "demo", *words(tiny | {"device": "auto"})])
     script = f"""
         export HOME={tmp_path} RAY_TMPDIR=/dev/shm
         mount -t tmpfs none /dev/shm && ip address add 10.9.0.1/32 dev lo
@@ -50,7 +50,7 @@ def test_two_nodes_that_have_neither_our_code_nor_the_data(train, tiny, tmp_path
     hide = " && ".join(f"mount -t tmpfs none {path}" for path in hidden)
     node = f"{hide} && {BIN}/ray start --num-cpus=2 --disable-usage-stats"
     options = f"""'plugin-options={{"smoothing": {{"folder": "{tmp_path}/seen"}}}}'"""
-    run = " ".join([*COMMAND, "run", *words(tiny), "smoothing=witness:step", options])
+    run = " ".join([*COMMAND, "run", "demo", *words(tiny), "smoothing=witness:step", options])
     sweep = " ".join([*COMMAND, "sweep", "../study.toml", *words(tiny), "smoothing=ssa"])
     Path("study.toml").write_text("seeds = [0, 1]")
     script = f"""

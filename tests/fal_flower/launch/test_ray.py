@@ -58,7 +58,7 @@ def test_the_same_bytes_on_any_number_of_workers_beside_a_users_clients_py(train
     for name in ("clients.py", "strategies.py"):
         Path(name).write_text("raise SystemExit('the wrong module')")
     for workers in (1, 2):
-        arguments = [*words(tiny | keys), f"out=ray-{workers}", "--workers", workers]
+        arguments = ["demo", *words(tiny | keys), f"out=ray-{workers}", "--workers", workers]
         result = cli("run", *arguments, env=os.environ | {"PYTHONPATH": "."})
         assert result.returncode == 0, result.stderr
         for part in (outcome, stores):
@@ -88,7 +88,7 @@ with tempfile.TemporaryDirectory() as scratch:
 
 def test_secure_aggregation_gives_the_same_bytes_on_ray(train, tiny):
     keys = LOCAL | {"secure-aggregation": True, "freeze": "0"}
-    result = cli("run", *words(tiny | keys), "out=ray", "--workers", 2)
+    result = cli("run", "demo", *words(tiny | keys), "out=ray", "--workers", 2)
     assert result.returncode == 0, result.stderr
     assert outcome(Path("ray")) == outcome(train(**keys))
 
@@ -96,7 +96,7 @@ def test_secure_aggregation_gives_the_same_bytes_on_ray(train, tiny):
 @pytest.mark.slow
 def test_a_run_survives_ctrl_c_kill_9_and_a_killed_worker(train, tiny):
     out = Path("out")
-    arguments = ["run", *words(tiny | LONG), "out=out", "--workers", 2]
+    arguments = ["run", "demo", *words(tiny | LONG), "out=out", "--workers", 2]
 
     def started(until):
         process = start(*arguments)
@@ -128,7 +128,7 @@ def test_a_run_survives_ctrl_c_kill_9_and_a_killed_worker(train, tiny):
 def test_kill_9_at_random_moments(train, tiny, engine, kills):
     keys = LONG | LOCAL | {"rounds": 8 * kills, "eval-every": 1}
     out, rng = Path("out"), random.Random(0)
-    arguments = ["run", *words(tiny | keys), "out=out", "--engine", engine]
+    arguments = ["run", "demo", *words(tiny | keys), "out=out", "--engine", engine]
     for _ in range(kills):
         (out / "run.log").unlink(missing_ok=True)
         process = start(*arguments)
@@ -147,7 +147,7 @@ def test_kill_9_at_random_moments(train, tiny, engine, kills):
 
 def test_a_long_tmpdir_holds_all_but_a_link_for_rays_sockets(tiny):
     (temp := Path("é" * 60).absolute()).mkdir()
-    arguments = [*words(tiny), "rounds=9999", "out=out", "--workers", 1]
+    arguments = ["demo", *words(tiny), "rounds=9999", "out=out", "--workers", 1]
     process = start("run", *arguments, env=os.environ | {"TMPDIR": temp.name})
     try:
         wait_for(lambda: log_has(Path("out"), "Round 1/") or process.poll() is not None)
@@ -164,7 +164,7 @@ def test_a_long_tmpdir_holds_all_but_a_link_for_rays_sockets(tiny):
 
 def test_an_exception_in_a_client_ends_the_run_with_its_cause(tiny):
     Path("mine.py").write_text(PLUGINS)
-    result = cli("run", *words(tiny), "smoothing=mine:raises", "out=out", "--workers", 1)
+    result = cli("run", "demo", *words(tiny), "smoothing=mine:raises", "out=out", "--workers", 1)
     assert result.returncode == 1
     assert "client 0 (failed): ZeroDivisionError: the real cause" in result.stderr
     assert "Traceback" not in result.stderr
@@ -177,7 +177,16 @@ def test_an_exception_in_a_client_ends_the_run_with_its_cause(tiny):
 )
 def test_a_plugin_that_exits_fails_the_run(tiny, key, engine):
     Path("mine.py").write_text(PLUGINS)
-    arguments = [*words(tiny), f"{key}=mine:exits", "out=out", "--workers", 1, "--engine", engine]
+    arguments = [
+        "demo",
+        *words(tiny),
+        f"{key}=mine:exits",
+        "out=out",
+        "--workers",
+        1,
+        "--engine",
+        engine,
+    ]
     result = cli("run", *arguments)
     assert (result.returncode, status(Path("out"))) == (1, "failed")
     assert f"it called sys.exit(0) (in {key}=mine:exits)" in result.stderr
@@ -186,7 +195,7 @@ def test_a_plugin_that_exits_fails_the_run(tiny, key, engine):
 
 @pytest.mark.parametrize("engine", ["inline", pytest.param("ray", marks=pytest.mark.slow)])
 def test_a_closed_terminal_marks_the_run_interrupted(tiny, engine):
-    process = start("run", *words(tiny), "rounds=9999", "out=out", "--engine", engine)
+    process = start("run", "demo", *words(tiny), "rounds=9999", "out=out", "--engine", engine)
     wait_for(lambda: log_has(Path("out"), "Round 1/"))
     process.send_signal(signal.SIGHUP)
     process.communicate()
@@ -201,14 +210,14 @@ def test_restarts_are_bounded(tiny, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.setattr("fal_flower.launch.supervisor.MAX_RESTARTS", 1)
     with pytest.raises(fal_flower.RunError, match=r"worker died.*restarts did not help"):
-        fal_flower.run(**tiny, smoothing="mine:dies", out="out", workers=1)
+        fal_flower.run("demo", **tiny, smoothing="mine:dies", out="out", workers=1)
     assert status(Path("out")) == "failed"
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_a_local_run_connects_to_loopback_alone(tiny):
     trace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", "trace"]
-    command = sandboxed(*trace, *COMMAND, "run", *words(tiny), "--workers", 1)
+    command = sandboxed(*trace, *COMMAND, "run", "demo", *words(tiny), "--workers", 1)
     subprocess.run(command, check=True, timeout=300)
     pattern = r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"'
     addresses = set(re.findall(pattern, Path("trace").read_text()))
@@ -219,7 +228,7 @@ def test_a_local_run_connects_to_loopback_alone(tiny):
 @pytest.mark.slow
 def test_a_disk_that_really_fills(train, tiny):
     keys = {"rounds": 20, "clients": 12, "model": "two-layer", "width": 0.001}
-    run = " ".join([*COMMAND, "run", *words(tiny | keys), "--engine inline out=disk/run"])
+    run = " ".join([*COMMAND, "run", "demo", *words(tiny | keys), "--engine inline out=disk/run"])
     script = f"""
         mkdir disk && mount -t tmpfs -o size=52k tmpfs disk
         {run} 2> full.txt; echo $? >> full.txt

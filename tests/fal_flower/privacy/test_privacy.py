@@ -74,7 +74,9 @@ def test_a_budget_gives_each_site_its_own_noise(digit_arrays, capsys):
     x, y = digit_arrays
     sites = {"large": (x[:100], y[:100]), "small": (x[100:125], y[100:125])}
     keys = {k: v for k, v in (TINY | EXAMPLE).items() if k not in ("clients", "dp-noise")}
-    found = guarantee(fal_flower.run(engine="inline", dataset=sites, dp_epsilon=3, **keys).path)
+    found = guarantee(
+        fal_flower.run("demo", engine="inline", dataset=sites, dp_epsilon=3, **keys).path
+    )
     large, small = found["sites"]
     assert large["noise"] < small["noise"]
     assert 2.9 < large["epsilon"] <= 3
@@ -85,7 +87,7 @@ def test_a_budget_gives_each_site_its_own_noise(digit_arrays, capsys):
 
 def test_a_dry_run_shows_each_sites_noise_and_epsilon(tiny, capsys):
     with pytest.raises(SystemExit, match="0"):
-        main(["run", *words(tiny | EXAMPLE), "--dry-run"])
+        main(["run", "demo", *words(tiny | EXAMPLE), "--dry-run"])
     spent = math.ceil(100 * epsilon([Charge(2, 0.25, 10)], 1e-5)) / 100
     shown = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["2", "2", "8", "0.25", "2", f"{spent:.2f}"] in shown
@@ -239,7 +241,7 @@ def test_site_privacy_adds_the_stated_noise_and_hides_who_took_part(train, tiny,
 
 def test_ray_gives_the_same_model_and_ledgers(train, tiny):
     keys = EXAMPLE | {"dp-seed": 0, "objective": "balanced", "correction": "scaffold"}
-    inline, on_ray = train(**keys), fal_flower.run(engine="ray", **tiny | keys).path
+    inline, on_ray = train(**keys), fal_flower.run("demo", engine="ray", **tiny | keys).path
     assert outcome(on_ray) == outcome(inline)
     charges = [read_ledger(simulated_store(folder, 2)).charges for folder in (inline, on_ray)]
     assert charges[0] == charges[1] != []
