@@ -1,7 +1,8 @@
 """A model as a list of operations, with a refusal for all that a trace could lose or misread."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from clients.bounds.operations import Operation
 from clients.bounds.rules import (
+    CASTS,
+    COPIES,
+    DETACHES,
     OF_SEVERAL,
     RESHAPES,
     RULES,
@@ -22,7 +26,7 @@ from clients.fast import tracing
 from clients.model_state import eval_mode, unobserved
 
 _IN_PLACE = (operator.iadd, operator.isub, operator.imul, operator.itruediv)
-_OF_CONSTANTS = (operator.floordiv, operator.pow, torch.sqrt, "sqrt", "exp", "t", "to", "float")
+_OF_CONSTANTS = (operator.floordiv, operator.pow, torch.sqrt, "sqrt", "exp", "t")
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
 _CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _PROBES = (3, 1)  # batch sizes; `squeeze` treats a batch of one differently
@@ -42,7 +46,8 @@ class Network:
         self._root = model if tracing.is_stock(model) else nn.Sequential(model)
         self._prefix = "" if self._root is model else "0."
         self._nodes = list(_trace(self._root).nodes)
-        self._places, self._device = {self._nodes[0]: 0}, sample.device
+        self._varying, self._device = dict.fromkeys(self._nodes[:1]), sample.device
+        """The input, and the values that depend on it, in order."""
         self._sizes: dict[fx.Node, Any] = {}
         self._shapes = {self._nodes[0]: sample.shape[1:]}
         for node in self._nodes[1:-1]:
@@ -50,12 +55,12 @@ class Network:
         with eval_mode(model), unobserved(model, sample.device):
             probes = [self._run(sample.new_full((n, *sample.shape[1:]), 0.5)) for n in _PROBES]
         self._measure(probes)
-        if self._nodes[-1].args[0] is not list(self._places)[-1] or len(self._places) == 1:
+        if self._nodes[-1].args[0] is not list(self._varying)[-1] or len(self._varying) == 1:
             raise UnboundedError("it does not return the last value that it computes")
         self._refuse_overwriting()
 
     def __call__(self, x: Tensor) -> Tensor:
-        logits: Tensor = self._run(x)[list(self._places)[-1]]
+        logits: Tensor = self._run(x)[list(self._varying)[-1]]
         return logits
 
     def steps(self, dtype: torch.dtype, clean: Tensor | None = None) -> list[Step]:
@@ -63,25 +68,38 @@ class Network:
         modules = self._root.modules()
         learns = any(m.training and isinstance(m, _BatchNorm) for m in modules)
         values = self._run(clean.clone()) if learns and clean is not None else {}
-        constants, steps = dict(self._sizes), []
+        constants, steps, places = dict(self._sizes), list[Step](), {self._nodes[0]: 0}
+        like_input = torch.empty(0, dtype=torch.float32, device=self._device)
+        known = ChainMap(constants, dict.fromkeys(self._varying, like_input))  # for `w.type_as(x)`
         for node in self._nodes[1:-1]:
-            if node in self._places:
-                steps.append(self._step(node, constants, values, dtype))
+            if node in self._varying:
+                operation, inputs = self._operation(node, constants, values, dtype)
+                given = [places[each] for each in inputs]
+                # A step for a copy would hide a last linear layer, and so loosen the bounds.
+                if not (steps and given == [len(steps)] and self._does_nothing(node)):
+                    steps.append(Step(operation, given))
+                places[node] = len(steps)
             elif node not in constants:  # in the model's own precision, and so to the same bits
-                constants[node] = self._evaluate(node, constants)
+                constants[node] = self._evaluate(node, known)
         return steps
 
-    def _step(
+    def _does_nothing(self, node: fx.Node) -> bool:
+        form = self._form(node)
+        return form in COPIES or (form in DETACHES and not torch.is_grad_enabled())
+
+    def _operation(
         self, node: fx.Node, constants: dict[fx.Node, Any], values: Any, dtype: torch.dtype
-    ) -> Step:
+    ) -> tuple[Operation, list[fx.Node]]:
         inputs = []
 
         def filled(argument: fx.Node) -> Any:
-            if argument in self._places:
+            if argument in self._varying:
                 inputs.append(argument)
             return constants.get(argument, argument)
 
         args, kwargs = fx.map_arg((node.args, node.kwargs), filled)
+        if (form := self._form(node)) in CASTS:
+            del inputs[1:]
         call = Call(
             tracing.operation_of(self._root, node),
             tracing.layer_of(self._root, node),
@@ -94,23 +112,25 @@ class Network:
             training=next(self._root.children()).training,
             clean=values.get(inputs[0]),
         )
-        rule = rule_for(form := self._form(node))
+        rule = rule_for(form)
         assert rule
         if form not in OF_SEVERAL and [*args[:1]] != inputs:
             raise self._refusal(node, "must be given the input as its first argument alone")
         try:
-            return Step(rule(call), [self._places[each] for each in inputs])
+            return rule(call), inputs
         except UnboundedError as error:
             raise self._refusal(node, str(error)) from None
 
     def _admit(self, node: fx.Node) -> None:
         if node.op == "get_attr" or _asks_size(node):
             return
-        form, varies = self._form(node), any(n in self._places for n in node.all_input_nodes)
+        form = self._form(node)
+        read = node.all_input_nodes[:1] if form in CASTS else node.all_input_nodes
+        varies = any(each in self._varying for each in read)
         if not (rule_for(form) or (not varies and form in _OF_CONSTANTS)) or "out" in node.kwargs:
             raise self._refusal(node, "is not among those that have bounds")
         if varies:
-            self._places[node] = len(self._places)
+            self._varying[node] = None
         elif node.op == "call_module" or form is nn.functional.dropout or self._overwrites(node):
             raise self._refusal(node, "is applied to a constant")
 
@@ -120,9 +140,11 @@ class Network:
         for node in self._nodes[1:-1]:
             first, second = found = [probe[node] for probe in probes]
             reads = not by_batch.isdisjoint(node.all_input_nodes)
-            if node in self._places:
+            if node in self._varying:
                 if not isinstance(first, Tensor) or first.dtype != torch.float32:
                     raise self._refusal(node, "does not give one float32 tensor")
+                if self._form(node) in CASTS and first.device != self._device:
+                    raise self._refusal(node, "moves a value to another device")
                 shape = self._shapes[node] = first.shape[1:]
                 apart = [each.shape for each in found] == [(n, *shape) for n in _PROBES]
                 if not (shape and apart) or (reads and self._form(node) not in RESHAPES):
@@ -137,8 +159,8 @@ class Network:
     def _refuse_overwriting(self) -> None:
         """A trace gives a later reader the value from before an operation in place."""
         order = {node: place for place, node in enumerate(self._nodes)}
-        sharing = {node: [node] for node in self._places}
-        for node in list(self._places)[1:]:
+        sharing = {node: [node] for node in self._varying}
+        for node in list(self._varying)[1:]:
             source = node.all_input_nodes[0]
             if self._overwrites(node):
                 readers = (reader for each in sharing.get(source, ()) for reader in each.users)
@@ -164,11 +186,13 @@ class Network:
                 raise self._refusal(node, f"fails on a batch of {len(x)} ({error})") from None
         return values
 
-    def _evaluate(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+    def _evaluate(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
         return tracing.operation_of(self._root, node)(*args, **kwargs)
 
     def _form(self, node: fx.Node) -> Any:
+        if node.target is getattr and node.args[1] == "data":
+            return "data"
         return type(tracing.layer_of(self._root, node)) if node.op == "call_module" else node.target
 
     def _refusal(self, node: fx.Node, fault: str) -> UnboundedError:

@@ -166,6 +166,16 @@ def _reshape(call: Call) -> Affine:
     )
 
 
+def _copy(call: Call) -> Affine:
+    """The network has checked that it gives float32, as it is given, and so changes no value."""
+    return Affine(lambda x: x, transposed=lambda rows: [rows])
+
+
+def _detach(call: Call) -> Affine:
+    """The bounds pass no gradient where the model passes none."""
+    return replace(_copy(call), linear=Tensor.detach)
+
+
 def _dropout(call: Call) -> Affine:
     """Training bounds the network that will be certified, which drops nothing."""
     _require(call.training or not call.option(2, "training", True), "is random in eval mode")
@@ -252,6 +262,8 @@ def _rules() -> Iterator[tuple[Callable[[Call], Operation], Sequence[Any]]]:
     yield _quotient, [operator.truediv, operator.itruediv, torch.div, "div", "div_"]
     yield partial(_scaled, factor=-1), [operator.neg]
     yield _reshape, RESHAPES
+    yield _copy, COPIES
+    yield _detach, DETACHES
     yield _dropout, _DROPOUTS
     yield _slice, [operator.getitem]
     yield Affine, ["permute", "transpose"]
@@ -287,10 +299,14 @@ OF_SEVERAL = (*_SUMS, *_DIFFERENCES, *_PRODUCTS, torch.cat)
 """They may take what depends on the input in any place."""
 RESHAPES = (
     *(nn.Flatten, nn.Unflatten, nn.Identity, torch.flatten, torch.reshape),
-    *("flatten", "view", "reshape", "unsqueeze", "squeeze", "contiguous"),
+    *("flatten", "view", "reshape", "unsqueeze", "squeeze"),
 )
+CASTS = ("to", "type", "type_as", "float", "cpu", "cuda", "contiguous", operator.pos)
+"""Of any tensor but the first, they read only the type and the device."""
+COPIES = (*CASTS, "clone", torch.clone)
+DETACHES = ("detach", torch.detach, "data")
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, F.dropout)
-VIEWS = (*RESHAPES, *_DROPOUTS, operator.getitem, "permute", "transpose")
+VIEWS = (*RESHAPES, *CASTS, *DETACHES, *_DROPOUTS, operator.getitem, "permute", "transpose")
 """Their result may share its memory with their argument."""
 RULES = {form: rule for rule, forms in _rules() for form in forms}
 

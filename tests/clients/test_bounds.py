@@ -274,7 +274,16 @@ def aliased(x):
         (Counting(), "changes its attributes"),
         (nn.BatchNorm1d(4, track_running_stats=False), "no running statistics"),
         (Apply(torch.sin), "the operation sin is not"),
-        (Apply(lambda x: x.data), "the operation data is not"),
+        (Apply(lambda x: x.real), "the operation real is not"),
+        (Apply(lambda x: x.half().float()), "half is not"),
+        (Apply(lambda x: x.to(torch.bfloat16).float()), "to does not give one float32"),
+        (Apply(lambda x: x.type(torch.int32).float()), "type does not give one float32"),
+        (Apply(lambda x: x.type_as(MEAN.half()).float()), "type_as does not give one float32"),
+        (Apply(lambda x: x.to("meta")), "another device|fails on a batch"),
+        (Apply(lambda x: x.float().relu_() + x), "relu_ overwrites a value"),
+        (Apply(lambda x: x.detach().relu_() + x), "relu_ overwrites a value"),
+        (Apply(lambda x: x.data.mul_(2) + x), "mul_ overwrites a value"),
+        (Apply(lambda x: MEAN[:1].type_as(x).add_(x)), "add_ (overwrites|fails)"),
         (Apply(lambda x: x * x), "multiplies two"),
         (Apply(lambda x: 1 / x), "divides by|first argument"),
         (Apply(lambda x: x.div(2, rounding_mode="floor")), "more than its two operands"),
@@ -297,6 +306,74 @@ def test_what_has_no_bounds_is_refused_by_name(layer, reason):
     model, x = nn.Sequential(nn.Linear(4, 4), layer, nn.Linear(4, 2)).eval(), torch.rand(5, 4)
     with pytest.raises(UnboundedError, match=reason):
         Verifier(model, x, None).answers(x)
+
+
+UNCHANGING = {
+    "float": lambda x, _: x.float(),
+    "to a type": lambda x, _: x.to(torch.float32),
+    "to the weights": lambda x, f: x.to(device=f.weight.device, dtype=f.weight.dtype),
+    "to a tensor": lambda x, f: x.to(f.weight, copy=True),
+    "to its own": lambda x, _: x.to(x.device, x.dtype),
+    "type": lambda x, _: x.type(torch.float32),
+    "type_as a weight": lambda x, f: x.type_as(f.weight),
+    "type_as a value": lambda x, _: x.clone().type_as(x),
+    "cpu": lambda x, _: x.cpu(),
+    "clone": lambda x, _: torch.clone(x.clone()),
+    "contiguous": lambda x, _: x.contiguous(),
+    "plus": lambda x, _: +x,
+    "detach": lambda x, _: torch.detach(x.detach()),
+    "data": lambda x, _: x.data,
+}
+
+
+@pytest.mark.parametrize("name", UNCHANGING)
+def test_a_cast_or_copy_leaves_the_bounds_as_they_are(name):
+    first, last, x = nn.Linear(4, 5), nn.Linear(5, 3), torch.rand(6, 4)
+    cast = Apply(UNCHANGING[name], first)
+    plain, casting = (
+        Verifier(nn.Sequential(*layers).eval(), x, None)
+        for layers in ([first, nn.ReLU(), last], [cast, first, cast, nn.ReLU(), last, cast])
+    )
+    y = casting.answers(x)
+    for bound in (Verifier.interval_margins, Verifier.linear_margins):
+        assert torch.equal(bound(casting, x, y, 0.1), bound(plain, x, y, 0.1))
+
+
+def copy_of_an_earlier_value(x, f):
+    f(x)
+    return x.clone()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, f: x - f.bias.type_as(x) * f.bias.data.to(x),
+        lambda x, f: f(x.clone().relu_()).type_as(x) + x,
+        copy_of_an_earlier_value,
+    ],
+)
+def test_casts_among_other_steps_are_bounded_closely(function):
+    model = nn.Sequential(nn.Linear(4, 3), Apply(function, nn.Linear(3, 3))).eval()
+    x = torch.rand(2, 4)
+    verifier = Verifier(model, x, None)
+    y = verifier.answers(x)
+    found, bound = least_margins_found(model, x, y, 1e-4), verifier.linear_margins(x, y, 1e-4)
+    assert (bound <= found).all()
+    torch.testing.assert_close(bound, found, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", UNCHANGING)
+def test_interval_training_has_the_models_gradients_through_a_cast(name):
+    branch = Apply(lambda x, f: x + UNCHANGING[name](f(x), f), nn.Linear(4, 4))
+    model = nn.Sequential(nn.Linear(4, 4), branch, nn.ReLU(), nn.Linear(4, 3))
+    x, y = torch.rand(6, 4), torch.randint(3, (6,))
+    ours, own = (
+        torch.autograd.grad(
+            functional.cross_entropy(logits, y), [*model.parameters()], materialize_grads=True
+        )
+        for logits in (Bounded(model, x)(x, y, input_box(x, 0)), model(x))
+    )
+    torch.testing.assert_close(ours, own)
 
 
 def test_a_transform_that_lets_a_tracer_through_is_refused():
