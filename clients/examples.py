@@ -21,6 +21,18 @@ def check_bounds(x: Tensor) -> None:
         )
 
 
+def row_major(x: Tensor) -> Tensor:
+    """Return `x` with the strides of a new tensor, copying it only if its values must move.
+
+    `contiguous` leaves the stride of an axis of one value as it is. torch reads that stride to
+    choose a convolution's layout, which changes the rounding, and can make a `view` fail.
+
+    >>> row_major(torch.zeros(2, 8, 8, 1).permute(0, 3, 1, 2)).stride()
+    (64, 64, 8, 1)
+    """
+    return x.contiguous().flatten().view(x.shape)
+
+
 class Batch(NamedTuple):
     """Inputs as floats in [0, 1], and their class indices."""
 
@@ -79,7 +91,7 @@ class Examples:
         return len(self.labels)
 
     def __getitem__(self, rows: Tensor | slice) -> Batch:
-        x = self.images[rows]
+        x = row_major(self.images[rows])
         return Batch(x / 255 if x.dtype == torch.uint8 else x, self.labels[rows].long())
 
     @property

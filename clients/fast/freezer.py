@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from clients.examples import row_major
 from clients.fast.batch import FEWEST, suits_lanes
 from clients.fast.fallbacks import collecting_fallbacks, note_fallback
 from clients.fast.fidelity import check_logits, checked_trace
@@ -48,7 +49,7 @@ class Freezer:
     def lay_out(self, x: Tensor) -> Tensor:
         """Return a batch in the memory layout in which the model runs fastest."""
         if not self._convolves or suits_lanes(x) or not self._accepts_channels_last:
-            return x.contiguous()
+            return row_major(x)
         return _channels_last(x)
 
     @contextmanager

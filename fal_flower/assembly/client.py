@@ -88,6 +88,8 @@ def build_client(
 
 def to_examples(data: Labelled, task: Task) -> Examples:
     values = task.input.encode(data).values
+    labels = torch.from_numpy(data.indices(task.labels))
+    if isinstance(values, Mapped):
+        return Examples(LazyInputs(values), labels)
     # A copy, since Ray's arrays are read-only and torch has no read-only tensors.
-    inputs = LazyInputs(values) if isinstance(values, Mapped) else torch.tensor(values)
-    return Examples(inputs, torch.from_numpy(data.indices(task.labels)))
+    return Examples(torch.from_numpy(np.array(values, order="C")), labels)

@@ -78,6 +78,8 @@ def from_picture(path: Path, wanted: Input, warn: Warn) -> NDArray[np.uint8]:
 
 
 def as_floats(values: NDArray[Any]) -> NDArray[np.float32]:
+    """Lay them out as in training, or a model's `view` could fail."""
+    values = values.copy(order="C")
     return values / np.float32(255) if values.dtype == np.uint8 else values
 
 
