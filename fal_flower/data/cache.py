@@ -1,7 +1,7 @@
 """Large data, decoded once into files that are then mapped.
 
 An entry is one file, `SOURCE-STAMP.npy`. The stamp changes with the source's contents, and the file
-gets its name only once it is whole.
+gets its name only once it is whole. After the array come the notes, and then their seal.
 """
 
 import fcntl
@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,8 @@ THRESHOLD = "FAL_FLOWER_CACHE_ABOVE_MIB"
 
 _DEFAULT_MIB = 512
 _LEFT_FREE = 2**28  # bytes, for the run folder
+_OWNER_ONLY = 0o600
+_DIGITS = 24  # of a digest
 _DECODERS = (__version__, PIL.__version__, np.__version__)
 _ELSEWHERE = (
     f"set FAL_FLOWER_DATA to a folder on another disk, or raise {THRESHOLD} to keep the data in "
@@ -107,9 +110,9 @@ class Entry:
             if found := self._current():
                 return found
             check_room(self.name, decoded.nbytes)
-            with replacing(self._path) as file:
+            with replacing(self._path, _OWNER_ONLY) as file:
                 write_npy(file, decoded.shape, decoded.dtype, _shown(decoded))
-                file.write(notes() + b"\n")
+                file.write(_sealed(notes(), decoded.shape, decoded.dtype))
             return MappedFile(self._path)
 
     @cached_property
@@ -123,21 +126,38 @@ class Entry:
     @contextmanager
     def _locked(self) -> Iterator[None]:
         path = self._path  # a source that cannot be read is no fault of the cache
-        with writing(), FileLock(path.with_name(f"{self._prefix}.lock")):
+        with writing(), FileLock(path.with_name(f"{self._prefix}.lock"), mode=_OWNER_ONLY):
             yield
 
     def _current(self) -> MappedFile | None:
         """Also delete the source's other files, unless a run is using them."""
-        found = None
-        with suppress(FileNotFoundError, ValueError):
-            found = MappedFile(self._path)
-        if found and not found.notes.endswith(b"\n"):  # it was cut short
-            found = None
+        found = _intact(self._path)
         for path in decoded_folder().glob(f"{self._prefix}-*"):
-            with path.open("rb") as file, suppress(BlockingIOError):
+            if found and path == found.path:
+                continue
+            # NFS gives an exclusive lock only on a file that is open for writing.
+            with path.open("r+b") as file, suppress(BlockingIOError):
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 path.unlink()
         return found
+
+
+def notes_of(file: MappedFile) -> bytes:
+    return file.tail[:-_DIGITS]
+
+
+def _sealed(notes: bytes, shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
+    return notes + _digest([notes, *map(int, shape), dtype.str]).encode()
+
+
+def _intact(path: Path) -> MappedFile | None:
+    """Return nothing if the file is missing or cut short, or its header or notes are damaged."""
+    try:
+        file = MappedFile(path)
+    except (FileNotFoundError, ValueError, TokenError):  # numpy reads a header as Python
+        return None
+    sealed = _sealed(notes_of(file), file.array.shape, file.array.dtype)
+    return file if file.tail == sealed else None
 
 
 @contextmanager
@@ -213,4 +233,4 @@ def _digest(items: Iterable[object]) -> str:
     digest = hashlib.sha256()
     for item in items:
         digest.update(ascii(item).encode())
-    return digest.hexdigest()[:24]
+    return digest.hexdigest()[:_DIGITS]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Self, TypeAlias
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.lib import format as npy
@@ -17,7 +18,7 @@ _BLOCK_VALUES = 2**21
 
 
 class MappedFile:
-    """An `.npy` file and the `notes` after it. It is locked, and so kept, while it is mapped."""
+    """An `.npy` file and the `tail` after it. It is locked, and so kept, while it is mapped."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -25,16 +26,20 @@ class MappedFile:
             fcntl.flock(file, fcntl.LOCK_SH)
             self.array = map_npy(file)
             file.seek(self.array.offset + self.array.nbytes)
-            self.notes = file.read()
+            self.tail = file.read()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process is sent the path alone."""
         return _reopened, (self.path,)
 
 
+_received = WeakValueDictionary[Path, MappedFile]()
+
+
 def _reopened(path: Path) -> MappedFile:
+    """Each mapping holds a file descriptor, so the shards of one process share it."""
     try:
-        return MappedFile(path)
+        return _received.get(path) or _received.setdefault(path, MappedFile(path))
     except FileNotFoundError:
         raise RunError(f"the cached data in {path} was removed; run again to resume") from None
 
@@ -53,7 +58,7 @@ class Mapped:
 
     @classmethod
     def joined(cls, parts: Sequence["Mapped"]) -> Self:
-        starts = np.cumsum([0, *(part._starts[-1] for part in parts)])
+        starts = np.cumsum([0, *(_starts(part.files)[-1] for part in parts)])
         rows = [part.rows + start for part, start in zip(parts, starts, strict=False)]
         return cls(tuple(file for part in parts for file in part.files), np.concatenate(rows))
 
@@ -74,7 +79,14 @@ class Mapped:
         return len(self.rows)
 
     def __getitem__(self, rows: NDArray[Any] | slice) -> "Mapped":
-        return Mapped(self.files, self.rows[rows])
+        """Keep only the files that hold the rows, or else one, which has the shape and type."""
+        chosen = self.rows[rows]
+        if len(self.files) == 1 or not len(chosen):
+            return Mapped(self.files[:1], chosen)
+        owners, within = self._located(chosen)
+        used, places = np.unique(owners, return_inverse=True)
+        files = tuple(self.files[owner] for owner in used)
+        return Mapped(files, _starts(files)[places] + within)
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
         return (row for block in blocks(self) for row in block)
@@ -82,16 +94,22 @@ class Mapped:
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if len(self.files) == 1:
             return np.asarray(self.files[0].array[self.rows], dtype)
-        result, starts = np.empty(self.shape, dtype or self.dtype), self._starts
-        owners = np.searchsorted(starts, self.rows, side="right") - 1
+        result = np.empty(self.shape, dtype or self.dtype)
+        owners, within = self._located(self.rows)
         for owner in np.unique(owners):
             own = owners == owner
-            result[own] = self.files[owner].array[self.rows[own] - starts[owner]]
+            result[own] = self.files[owner].array[within[own]]
         return result
 
-    @property
-    def _starts(self) -> NDArray[np.intp]:
-        return np.cumsum([0, *(len(file.array) for file in self.files)])
+    def _located(self, rows: NDArray[np.intp]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """Return each row's file, and its number in that file."""
+        starts = _starts(self.files)
+        owners = np.searchsorted(starts, rows, side="right") - 1
+        return owners, rows - starts[owners]
+
+
+def _starts(files: Sequence[MappedFile]) -> NDArray[np.intp]:
+    return np.cumsum([0, *(len(file.array) for file in files)])
 
 
 Inputs: TypeAlias = NDArray[Any] | Mapped

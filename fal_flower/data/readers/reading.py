@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from pydantic import BaseModel
 
 from fal_flower.config.schema import Config
-from fal_flower.data.cache import Decoded, Entry, threshold
+from fal_flower.data.cache import Decoded, Entry, notes_of, threshold
 from fal_flower.data.columns import Column
 from fal_flower.data.examples import Labelled, joined
 from fal_flower.data.image_arrays import resized_all, resizing
@@ -78,7 +78,7 @@ class Reading:
                 inputs = decoded.in_memory(name)
                 self.room -= inputs.nbytes
         if file:
-            inputs, remarks = Mapped.whole(file), Remarks(**json.loads(file.notes))
+            inputs, remarks = Mapped.whole(file), Remarks(**json.loads(notes_of(file)))
         self.changes.update(remarks.changes)
         self.warnings += remarks.warnings
         self.ranges |= remarks.ranges

@@ -1,5 +1,7 @@
 """Data on disk gives what it gives from memory, is decoded once, and is never stale."""
 
+import errno
+import fcntl
 import os
 import pickle
 import shutil
@@ -164,6 +166,62 @@ def test_a_copy_that_was_cut_short_is_made_again(kept):
     (path,) = cached()
     path.write_bytes(path.read_bytes()[:kept])
     assert shards("data.npz")[0].fingerprint == before
+
+
+@pytest.mark.parametrize(
+    ("sound", "damaged"),
+    [
+        (b'{"changes"', b'\0"changes"'),
+        (b'"warnings"', b'"warnangs"'),
+        (b"3, 9, 12)", b"3, 12, 9)"),
+        (b"3, 9, 12)", b"3, 9, 12("),
+    ],
+)
+def test_a_copy_with_damaged_notes_or_header_is_made_again(sound, damaged):
+    shards(archive())
+    (path,) = cached()
+    whole = path.read_bytes()
+    assert whole.count(sound) == 1
+    path.write_bytes(whole.replace(sound, damaged))
+    shards("data.npz")
+    assert path.read_bytes() == whole
+
+
+def test_the_locks_are_those_that_nfs_allows(monkeypatch):
+    flock = fcntl.flock
+
+    def as_on_nfs(file, operation):
+        access = fcntl.fcntl(file, fcntl.F_GETFL) & os.O_ACCMODE
+        if operation & {os.O_RDONLY: fcntl.LOCK_EX, os.O_WRONLY: fcntl.LOCK_SH}.get(access, 0):
+            raise OSError(errno.EBADF, os.strerror(errno.EBADF))
+        flock(file, operation)
+
+    monkeypatch.setattr(fcntl, "flock", as_on_nfs)
+    shards(archive())
+    shards("data.npz")
+    shards(archive(X // 2))
+    assert len(cached()) == 1
+
+
+def test_only_the_owner_can_read_the_files_in_a_folder_that_others_can_open():
+    decoded_folder().mkdir(0o755, parents=True)
+    shards(archive())
+    assert {path.stat().st_mode & 0o777 for path in decoded_folder().iterdir()} == {0o600}
+
+
+def test_a_shard_holds_only_its_own_files_and_a_worker_opens_each_once():
+    Path("data").mkdir()
+    for site in range(3):
+        np.savez(f"data/site{site}.npz", x=X[site::3], y=Y[site::3])
+    for site, shard in enumerate(shards("data", partition="natural")):
+        for part in (shard.train, shard.test):
+            (file,) = part.inputs.files
+            np.testing.assert_array_equal(file.array, X[site::3].transpose(0, 3, 1, 2))
+    received = [
+        pickle.loads(pickle.dumps(shard))
+        for shard in shards("data", partition="iid", folders="sites")
+    ]
+    assert len({file for shard in received for file in shard.train.inputs.files}) == 3
 
 
 def test_a_damaged_image_leaves_nothing_behind():
