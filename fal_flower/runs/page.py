@@ -12,7 +12,7 @@ from fal_flower.runs.classification import Counts, confusion_figures
 from fal_flower.runs.manifest import Manifest
 from fal_flower.runs.tables import Row
 from fal_flower.support import files, pages
-from fal_flower.support.wording import counted, inert, listed, radius_text
+from fal_flower.support.wording import counted, listed, radius_text, unguarded
 
 PAGE = "report.html"
 _MOST_CLASSES, _MOST_SITES = 20, 50  # that get a confusion matrix
@@ -63,7 +63,7 @@ def sections(folder: Path, manifest: Manifest, number: int) -> Iterator[str]:
         f"class's predictions that are right, recall (sensitivity) is the share of its examples "
         f"that are found, and F1 is their harmonic mean.",
     )
-    names = list(map(inert, manifest.class_names))
+    names = list(manifest.class_names)
     if not cells or len(names) > _MOST_CLASSES:
         return
     yield _confusion(cells, names, "all sites")
@@ -113,8 +113,10 @@ def _both(clean: float | str, attacked: float | str) -> str:
 
 def _confusion(cells: Sequence[Row], names: list[str], where: str) -> str:
     counts: Counts = np.zeros((2, len(names), len(names)), np.int64)
+    # The tables of formats 1 to 3 do not tell a name that looks guarded from one that is.
+    places = {unguarded(n): k for k, n in enumerate(names)} | {n: k for k, n in enumerate(names)}
     for cell in cells:
-        true, predicted = (names.index(str(cell[name])) for name in ("class", "predicted"))
+        true, predicted = (places[str(cell[name])] for name in ("class", "predicted"))
         counts[:, true, predicted] += int(cell["clean"]), int(cell["attacked"])
     clean, attacked = map(confusion_figures, counts)
     examples = int(counts[0].sum())

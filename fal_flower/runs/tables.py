@@ -3,7 +3,7 @@
 import csv
 import io
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -12,6 +12,7 @@ from fal_flower.config import scores
 from fal_flower.config.schema import Config
 from fal_flower.support import files
 from fal_flower.support.errors import InputError
+from fal_flower.support.wording import inert, unguarded
 
 Row: TypeAlias = dict[str, float | str]
 
@@ -40,11 +41,15 @@ _FIGURES = (
 )
 _CONFUSION_COLUMNS = ("round", "client", "site", "split", "class", "predicted", "clean", "attacked")
 _LOGGED_COLUMNS = ("round", "client", "name", "value")
+_NAME_COLUMNS = ("site", "class", "predicted")
 
 
 @dataclass(frozen=True)
 class Table:
-    """A CSV file that grows a round at a time. Its first column is the round."""
+    """A CSV file that grows a round at a time. Its first column is the round.
+
+    Names are guarded against spreadsheets in the file alone: rows hold them as they are.
+    """
 
     path: Path
     columns: tuple[str, ...]
@@ -69,7 +74,7 @@ class Table:
             raise InputError(f"{self.path} is damaged: {error}") from None
         if any((*row,) != self.columns[: len(row)] or None in row.values() for row in rows):
             raise InputError(f"{self.path} is damaged: its columns have changed")
-        return rows
+        return [_with_names(unguarded, row) for row in rows]
 
     def committed(self, wanted: Mapping[int, int], optional: int | None = None) -> list[Row]:
         """Return the rows of the `wanted` rounds, each of which must have that many.
@@ -90,8 +95,12 @@ class Table:
         writer = csv.DictWriter(text, self.columns, lineterminator="\n")
         if header:
             writer.writeheader()
-        writer.writerows(rows)
+        writer.writerows(_with_names(inert, row) for row in rows)
         return text.getvalue().encode()
+
+
+def _with_names(spell: Callable[[str], str], row: Row) -> Row:
+    return row | {column: spell(str(row[column])) for column in _NAME_COLUMNS if column in row}
 
 
 def metric_columns(config: Config) -> tuple[str, ...]:

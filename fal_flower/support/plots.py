@@ -11,6 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 from fal_flower.support.errors import InputError
 from fal_flower.support.files import replacing
+from fal_flower.support.fonts import fonts_for
 
 BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#444444"
 
@@ -21,7 +22,9 @@ class Shown(Figure):
     """A notebook shows a plain figure only once pyplot has been imported."""
 
     def _repr_png_(self) -> bytes:
-        self.savefig(picture := io.BytesIO(), format="png")
+        picture = io.BytesIO()
+        with fonts_for(self):
+            self.savefig(picture, format="png")
         return picture.getvalue()
 
 
@@ -51,5 +54,5 @@ def save(figure: Figure, path: Path) -> None:
         raise InputError(f"{path} must end in .png or .pdf")
     path.parent.mkdir(parents=True, exist_ok=True)
     # Journals refuse Type 3 fonts. Without a date, the same figure has the same bytes.
-    with replacing(path) as file, rc_context({"pdf.fonttype": 42}):
+    with replacing(path) as file, rc_context({"pdf.fonttype": 42}), fonts_for(figure):
         figure.savefig(file, format=path.suffix[1:], dpi=150, metadata={"CreationDate": None})

@@ -31,13 +31,26 @@ def shortened(name: str, most: int = 24) -> str:
 
 
 def inert(name: str) -> str:
-    """Keep a spreadsheet from running a name as a formula.
+    """Keep a spreadsheet from running a name as a formula. One that looks guarded is guarded again.
 
-    >>> inert("=1+1"), inert("-1")
-    ("'=1+1", '-1')
+    >>> inert("=1+1"), inert("-1"), inert("'t Zand"), inert("'=1+1")
+    ("'=1+1", '-1', "'t Zand", "''=1+1")
     """
-    is_formula = name.lstrip().startswith(tuple("=+-@")) and not name[1:].isdecimal()
-    return f"'{name}" if is_formula else name
+    return f"'{name}" if _needs_guard(name) else name
+
+
+def unguarded(cell: str) -> str:
+    """Undo `inert`.
+
+    >>> unguarded("'=1+1"), unguarded("'t Zand"), unguarded("''=1+1")
+    ('=1+1', "'t Zand", "'=1+1")
+    """
+    return cell.removeprefix("'") if _needs_guard(cell) else cell
+
+
+def _needs_guard(name: str) -> bool:
+    bare = name.lstrip("'")
+    return bare.lstrip().startswith(tuple("=+-@")) and not bare[1:].isdecimal()
 
 
 def counted(count: int, noun: str) -> str:

@@ -10,7 +10,6 @@ from fal_flower.data.facts import DataFacts
 from fal_flower.federation.transport.counts import Details, read_counts, read_details
 from fal_flower.runs.classification import ByClass, Counts, auc, confusion_figures, macro
 from fal_flower.runs.tables import CLASSES, CONFUSION, SITES, Row
-from fal_flower.support.wording import inert
 
 
 class Breakdown(NamedTuple):
@@ -35,10 +34,10 @@ def break_down(number: int, replies: Mapping[int, RecordDict], data: DataFacts) 
 def _of_split(
     split: str, counts: Mapping[int, Counts], replies: Mapping[int, RecordDict], data: DataFacts
 ) -> Breakdown:
-    names, sites, confusion = list(map(inert, data.class_names)), list[Row](), list[Row]()
+    names, sites, confusion = list(data.class_names), list[Row](), list[Row]()
     total, complete = None, True
     for client, table in counts.items():
-        site: Row = {"client": client, "site": inert(data.sites[client])}
+        site: Row = {"client": client, "site": data.sites[client]}
         sites.append({**site, **_accuracies(table.sum(0))})
         if details := read_details(replies[client], split, table):
             sites[-1].update({name: macro(own) for name, own in _by_class(details).items()})

@@ -12,13 +12,12 @@ from fal_flower.federation.transport.messages import read_logged
 from fal_flower.privacy.guarantee import Guarantee
 from fal_flower.runs.checkpoint import Checkpoint
 from fal_flower.runs.tables import Row
-from fal_flower.support.wording import inert
 from strategies.rounds import Aggregate
 
 
 def client_rows(number: int, sites: Sequence[str], result: Aggregate) -> list[Row]:
     rows: list[Row] = [
-        {"round": number, "client": client, "status": "idle", "weight": 0.0, "site": inert(name)}
+        {"round": number, "client": client, "status": "idle", "weight": 0.0, "site": name}
         for client, name in enumerate(sites)
     ]
     for client, failure in result.rejected.items():
@@ -31,7 +30,7 @@ def client_rows(number: int, sites: Sequence[str], result: Aggregate) -> list[Ro
 def withheld_rows(number: int, sites: Sequence[str]) -> list[Row]:
     """The guarantee of `privacy=site` rests on nobody learning who took part."""
     return [
-        {"round": number, "client": client, "status": "withheld", "site": inert(name)}
+        {"round": number, "client": client, "status": "withheld", "site": name}
         for client, name in enumerate(sites)
     ]
 
