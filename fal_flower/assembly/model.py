@@ -17,6 +17,7 @@ from fal_flower.config.schema import Config
 from fal_flower.config.values import TIMM
 from fal_flower.data.examples import Shape
 from fal_flower.data.inputs import Task
+from fal_flower.models.groups import merge_small_groups
 from fal_flower.models.layers import Blueprint
 from fal_flower.models.timm_models import timm_network
 from fal_flower.plugins import objects
@@ -91,6 +92,8 @@ def _network(
         raise InputError(f"model={name} is for images; for a table, use model=mlp")
     if name in NETWORKS:
         network = NETWORKS[name](Blueprint(shape, classes, config.width, config.normalization))
+        if config.run_format >= 4:  # the weights of an earlier run fit its own groups
+            merge_small_groups(network, shape)
         if config.trains_bounds:
             initialise_for_intervals(network)
         return network

@@ -130,8 +130,8 @@ def resnet18(blueprint: Blueprint) -> nn.Module:
     for standard, stride in ((64, 1), (128, 2), (256, 2), (512, 2)):
         outputs = blueprint.scaled(standard)
         layers += [
-            _Residual(blueprint, channels, outputs, stride),
-            _Residual(blueprint, outputs, outputs, 1),
+            Residual(blueprint, channels, outputs, stride),
+            Residual(blueprint, outputs, outputs, 1),
         ]
         channels = outputs
     head = [
@@ -142,7 +142,7 @@ def resnet18(blueprint: Blueprint) -> nn.Module:
     return nn.Sequential(*layers, *head)
 
 
-class _Residual(nn.Module):
+class Residual(nn.Module):
     def __init__(self, blueprint: Blueprint, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.branch = nn.Sequential(
