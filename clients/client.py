@@ -19,7 +19,7 @@ from clients.private.checks import require_per_example, require_private
 from clients.private.mechanism import DPSGD
 from clients.private.streams import SecretStreams
 from clients.private.training import Sampler, noisy_figure, train_privately
-from clients.scoring import Score, count, score, sum_drift, sum_robust_loss
+from clients.scoring import DETAILED, EVALUATORS, Score, count, sum_drift, sum_robust_loss
 from clients.smoothing import RandomizedSmoothing, SurrogateSmoothing
 from clients.streams import Streams
 from clients.training import NO_STATES, Outcome, Recipe, States, train
@@ -67,6 +67,7 @@ class AdversarialClient(NumPyClient):
         )
         self._eval_train_size = eval_train_size
         self.scores: dict[str, Score] = {}
+        self.details: dict[str, dict[str, NDArray]] = {}
         self.frozen: Mapping[str, NDArray] = {}
         self.outcome = Outcome(math.nan, None, {}, 0)
         self._states = NO_STATES
@@ -133,9 +134,11 @@ class AdversarialClient(NumPyClient):
         for name, examples in scored.items():
             with streams.as_global(f"score {name} dropout"):
                 rng = streams.generator(f"score {name}")
-                attack, held_out = self._eval_attack, name != "train"
-                result = score(self.model, examples, attack, rng, batch_size, detailed=held_out)
-            self.scores[name] = result
+                evaluators = EVALUATORS if name == "train" else {**EVALUATORS, **DETAILED}
+                counts = count(self.model, examples, self._eval_attack, rng, batch_size, evaluators)
+            self.scores[name] = result = Score.of(counts)
+            if name != "train":
+                self.details[name] = counts | {"labels": examples.labels.long().cpu().numpy()}
             metrics[f"{name}-clean-accuracy"] = result.clean_accuracy
             metrics[f"{name}-robust-accuracy"] = result.robust_accuracy
             metrics[f"{name}-robust-loss"] = result.robust_loss

@@ -1,22 +1,19 @@
 """Score a model with evaluators, each of which returns counts that can be summed over sites."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Generator, Tensor, nn
-from torch.nn.functional import cross_entropy, one_hot
+from torch.nn.functional import cross_entropy
 
 from clients.attacks import Attack
 from clients.examples import Examples
 from clients.fast.freezer import Freezer
 from clients.objectives import Classifier, CrossEntropy
-from clients.score_bins import BINS, EDGES
 
 
 @dataclass
@@ -80,30 +77,9 @@ def count_confusion(scoring: Scoring) -> Tensor:
     return torch.stack([c.bincount(minlength=classes**2) for c in cells]).view(2, classes, classes)
 
 
-def count_scores(scoring: Scoring) -> Tensor:
-    """For the clean and then the attacked examples: each class's histograms of its score.
-
-    One is of the other classes' examples, and one of its own. They give the AUC.
-    """
-    classes, device = scoring.clean.shape[1], scoring.labels.device
-    first = (2 * torch.arange(classes, device=device) + one_hot(scoring.labels, classes)) * BINS
-    edges, counts = torch.tensor(EDGES, device=device) - math.log(classes - 1), []
-    for z in (scoring.clean, scoring.worst):
-        cells = first + torch.bucketize(log_odds(z.double()), edges)
-        counts.append(cells.flatten().bincount(minlength=classes * 2 * BINS))
-    return torch.stack(counts).view(2, classes, 2, BINS)
-
-
-def log_odds(z: Tensor) -> Tensor:
-    """Return log p / (1 - p) for each class, even where p would round to 1.
-
-    >>> log_odds(torch.tensor([[0.0, 90.0]]))
-    tensor([[-90.,  90.]])
-    """
-    edge = torch.full_like(z[:, :1], -math.inf)
-    before = torch.cat([edge, z[:, :-1]], 1).logcumsumexp(1)
-    after = torch.cat([z[:, 1:], edge], 1).flip(1).logcumsumexp(1).flip(1)
-    return z - torch.logaddexp(before, after)
+def held_out_logits(scoring: Scoring) -> Tensor:
+    """Those of the clean and then the attacked examples, from which a site counts its scores."""
+    return torch.stack([scoring.clean, scoring.worst]).double()
 
 
 def sum_robust_loss(scoring: Scoring) -> Tensor:
@@ -123,8 +99,8 @@ EVALUATORS: Mapping[str, Evaluator] = {
     "predictions": count_predictions,
     "robust-loss": sum_robust_loss,
 }
-DETAILED: Mapping[str, Evaluator] = {"confusion": count_confusion, "histograms": count_scores}
-"""For held-out examples."""
+DETAILED: Mapping[str, Evaluator] = {"confusion": count_confusion, "logits": held_out_logits}
+"""For held-out examples. The logits are no counts, and never leave the site."""
 
 
 def count(
@@ -151,8 +127,6 @@ class Score(NamedTuple):
     top_class_share: float
     by_class: list[list[int]]
     """As `count_by_class` gives it."""
-    details: Mapping[str, dict[int, int]] = {}
-    """For each of `DETAILED`, the counts that are not zero, by their place in the flat table."""
 
     @classmethod
     def of(cls, counts: Mapping[str, NDArray[Any]]) -> "Score":
@@ -165,23 +139,10 @@ class Score(NamedTuple):
             top_class=int(counts["predictions"].argmax()),
             top_class_share=int(counts["predictions"].max()) / examples,
             by_class=counts["by-class"].tolist(),
-            details={name: _sparse(counts[name]) for name in DETAILED if name in counts},
         )
 
 
-def _sparse(table: NDArray[Any]) -> dict[int, int]:
-    places = np.flatnonzero(table)
-    return dict(zip(places.tolist(), table.ravel()[places].tolist(), strict=True))
-
-
 def score(
-    model: nn.Module,
-    examples: Examples,
-    attack: Attack,
-    rng: Generator,
-    batch_size: int,
-    *,
-    detailed: bool = False,
+    model: nn.Module, examples: Examples, attack: Attack, rng: Generator, batch_size: int
 ) -> Score:
-    evaluators = {**EVALUATORS, **(DETAILED if detailed else {})}
-    return Score.of(count(model, examples, attack, rng, batch_size, evaluators))
+    return Score.of(count(model, examples, attack, rng, batch_size, EVALUATORS))

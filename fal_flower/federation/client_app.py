@@ -17,12 +17,13 @@ from fal_flower.config.schema import Config
 from fal_flower.data.examples import Splits
 from fal_flower.data.facts import SiteFacts, private_fingerprint
 from fal_flower.data.shards import cached_shards, site_shard
-from fal_flower.federation.site import gate
+from fal_flower.federation.site import gate, recounting
 from fal_flower.federation.transport.messages import (
     DELIVERY,
     FROZEN,
     HANDOVER,
     QUERIES,
+    RECOUNT,
     TRIAL,
     Code,
     RunBrief,
@@ -69,7 +70,10 @@ def make_client_app(shard_of: LoadShard, store: Store | None = None) -> ClientAp
             known_by = private_fingerprint(shard, scored=terms.scores)
         if kind == SECURE:
             reply: RecordDict | Error = _secure_site(config, context).answer(message.content)
+        elif kind == RECOUNT:
+            reply = recounting.recount(message.content, context.state)
         else:
+            recounting.forget(context.state)
             reply = work_on(message, context, config, shard, known_by)
         if not isinstance(reply, Error):
             reply = gate.released(reply, terms) if config.private else reply
@@ -99,7 +103,7 @@ def make_client_app(shard_of: LoadShard, store: Store | None = None) -> ClientAp
         data_path = str(node.get("data-path", ""))
         answers: dict[str, Callable[[work.Request], RecordDict]] = {
             MessageType.TRAIN: train,
-            MessageType.EVALUATE: work.evaluate,
+            MessageType.EVALUATE: partial(work.evaluate, state=context.state),
             TRIAL: work.trial,
             HANDOVER: work.take_over,
             DELIVERY: partial(delivery.keep_model, data_path=data_path, fingerprint=fingerprint),

@@ -20,6 +20,7 @@ from fal_flower.data.summary import summary
 from fal_flower.federation.server.figures import drawing
 from fal_flower.federation.server.first_model import first_model
 from fal_flower.federation.server.loop import Loop
+from fal_flower.federation.server.priors import Priors
 from fal_flower.federation.server.records import findings
 from fal_flower.federation.server.rounds import Federation
 from fal_flower.federation.transport.link import Link
@@ -94,15 +95,16 @@ def _serve(grid: Nodes, config: Config, path: Path, show: Emit, *, simulated: bo
         emit(event)
     strategy = build_strategy(config, model, roles, roster.quorum)
     trained = [*shared_parameters(model, roles)]
+    priors = Priors(config, data, sites, known.logit_offsets if known else {})
     run = Federation(
-        config, data, roles, strategy, trained, roster.clients(), privacy, PendingSum(path)
+        config, data, roles, strategy, trained, roster.clients(), privacy, PendingSum(path), priors
     )
     weights = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
     initial = ServerState(weights, mean_state=initial_state(config, model, roles))
 
     with (
         open_folder(
-            path, config, data, roles, initial, partial(findings, config, data, privacy)
+            path, config, data, roles, initial, partial(findings, config, data, privacy, priors)
         ) as folder,
         drawing(folder, config, data_name(config, deployed=not simulated)) as redraw,
         plugins.blaming(config),

@@ -34,6 +34,7 @@ _NOT_COVERED = {
         "the server, which sees every update and knows who took part",
         "every file of the run folder but model.safetensors and averaged.safetensors",
         "the number of clients, the classes, and the input's shape, ranges and categories",
+        "after balanced softmax, the classes' frequencies, which predictions and exports hold",
         "any other run on the same data, whose epsilon adds to this one's",
     ],
 }

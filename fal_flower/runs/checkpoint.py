@@ -47,6 +47,8 @@ class Checkpoint:
     """Those that hold the local layers of the best model."""
     charged: dict[str, int] = field(default_factory=dict)
     """Under `privacy=example`, by client, the rounds that have cost it privacy."""
+    noisy_counts: dict[str, list[float]] = field(default_factory=dict)
+    """Under `privacy=example`, by client, the class counts that its balanced softmax uses."""
     store_id: str = field(default_factory=lambda: secrets.token_hex(4))
     """Tells this run's store from others' at a real site, even if they have the same keys."""
     client_states: dict[str, str] = field(default_factory=dict)

@@ -26,19 +26,17 @@ def confusion_figures(confusion: Counts) -> dict[str, ByClass]:
     }
 
 
-def auc(histograms: Counts) -> ByClass:
+def auc(points: int, histograms: Counts) -> float:
     """Return the chance that a class's example gets a higher score for it than another example.
 
-    For each class, `histograms` counts the other examples, and then its own, by rising score.
-    Two in one bin are a tie, which counts a half. A class without both kinds gets NaN.
+    `histograms` counts the other examples, and then the class's own. A pair of the two is worth two
+    `points`, and one if it is a tie. Without both kinds, the figure is NaN.
 
-    >>> auc(np.array([[[1, 1, 0], [0, 1, 1]], [[2, 0, 0], [0, 0, 0]]])).tolist()
-    [0.875, nan]
+    >>> auc(7, np.array([[1, 1, 0], [0, 1, 1]])), auc(0, np.array([[2, 0, 0], [0, 0, 0]]))
+    (0.875, nan)
     """
-    others, own = histograms[:, 0].astype(float), histograms[:, 1].astype(float)
-    pairs = others.sum(1) * own.sum(1)
-    won: ByClass = (own * (others.cumsum(1) - others / 2)).sum(1)
-    return won / np.where(pairs > 0, pairs, np.nan)
+    pairs = int(histograms.sum(1).prod())
+    return points / (2 * pairs) if pairs else np.nan
 
 
 def macro(figures: ByClass) -> float:

@@ -40,6 +40,8 @@ class Manifest(DataFacts):
     own_site: int | None = None
     """In a real site's store: the client whose whole model this folder holds."""
     flops_per_example: float | None = None
+    logit_offsets: dict[str, list[float]] = Field(default_factory=dict)
+    """After balanced softmax, what turns the logits into log-probabilities."""
     versions: dict[str, str]
     # Resuming compares against these, since `config.toml` is there for people to edit and rerun.
     keys: dict[str, Any]

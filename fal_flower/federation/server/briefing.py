@@ -11,6 +11,7 @@ from fal_flower.federation.server.rounds import Federation
 from fal_flower.federation.transport.messages import (
     FROZEN,
     HANDOVER,
+    RECOUNT,
     STARTING_LOCAL,
     STARTING_STATE,
     Code,
@@ -19,6 +20,7 @@ from fal_flower.federation.transport.messages import (
 )
 from fal_flower.federation.transport.roster import Roster
 from fal_flower.runs.checkpoint import Checkpoint
+from fal_flower.runs.class_prior import Offsets, offsets_of
 from fal_flower.runs.states import read_state
 from strategies.replies import to_record
 from strategies.rounds import Exchange
@@ -51,10 +53,10 @@ class Briefing:
         contents: Iterable[tuple[int, RecordDict]],
     ) -> Iterator[tuple[int, RecordDict | Error]]:
         """A site that has restarted has lost the frozen weights, and is asked again."""
-        waiting = dict(contents)
+        waiting, offsets = dict(contents), self._run.priors.offsets_at(state)
         for last_try in (False, True):
             briefed = (
-                (client, self._briefed(content, client, kind, state, brief))
+                (client, self._briefed(content, client, kind, state, brief, offsets))
                 for client, content in list(waiting.items())
             )
             for client, reply in self._roster.exchange(kind, briefed):
@@ -70,14 +72,23 @@ class Briefing:
                 return
 
     def _briefed(
-        self, content: RecordDict, client: int, kind: str, state: Checkpoint, brief: ConfigRecord
+        self,
+        content: RecordDict,
+        client: int,
+        kind: str,
+        state: Checkpoint,
+        brief: ConfigRecord,
+        offsets: Offsets,
     ) -> RecordDict:
-        if kind == SECURE:  # the site has all the rest from the message that it trained on
+        if kind in (SECURE, RECOUNT):  # the site has all the rest from the message before
             return content
         trains = kind in (MessageType.TRAIN, HANDOVER)
         version = state.versions.get(str(client), 0) if trains or self._run.roles.local else 0
         name, keys = self._run.data.sites[client], self._entries.get(client, "")
         site = SiteBrief(name, keys, version, state.best_versions.get(str(client), 0))
+        site = site._replace(
+            offsets=offsets_of(offsets, client), pooled_offsets=offsets_of(offsets, None)
+        )
         if (privacy := self._run.privacy) and privacy.sites:
             site = site._replace(
                 noise=privacy.sites[client].noise, rounds=privacy.sites[client].rounds

@@ -8,6 +8,7 @@ from flwr.app import RecordDict
 from fal_flower.config.schema import Config
 from fal_flower.data.facts import DataFacts
 from fal_flower.federation.server.failures import status
+from fal_flower.federation.server.priors import Priors
 from fal_flower.federation.transport.messages import read_logged
 from fal_flower.privacy.guarantee import Guarantee
 from fal_flower.runs.checkpoint import Checkpoint
@@ -49,12 +50,13 @@ def logged_rows(
 
 
 def findings(
-    config: Config, data: DataFacts, privacy: Guarantee | None, state: Checkpoint
+    config: Config, data: DataFacts, privacy: Guarantee | None, priors: Priors, state: Checkpoint
 ) -> dict[str, Any]:
     """Return the fields of `run.json` that depend on the method."""
     norm, perturbs_all = state.weight_norm, config.smoothing == "rsa" and not config.local_layers
     return {
         "privacy": privacy and privacy.covering(state.charged),
+        "logit_offsets": priors.offsets_at(state),
         "flops_per_example": state.flops_per_example,
         "gamma_over_weight_norm": config.gamma / norm if norm and perturbs_all else None,
         "resolved": config.resolved()

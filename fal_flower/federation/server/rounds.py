@@ -13,6 +13,7 @@ from fal_flower.config.schema import Config
 from fal_flower.data.facts import DataFacts
 from fal_flower.federation.server import liars, records
 from fal_flower.federation.server.breakdown import break_down
+from fal_flower.federation.server.priors import Priors, read_noisy_counts
 from fal_flower.federation.server.private_round import private_round
 from fal_flower.federation.server.update_store import update_store
 from fal_flower.federation.transport.messages import DELIVERY, HANDOVER, Code, Delivery, site_record
@@ -54,6 +55,7 @@ class Federation:
     """In the order in which they are sent their messages."""
     privacy: Guarantee | None
     sums: SumLog
+    priors: Priors
 
 
 class Outcome(NamedTuple):
@@ -99,6 +101,7 @@ def train(run: Federation, before: Checkpoint, exchange: Exchange) -> tuple[Chec
     flops = next((n for n in counts if isinstance(n, float) and 0 <= n < math.inf), None)
     squares = (np.square(state.model[name], dtype=float).sum() for name in run.parameters)
     rule, believed = run.strategy.weighting, run.strategy.step.believed(result.reports)
+    noisy_counts = read_noisy_counts(sound, len(run.data.labels)) if config.private else {}
     after = replace(
         _with_versions(before, number, sound),
         round=number,
@@ -108,6 +111,7 @@ def train(run: Federation, before: Checkpoint, exchange: Exchange) -> tuple[Chec
         averaged=averaged if config.ema_decay else {},
         alpha=rule.alpha_for(believed) if isinstance(rule, Slack) else None,
         charged=_charged(before, notes, result.rejected) if config.private else {},
+        noisy_counts=before.noisy_counts | noisy_counts,
         device=", ".join(sorted(devices)) or before.device,
         flops_per_example=before.flops_per_example or flops,
         weight_norm=float(np.sqrt(sum(squares))),
@@ -127,7 +131,8 @@ def evaluate(run: Federation, state: Checkpoint, exchange: Exchange) -> tuple[Ch
     honest = [client for client in run.clients if client not in config.liars]
     result = run.strategy.evaluation_round(shared, number, honest, exchange)
     sound = {client: notes[client] for client in result.sound}
-    breakdown, pooled = break_down(number, sound, run.data)
+    recount = None if config.private else exchange  # a private site's bins are fixed and public
+    (breakdown, pooled), unanswered = break_down(number, sound, run.data, recount)
     means = mean_scores(list(result.sound.values()))
     given = {name.replace("-", "_"): value for name, value in means.items()} | pooled
     if config.private:  # a site may withhold its scores
@@ -146,7 +151,7 @@ def evaluate(run: Federation, state: Checkpoint, exchange: Exchange) -> tuple[Ch
             state = replace(state, best=state.model, best_round=number, best_score=score)
             state = replace(state, best_versions=state.versions if run.roles.local else {})
     row: Row = {**scores, "round": number}
-    return state, Outcome(breakdown | {METRICS: [row]}, sound, result.failures)
+    return state, Outcome(breakdown | {METRICS: [row]}, sound, result.failures | unanswered)
 
 
 def hand_over(state: Checkpoint, exchange: Exchange) -> Checkpoint:

@@ -9,6 +9,7 @@ from fal_flower.assembly.model import model_for
 from fal_flower.federation.site.work import Request
 from fal_flower.federation.transport.messages import Delivery, config_record, read_arrays
 from fal_flower.runs.checkpoint import WEIGHT_FILES, encode
+from fal_flower.runs.class_prior import ALL
 from fal_flower.runs.manifest import Manifest, library_versions
 from fal_flower.support import files
 
@@ -35,6 +36,7 @@ def keep_model(request: Request, data_path: str, fingerprint: str) -> RecordDict
         sites=[request.site.name if c == request.client else str(c) for c in clients],
         fingerprints=[fingerprint * (c == request.client) for c in clients],
         own_site=request.client,
+        logit_offsets={ALL: [*request.site.offsets]} if request.site.offsets else {},
         status="finished",
         rounds_completed=request.round,
         versions=library_versions(),

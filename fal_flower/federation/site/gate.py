@@ -4,6 +4,7 @@ from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 from fal_flower.data.examples import Splits
 from fal_flower.data.facts import SiteFacts, private_fingerprint
+from fal_flower.federation.transport.messages import NOISY_COUNTS
 from fal_flower.privacy.terms import PrivacyTerms
 from strategies.replies import records_of
 from strategies.secure.protocol import MASKED, RECORD
@@ -23,6 +24,8 @@ _PUBLIC = {
     "metrics": {"num-examples", "steps"},
     "site": {"device", "stored", "findings", "charged"},
 }
+# What had noise added, and was charged for, before the site first trained.
+_NOISED_ONCE = {"site": {NOISY_COUNTS}}
 # What the guarantee does not cover, and says so.
 _NOT_COVERED = {
     "metrics": {f"{split}-{score}" for split in _HELD_OUT for score in _SCORES},
@@ -37,9 +40,9 @@ def released(reply: RecordDict, terms: PrivacyTerms) -> RecordDict:
         if key in _NOISED_ARRAYS:
             out[key] = arrays
     for key, kind in (("metrics", MetricRecord), ("site", ConfigRecord), ("counts", ConfigRecord)):
-        allowed = _PUBLIC.get(key, set()) | (
-            _NOT_COVERED.get(key, set()) if terms.scores else set()
-        )
+        allowed = _PUBLIC.get(key, set()) | _NOISED_ONCE.get(key, set())
+        if terms.scores:
+            allowed |= _NOT_COVERED.get(key, set())
         if isinstance(record := reply.get(key), kind):
             fields = {name: value for name, value in record.items() if name in allowed}
             out[key] = kind({**fields, **(reply.get(NOISED, {}) if key == "metrics" else {})})  # type: ignore[dict-item]

@@ -15,7 +15,7 @@ from fal_flower.data.shards import take_validation
 from fal_flower.federation.site import work
 from fal_flower.federation.site.gate import NOISED, released
 from fal_flower.federation.site.work import Request
-from fal_flower.federation.transport.messages import read_arrays, site_record
+from fal_flower.federation.transport.messages import NOISY_COUNTS, read_arrays, site_record
 from fal_flower.privacy.accounting import Charge, epsilon
 from fal_flower.privacy.guarantee import COUNTS_NOISE, Workload, shown
 from fal_flower.privacy.terms import PrivacyTerms
@@ -64,6 +64,8 @@ def train(request: Request, terms: PrivacyTerms) -> RecordDict:
         pay()
         raise
     site_record(reply)["charged"] = account.rounds
+    if load.counts_classes:
+        site_record(reply)[NOISY_COUNTS] = list(account.class_counts)
     _keep_reply(ledger, asked, reply)
     pay()
     return reply

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from clients.fast.fallbacks import collecting_fallbacks, fallback_warning
+from clients.score_bins import Curves
 from fal_flower import plugins
 from fal_flower.assembly.client import Noise, build_client
 from fal_flower.assembly.layers import roles_of
@@ -21,10 +22,11 @@ from fal_flower.assembly.model import model_for
 from fal_flower.assembly.trial import try_model
 from fal_flower.config.schema import Config
 from fal_flower.data.examples import Splits
+from fal_flower.federation.site import recounting
 from fal_flower.federation.site.gate import NOISED
 from fal_flower.federation.site.lying import backdoor_counts, poisoned
 from fal_flower.federation.site.models import lent_model
-from fal_flower.federation.transport.counts import counting
+from fal_flower.federation.transport.counts import counting, detailing
 from fal_flower.federation.transport.messages import (
     STARTING_LOCAL,
     STARTING_STATE,
@@ -170,8 +172,11 @@ def train(
     return reply
 
 
-def evaluate(request: Request) -> RecordDict:
-    """Of the site's own keys, only those that say where it computes apply."""
+def evaluate(request: Request, state: RecordDict) -> RecordDict:
+    """Of the site's own keys, only those that say where it computes apply.
+
+    The held-out examples' scores go into the node's `state`, unless the run is private.
+    """
     config, task = request.config, request.run.task
     own, local = config.for_site(request.site.keys), request.kept().local
     placed = config.model_copy(update={"device": own.device})
@@ -185,6 +190,13 @@ def evaluate(request: Request) -> RecordDict:
         counts = counting(worker.scores, task.input.encode(request.shard.test))
         if config.plants_backdoor:
             counts["backdoor"] = backdoor_counts(config, task, request.shard, request.client, model)
+    site, curves = request.site, {}
+    for split, found in worker.details.items():
+        own_curves = Curves.of(found["logits"], found["labels"], site.offsets, site.pooled_offsets)
+        counts.update(detailing(split, found["confusion"], own_curves))
+        curves[split] = own_curves
+    if not config.private:
+        recounting.keep(state, curves)
     metrics: Any = {"num-examples": examples, **figures}
     return RecordDict(
         {

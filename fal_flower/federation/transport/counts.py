@@ -2,35 +2,50 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 from flwr.app import ConfigRecord, RecordDict
+from numpy.typing import NDArray
 
-from clients.score_bins import BINS
+from clients.score_bins import BINS, EDGES, MOST_NEW_EDGES, MOST_RECOUNTS, Curves, points
 from fal_flower.data.inputs import Encoded
 from fal_flower.federation.transport.messages import config_record
 from fal_flower.runs.classification import Counts
+from fal_flower.support.errors import PublicError
+from strategies.replies import BadReplyError
 
 if TYPE_CHECKING:
     from clients.scoring import Score
 
+CurveName: TypeAlias = tuple[str, int]
+"""A split, and the number of one of its `Curves`."""
+
+_EDGES = "edges"
+
 
 class Details(NamedTuple):
-    """Each is given for the clean examples, and then for the attacked ones."""
-
     confusion: Counts
-    """By true class and predicted class."""
+    """For the clean and then the attacked examples, by true class and predicted class."""
     histograms: Counts
-    """By class, whether the example is of that class, and the bin of its score for it."""
+    """By curve, whether the example is of its class, and the bin of its score."""
+    points: list[int]
+    """By curve. They are exact or, if the site sends none, those of the histograms."""
 
 
 def counting(scores: "Mapping[str, Score]", test: Encoded) -> ConfigRecord:
     record = ConfigRecord({"clipped": test.clipped, "unseen": test.unseen})
     for split, score in scores.items():
         record[split] = np.ravel(score.by_class).tolist()
-        for name, cells in score.details.items():
-            record[f"{split}-{name}"] = np.array(list(cells.items()), "<i8").tobytes()
+    return record
+
+
+def detailing(split: str, confusion: Counts, curves: Curves) -> ConfigRecord:
+    numbers = range(len(curves.scores))
+    histograms = np.stack([curves.histograms(curve, EDGES) for curve in numbers])
+    record = ConfigRecord({f"{split}-points": [curves.points(curve) for curve in numbers]})
+    record[f"{split}-confusion"] = _sparse(confusion)
+    record[f"{split}-histograms"] = _sparse(histograms)
     return record
 
 
@@ -46,22 +61,71 @@ def read_counts(content: RecordDict, split: str, classes: int) -> Counts | None:
 def read_details(content: RecordDict, split: str, counts: Counts) -> Details | None:
     """Return them if they agree with the site's `counts`."""
     record, examples = config_record(content, "counts"), counts[:, 0]
+    sizes = np.tile(np.stack([examples.sum() - examples, examples], 1), (2, 1))
     try:
         confusion = _filled(record[f"{split}-confusion"], (2, len(counts), len(counts)))
-        histograms = _filled(record[f"{split}-histograms"], (2, len(counts), 2, BINS))
+        histograms = _filled(record[f"{split}-histograms"], (len(sizes), 2, BINS))
     except (KeyError, IndexError, TypeError, ValueError):
         return None
+    binned = np.array([points(each) for each in histograms])
+    exact = np.array(record.get(f"{split}-points", binned))
     agree = (
         (confusion.sum(2) == examples).all()
         and (confusion.diagonal(axis1=1, axis2=2) == counts[:, 1:].T).all()
-        and (histograms.sum(3) == np.stack([examples.sum() - examples, examples], 1)).all()
+        and (histograms.sum(2) == sizes).all()
+        and (exact.shape, exact.dtype) == (binned.shape, binned.dtype)
+        and (exact >= 0).all()
+        and (abs(exact - binned) <= histograms.prod(1).sum(1)).all()  # only ties can differ
     )
-    return Details(confusion, histograms) if agree else None
+    return Details(confusion, histograms, exact.tolist()) if agree else None
+
+
+def asking(edges: Mapping[CurveName, NDArray[np.float64]], number: int) -> RecordDict:
+    """Ask for some curves' histograms on these edges."""
+    asked = ConfigRecord({_key(name): own.astype("<f8").tobytes() for name, own in edges.items()})
+    return RecordDict({_EDGES: asked, "config": ConfigRecord({"server-round": number})})
+
+
+def read_edges(content: RecordDict) -> dict[CurveName, NDArray[np.float64]]:
+    found = {}
+    for key, packed in config_record(content, _EDGES).items():
+        split, curve = key.split()
+        edges = np.frombuffer(packed, "<f8")  # type: ignore[call-overload]
+        if len(edges) > len(EDGES) + MOST_RECOUNTS * MOST_NEW_EDGES:
+            raise PublicError("the server asks for its scores in too many bins")
+        found[split, int(curve)] = edges
+    return found
+
+
+def recounted(histograms: Mapping[CurveName, Counts]) -> RecordDict:
+    cells = ConfigRecord({_key(name): _sparse(own) for name, own in histograms.items()})
+    return RecordDict({"counts": cells})
+
+
+def read_recount(content: RecordDict, name: CurveName, bins: int, examples: Counts) -> Counts:
+    """Return a curve's histograms, which must hold the same `examples` as the first ones."""
+    try:
+        histograms = _filled(config_record(content, "counts")[_key(name)], (2, bins))
+    except (KeyError, IndexError, TypeError, ValueError):
+        raise BadReplyError("its counts of scores cannot be read") from None
+    if (histograms.sum(1) != examples).any():
+        raise BadReplyError("its counts of scores disagree with its first ones")
+    return histograms
 
 
 def read_total(replies: Iterable[RecordDict], name: str) -> int:
     counts = (config_record(reply, "counts").get(name) for reply in replies)
     return sum(count for count in counts if isinstance(count, int))
+
+
+def _key(name: CurveName) -> str:
+    split, curve = name
+    return f"{split} {curve}"
+
+
+def _sparse(table: Counts) -> bytes:
+    places = np.flatnonzero(table)
+    return np.stack([places, table.ravel()[places]], 1).astype("<i8").tobytes()
 
 
 def _filled(pairs: object, shape: tuple[int, ...]) -> Counts:

@@ -1,5 +1,6 @@
 """What our two apps say to each other, beyond what any strategy and client do."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 from functools import lru_cache
 from typing import NamedTuple
@@ -16,12 +17,15 @@ from strategies.replies import records_of, to_arrays
 from strategies.secure.protocol import SECURE
 
 TRIAL, HANDOVER, DELIVERY = (f"{MessageType.QUERY}.{n}" for n in ("trial", "handover", "delivery"))
-QUERIES = (TRIAL, HANDOVER, DELIVERY, SECURE)
+RECOUNT = f"{MessageType.QUERY}.recount"
+QUERIES = (TRIAL, HANDOVER, DELIVERY, RECOUNT, SECURE)
 KINDS = (MessageType.QUERY, *QUERIES, MessageType.TRAIN, MessageType.EVALUATE)
 STARTING_LOCAL, STARTING_STATE = "starting-local", "starting-state"
 """The records that a site begins with, while no version of its store counts."""
 FROZEN = "frozen"
 """The record of the arrays that never change. A node is sent it once, and keeps it in its state."""
+NOISY_COUNTS = "noisy-class-counts"
+"""In a private site's record: those that it trains balanced softmax with, and has paid for."""
 
 
 class Code(IntEnum):
@@ -60,9 +64,13 @@ class SiteBrief(NamedTuple):
     noise: float = 0.0
     rounds: int = 0
     """Under `privacy=example`: its noise multiplier, and the rounds planned for it."""
+    offsets: Sequence[float] = ()
+    pooled_offsets: Sequence[float] = ()
+    """What turns its model's logits into log-probabilities, and the same for all sites together."""
 
     def record(self) -> ConfigRecord:
-        return ConfigRecord(self._asdict())
+        lists = {"offsets": [*self.offsets], "pooled_offsets": [*self.pooled_offsets]}
+        return ConfigRecord(self._asdict() | lists)
 
 
 class Delivery(BaseModel):
