@@ -23,6 +23,7 @@ _WHOLE = re.compile(r"-?[0-9]+")
 _SPACE = r"[ \x{a0}\x{1680}\x{2000}-\x{200a}\x{202f}\x{205f}\x{3000}]"  # as a sheet trims
 _PILLOW_UNIT = 2.0**22  # its filter's weights are whole multiples of one over this
 _NEARLY_WHOLE = 255e-6
+_HEIGHT, _WIDTH = 2, 3
 
 
 class _Builder:
@@ -167,19 +168,25 @@ def _image(op: _Builder, wanted: Input, *, as_bytes: bool) -> str:
             furthest = op("ReduceMax", op("Abs", op("Sub", x, rounded)), keepdims=0)
             whole = op("LessOrEqual", furthest, _NEARLY_WHOLE)
         x = op("Where", whole, rounded, x)
-    for _ in ("rows", "columns") if wanted.image_size else ():
-        x = op("MatMul", x, _bilinear_weights(op, x, wanted.image_size))
+    # No Transpose, which onnxruntime 1.22 to 1.25 fuse into a MatMul that lacks float64.
+    for axis in (_WIDTH, _HEIGHT) if wanted.image_size else ():
+        weights = _bilinear_weights(op, x, axis, wanted.image_size)
+        x = op("MatMul", x, weights) if axis == _WIDTH else op("MatMul", weights, x)
         x = op("Where", whole, op("Floor", op("Add", x, 0.5)), x)
-        x = op("Transpose", x, perm=[0, 1, 3, 2])
     return op("Clip", op("Div", x, 255.0), 0.0, 1.0)
 
 
-def _bilinear_weights(op: _Builder, x: str, size: int) -> str:
-    """Return the matrix by which Pillow resizes the last axis. ONNX's `Resize` rounds otherwise."""
-    length = op("Cast", op("Gather", op("Shape", x), 3), to=_DOUBLE)
+def _bilinear_weights(op: _Builder, x: str, axis: int, size: int) -> str:
+    """Return the matrix by which Pillow resizes an axis. ONNX's `Resize` rounds otherwise.
+
+    That of the width multiplies an image from the right, and that of the height from the left.
+    """
+    old, new = (0, 1) if axis == _WIDTH else (1, 0)
+    length = op("Cast", op("Gather", op("Shape", x), axis), to=_DOUBLE)
     scale = op("Div", length, float(size))
-    sources = op("Unsqueeze", op("Range", 0.5, length, 1.0), [1])
-    distance = op("Abs", op("Sub", sources, op("Mul", np.arange(size) + 0.5, scale)))
+    sources = op("Unsqueeze", op("Range", 0.5, length, 1.0), [new])
+    targets = op("Mul", np.expand_dims(np.arange(size) + 0.5, old), scale)
+    distance = op("Abs", op("Sub", sources, targets))
     tent = op("Max", op("Sub", 1.0, op("Div", distance, op("Max", scale, 1.0))), 0.0)
-    weights = op("Div", tent, op("ReduceSum", tent, [0]))
+    weights = op("Div", tent, op("ReduceSum", tent, [old]))
     return op("Div", op("Floor", op("Add", op("Mul", weights, _PILLOW_UNIT), 0.5)), _PILLOW_UNIT)
