@@ -1,6 +1,7 @@
 """A run folder, and all that can be done with it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from html import escape
@@ -15,10 +16,10 @@ from fal_flower.plugins.objects import holding
 from fal_flower.runs.manifest import read_manifest
 from fal_flower.runs.stores import run_folder
 from fal_flower.runs.tables import METRICS, read_metrics
-from fal_flower.support.errors import InputError
-from fal_flower.support.progress import showing_tasks, warn
+from fal_flower.support.errors import InputError, explaining_lack_of_memory
+from fal_flower.support.progress import note, showing_tasks, warn
 from fal_flower.support.signals import unwinding_first
-from fal_flower.support.wording import percent
+from fal_flower.support.wording import counted, percent
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
     from fal_flower.audit.folder import Options
     from fal_flower.audit.membership.folder import Membership
     from fal_flower.audit.record import Audit
+
+_MOST_WARNINGS = 20
 
 
 @dataclass(frozen=True)
@@ -147,6 +150,8 @@ class RunResult:
         The default `path` is `model.onnx` in the run folder. With `raw`, the graph takes raw data,
         and preprocesses it as `predict` does.
         """
+        from fal_flower.runs.loading import client_of
+        from fal_flower.serving.decision import decision_of
         from fal_flower.serving.export import export_onnx
 
         model, manifest = self.load_model(weights=weights, site=site), read_manifest(self.path)
@@ -154,7 +159,9 @@ class RunResult:
         if manifest.local and manifest.own_site is None:
             name += f"-{manifest.site_label(find_site(site, manifest.sites))}"
         target = Path(absolute(path or self.path / f"{name}.onnx"))
-        export_onnx(model, manifest, target, raw=raw)
+        with _warning() as tell:
+            decision = decision_of(self.path, manifest, client_of(manifest, site), tell)
+        export_onnx(model, manifest, decision, target, raw=raw)
         return target
 
     def predict(
@@ -172,9 +179,39 @@ class RunResult:
 
         `probabilities` adds a column for each class. `vote` predicts by randomized smoothing, with
         `sigma`, `draws` and `confidence` as in `certify_model`, and adds each input's certified
-        `radius`. Where the vote abstains, the row has no label.
+        `radius`. Where the vote abstains, the row has no label. The table's `attrs["rule"]` says
+        what chose the labels: `most-probable`, `balanced` or `vote`.
         """
+        import pandas as pd
+
+        batches = self.predict_batches(
+            *sources,
+            weights=weights,
+            site=site,
+            probabilities=probabilities,
+            vote=vote,
+            sigma=sigma,
+            draws=draws,
+            confidence=confidence,
+        )
+        with explaining_lack_of_memory():
+            return pd.concat(batches, ignore_index=True)
+
+    def predict_batches(
+        self,
+        *sources: "str | Path | pd.DataFrame | ArrayLike",
+        weights: str = "latest",
+        site: str | int | None = None,
+        probabilities: bool = False,
+        vote: bool = False,
+        sigma: float | None = None,
+        draws: int | None = None,
+        confidence: float | None = None,
+    ) -> "Iterator[pd.DataFrame]":
+        """Yield the table of `predict` a batch at a time, so that it need not fit in memory."""
         from fal_flower.assembly.voting import vote_of
+        from fal_flower.runs.loading import client_of
+        from fal_flower.serving.decision import BALANCED_RULE, decision_of
         from fal_flower.serving.predict import predict
 
         manifest, settings = read_manifest(self.path), (sigma, draws, confidence)
@@ -186,12 +223,17 @@ class RunResult:
                 "the share of the votes that the predicted class won"
             )
         chosen = vote_of(manifest.config, *settings) if vote else None
-        model, told = self.load_model(weights=weights, site=site), list[str]()
-        table = predict(
-            model, manifest, sources, told.append, probabilities=probabilities, vote=chosen
-        )
-        warn(dict.fromkeys(told))
-        return table
+        with explaining_lack_of_memory(), _warning() as tell:
+            model = self.load_model(weights=weights, site=site)
+            decision = decision_of(self.path, manifest, client_of(manifest, site), tell)
+            rule = "vote" if vote else decision.rule
+            for table in predict(
+                model, manifest, decision, sources, tell, probabilities=probabilities, vote=chosen
+            ):
+                table.attrs["rule"] = rule
+                yield table
+        if rule == "balanced":
+            note([BALANCED_RULE])
 
     def _repr_html_(self) -> str:
         manifest, rows = read_manifest(self.path), read_metrics(self.path)
@@ -210,6 +252,25 @@ class RunResult:
             for kind in ("robust", "clean")
         )
         return f"{head}<table><tr><th></th><th>Train</th><th>Test</th></tr>{''.join(lines)}</table>"
+
+
+@contextmanager
+def _warning() -> Iterator[Callable[[str], None]]:
+    """Gather warnings, and at the end print each once. A folder may have one for every file."""
+    told: dict[str, None] = {}
+    left_out = 0
+
+    def tell(text: str) -> None:
+        nonlocal left_out
+        if text in told or len(told) < _MOST_WARNINGS:
+            told[text] = None
+        else:
+            left_out += 1
+
+    yield tell
+    warn(told)
+    if left_out:
+        warn([f"{counted(left_out, 'more warning')} like these"])
 
 
 def open_run(

@@ -21,7 +21,7 @@ from fal_flower.cli.serving import export, predict
 from fal_flower.cli.studies import report, sweep
 from fal_flower.cli.theory import bounds, stability
 from fal_flower.support import siblings
-from fal_flower.support.errors import InputError, RunError, cause
+from fal_flower.support.errors import InputError, RunError, cause, explaining_lack_of_memory
 from fal_flower.support.signals import as_interrupts
 
 app = typer.Typer(
@@ -76,7 +76,7 @@ def main(arguments: list[str] | None = None) -> None:
     siblings.pin()
     plugins.search_in([str(Path.cwd())])
     try:
-        with _exiting_130_when_told_to_end():
+        with _exiting_130_when_told_to_end(), explaining_lack_of_memory():
             app(arguments, prog_name="fal-flower")
     except (InputError, RunError, OSError) as error:
         print("Error:", cause(error), file=sys.stderr)

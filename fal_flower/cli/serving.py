@@ -1,7 +1,9 @@
 """`fal-flower export` and `fal-flower predict`."""
 
+import shutil
 import sys
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Annotated
 
 import typer
@@ -79,7 +81,7 @@ def predict(
     from fal_flower.api.result import open_run
 
     run = open_run(run_dir, trust=trust)
-    table = run.predict(
+    tables = run.predict_batches(
         *files,
         weights=str(weights),
         site=site,
@@ -89,6 +91,13 @@ def predict(
         draws=draws,
         confidence=confidence,
     )
-    table = table.assign(label=table["label"].astype("string"))  # a blank would make 1 into 1.0
-    table = table.map(lambda cell: inert(cell) if isinstance(cell, str) else cell)
-    table.to_csv(sys.stdout, index=False, float_format="%.4f")
+    # Through a file, so that a bad row late in the input leaves no partial output.
+    with TemporaryFile("w+", encoding="utf-8", errors="surrogatepass") as text:
+        for number, table in enumerate(tables):
+            # As text, since a blank would make the label 1 into 1.0.
+            table["label"] = table["label"].astype("string")
+            for name in table.columns.intersection(["file", "label"]):
+                table[name] = table[name].map(inert, na_action="ignore")
+            table.to_csv(text, header=not number, index=False, float_format="%.4f")
+        text.seek(0)
+        shutil.copyfileobj(text, sys.stdout)

@@ -17,6 +17,7 @@ from torch import nn
 from clients.streams import Streams
 from fal_flower.assembly.trial import is_random
 from fal_flower.runs.manifest import Manifest
+from fal_flower.serving.decision import Decision
 from fal_flower.serving.trials import Trial, raw_trials
 from fal_flower.support import files
 from fal_flower.support.errors import InputError, RunError
@@ -45,7 +46,9 @@ _DESCRIPTIONS = {
 """What each kind of graph takes, without `raw` and with it."""
 
 
-def export_onnx(model: nn.Module, manifest: Manifest, path: Path, *, raw: bool = False) -> None:
+def export_onnx(
+    model: nn.Module, manifest: Manifest, decision: Decision, path: Path, *, raw: bool = False
+) -> None:
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise InputError("export needs ONNX; install fal-flower with its `export` extra")
     if path.suffix.lower() != ".onnx" or path.is_dir():
@@ -65,7 +68,7 @@ def export_onnx(model: nn.Module, manifest: Manifest, path: Path, *, raw: bool =
     _check_logits(graph.SerializeToString(), model, trials)
     if raw:
         graph = raw_graph.with_preparation(graph, manifest)
-    for key, value in _metadata(manifest, raw=raw).items():
+    for key, value in _metadata(manifest, decision, raw=raw).items():
         graph.metadata_props.add(key=key, value=value)
     content = graph.SerializeToString()
     if raw:
@@ -105,10 +108,12 @@ def _converted(model: nn.Module, x: torch.Tensor, opset: int | None) -> Any:
     return graph
 
 
-def _metadata(manifest: Manifest, *, raw: bool) -> dict[str, str]:
+def _metadata(manifest: Manifest, decision: Decision, *, raw: bool) -> dict[str, str]:
     config, description = manifest.config, _DESCRIPTIONS[manifest.input.kind][raw]
     return {
         "classes": json.dumps(manifest.classes, ensure_ascii=False),
+        "rule": decision.rule,
+        "logit_offsets": json.dumps(decision.offsets),
         "input": manifest.input.model_dump_json(),
         "description": description,
         "rho": str(config.radius),

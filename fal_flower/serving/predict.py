@@ -2,10 +2,10 @@
 
 import math
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,112 +19,151 @@ from fal_flower.config.input_kinds import RANGED
 from fal_flower.data.readers import signal_files
 from fal_flower.data.readers.image_files import is_picture
 from fal_flower.data.readers.npz import opened_npz
+from fal_flower.data.readers.reading import Reading
 from fal_flower.data.readers.tables.sheet import Sheet
-from fal_flower.data.readers.unlabelled import read_raw
+from fal_flower.data.readers.unlabelled import Batch, read_raw
 from fal_flower.runs.manifest import Manifest
 from fal_flower.serving import preparation
-from fal_flower.serving.preparation import Rows, Warn
+from fal_flower.serving.decision import Decision
+from fal_flower.serving.preparation import Warn
 from fal_flower.support.errors import InputError
 from fal_flower.support.progress import showing_tasks
 from fal_flower.support.wording import joined
-
-_BATCH_VALUES = 2**20
-
-
-class _Prepared(NamedTuple):
-    places: pd.DataFrame
-    """The `file` of each example and, unless that is a picture, its `row`."""
-    batches: Iterator[NDArray[Any]]
 
 
 def predict(
     model: nn.Module,
     manifest: Manifest,
+    decision: Decision,
     sources: Sequence[Any],
     warn: Warn,
     *,
     probabilities: bool = False,
     vote: Vote | None = None,
-) -> pd.DataFrame:
-    """Return `file` or `row`, `label` and `confidence`. Rows of several files have both."""
+) -> Iterator[pd.DataFrame]:
+    """Yield `file` or `row`, `label` and `confidence`, a batch at a time.
+
+    Rows of several files have both `file` and `row`.
+    """
     if not sources:
         raise InputError("give at least one file to classify")
-    numbers = [f" {n + 1}" * (len(sources) > 1) for n in range(len(sources))]
-    parts = [_prepared(s, n, manifest, warn) for s, n in zip(sources, numbers, strict=True)]
-    table = pd.concat([part.places for part in parts], ignore_index=True)
-    if len(parts) == 1 and "row" in table and not _is_folder(sources[0]):
-        table = table.drop(columns="file")
-    batches = (torch.tensor(preparation.as_floats(x)) for part in parts for x in part.batches)
-    if vote:
-        return table.assign(**_votes(model, manifest, batches, vote, len(table)))
-    with torch.no_grad():
-        shares = torch.cat([model(x).softmax(1) for x in batches])
-    confidence, chosen = shares.max(1)
-    labels = [manifest.classes[index] for index in chosen.tolist()]
-    table = table.assign(label=labels, confidence=confidence.numpy())
+    sources = list(map(_existing, sources))
+    pictures = [_holds_pictures(source, manifest) for source in sources]
+    named = len(sources) > 1 or pictures[0] or _is_folder(sources[0])
+    numbers = [f" {n + 1}" for n in range(len(sources))] if len(sources) > 1 else [""]
+    batches = chain.from_iterable(
+        _batches(source, number, manifest, warn)
+        for source, number in zip(sources, numbers, strict=True)
+    )
+    voting = _Voting(model, manifest, vote) if vote else None
+    for group in _grouped(batches, preparation.batch_size(manifest)):
+        table = pd.DataFrame()
+        if named:
+            table["file"] = [batch.file for batch in group for _ in range(len(batch.values))]
+        if not all(pictures):
+            rows = np.concatenate([[np.nan] if b.rows is None else b.rows + 1 for b in group])
+            table["row"] = pd.array(rows, "Int64") if any(pictures) else rows
+        x = torch.tensor(np.concatenate([preparation.as_floats(batch.values) for batch in group]))
+        answers = voting(x) if voting else _answers(model, x, manifest, decision, probabilities)
+        yield pd.concat([table, answers], axis=1)
+
+
+@torch.no_grad()
+def _answers(
+    model: nn.Module, x: Tensor, manifest: Manifest, decision: Decision, probabilities: bool
+) -> pd.DataFrame:
+    logits = model(x)
+    chosen = logits.argmax(1).numpy()
+    shares = (logits + torch.tensor(decision.offsets)).softmax(1).numpy()
+    labels = pd.Series(manifest.classes).take(chosen).reset_index(drop=True)
+    table = pd.DataFrame({"label": labels, "confidence": shares[np.arange(len(x)), chosen]})
     if not probabilities:
         return table
     headings = [f"probability_{name}" for name in manifest.classes]
-    return pd.concat([table, pd.DataFrame(shares.numpy(), columns=headings)], axis=1)
+    return pd.concat([table, pd.DataFrame(shares, columns=headings)], axis=1)
 
 
-def _votes(
-    model: nn.Module, manifest: Manifest, batches: Iterator[Tensor], vote: Vote, total: int
-) -> dict[str, Any]:
+class _Voting:
     """The noise is secret, or an attacker could choose an input to suit it."""
-    rng = SecretStreams(secret=secrets.token_bytes(SECRET_BYTES)).generator("vote")
-    voter, ballots = None, list[Ballot]()
-    with showing_tasks() as show:
-        for x in chain.from_iterable(batches):
-            try:
-                voter = voter or Voter(model, x[None], vote, manifest.input.movable)
-            except DependentDrawsError as error:
-                raise InputError(str(error)) from None
-            ballots.append(voter(x, rng))
-            show("Voting", len(ballots) / total)
-    labels = [manifest.classes[each.winner] if each.radius else None for each in ballots]
-    return {
-        "label": pd.Series(labels, dtype=object),
-        "confidence": [each.share for each in ballots],
-        "radius": [math.floor(1e4 * each.radius) / 1e4 for each in ballots],  # as it is printed
-    }
+
+    def __init__(self, model: nn.Module, manifest: Manifest, vote: Vote) -> None:
+        self._model, self._manifest, self._vote = model, manifest, vote
+        self._rng = SecretStreams(secret=secrets.token_bytes(SECRET_BYTES)).generator("vote")
+        self._voter: Voter | None = None
+        self._done = 0
+
+    def __call__(self, inputs: Tensor) -> pd.DataFrame:
+        classes, movable = self._manifest.classes, self._manifest.input.movable
+        try:
+            self._voter = self._voter or Voter(self._model, inputs[:1], self._vote, movable)
+        except DependentDrawsError as error:
+            raise InputError(str(error)) from None
+        task = f"Voting on inputs {self._done + 1:,} to {self._done + len(inputs):,}"
+        ballots = list[Ballot]()
+        with showing_tasks() as show:
+            for x in inputs:
+                ballots.append(self._voter(x, self._rng))
+                show(task, len(ballots) / len(inputs))
+        self._done += len(inputs)
+        labels = [classes[each.winner] if each.radius else None for each in ballots]
+        radii = [math.floor(1e4 * each.radius) / 1e4 for each in ballots]  # as they are printed
+        shares = [each.share for each in ballots]
+        return pd.DataFrame(
+            {"label": pd.Series(labels, dtype=object), "confidence": shares, "radius": radii}
+        )
 
 
-def _prepared(source: Any, number: str, manifest: Manifest, warn: Warn) -> _Prepared:
-    """`number` tells apart several sources that have no name."""
-    wanted = manifest.input
-    size = max(1, _BATCH_VALUES // int(np.prod(wanted.shape)))
+def _grouped(batches: Iterable[Batch], size: int) -> Iterator[list[Batch]]:
+    """Gather small batches, such as single files, into groups of at most `size` examples."""
+    group, held = list[Batch](), 0
+    for batch in batches:
+        if group and held + len(batch.values) > size:
+            yield group
+            group, held = [], 0
+        group.append(batch)
+        held += len(batch.values)
+    yield group
+
+
+def _existing(source: Any) -> Any:
     if isinstance(source, str | Path) and not (source := Path(source).expanduser()).exists():
         raise InputError(f"there is no {source}")
+    return source
+
+
+def _holds_pictures(source: Any, manifest: Manifest) -> bool:
+    return manifest.input.kind == "image" and isinstance(source, Path) and not _holds_array(source)
+
+
+def _batches(source: Any, number: str, manifest: Manifest, warn: Warn) -> Iterator[Batch]:
+    """`number` tells apart several sources that have no name."""
+    wanted = manifest.input
+    if _holds_pictures(source, manifest):
+        return (
+            Batch(str(path), None, preparation.from_picture(path, wanted, warn)[None])
+            for path in _pictures(source)
+        )
+    if isinstance(source, Path):
+        return _rows(source, str(source), manifest, warn)
     if wanted.kind == "table" and isinstance(source, pd.Series):  # a row, whose index names columns
         source = source.to_frame().T.infer_objects()
-    if wanted.kind == "image" and isinstance(source, Path) and not _holds_array(source):
-        paths = _pictures(source)
-        batches = (
-            np.stack([preparation.from_picture(each, wanted, warn) for each in paths[i : i + size]])
-            for i in range(0, len(paths), size)
-        )
-        return _Prepared(pd.DataFrame({"file": list(map(str, paths))}), batches)
-    unnamed = "DataFrame" if isinstance(source, pd.DataFrame) else "array"
-    name = str(source) if isinstance(source, Path) else unnamed + number
-    if wanted.kind in RANGED and isinstance(source, Path | pd.DataFrame):
-        places, values = read_raw(source, wanted, manifest.config, warn)
-        places = places if isinstance(source, Path) else places.assign(file=name)
-    else:
-        rows, values = _rows(source, f"the {name}" if name == unnamed else name, manifest, warn)
-        places = pd.DataFrame({"file": name, "row": rows + 1})
-    return _Prepared(places, (values[i : i + size] for i in range(0, len(values), size)))
+    name = ("DataFrame" if isinstance(source, pd.DataFrame) else "array") + number
+    batches = _rows(source, name if number else f"the {name}", manifest, warn)
+    return (batch._replace(file=name) for batch in batches)
 
 
-def _rows(source: Any, name: str, manifest: Manifest, warn: Warn) -> tuple[Rows, NDArray[Any]]:
+def _rows(source: Any, name: str, manifest: Manifest, warn: Warn) -> Iterator[Batch]:
     if not isinstance(source, Path | pd.DataFrame):
         return preparation.from_array(_array(source, name), name, manifest, warn)
+    if manifest.input.kind in RANGED:
+        size = preparation.batch_size(manifest)
+        return read_raw(source, manifest.input, manifest.config, warn, size)
     if isinstance(source, pd.DataFrame):
         if manifest.input.kind == "image":
             raise InputError("this model takes image files, folders of them or arrays, not rows")
         return preparation.from_sheet(Sheet.in_memory(source, name), manifest, warn)
     if _holds_array(source):
-        return preparation.from_array(_loaded(source), name, manifest, warn)
+        return preparation.from_array(_loaded(source, manifest), name, manifest, warn)
     if source.is_dir() or is_picture(source.name):
         raise InputError(f"this model takes the rows of a table or an array, and {name} is neither")
     headings = [column.name for column in manifest.input.columns]
@@ -154,7 +193,7 @@ def _array(source: Any, name: str) -> NDArray[Any]:
 
 
 def _is_folder(source: Any) -> bool:
-    return isinstance(source, str | Path) and Path(source).expanduser().is_dir()
+    return isinstance(source, Path) and source.is_dir()
 
 
 def _is_path(item: Any) -> bool:
@@ -167,13 +206,13 @@ def _holds_array(path: Path) -> bool:
     return path.suffix.lower() in (".npy", ".npz") and path.is_file()
 
 
-def _loaded(path: Path) -> NDArray[Any]:
+def _loaded(path: Path, manifest: Manifest) -> NDArray[Any]:
     if path.suffix.lower() == ".npy":
         return signal_files.load(str(path)).values
     with opened_npz(path) as archive:
         names = list(archive)
         if len(names := ["x"] if "x" in names else names) == 1:
-            return archive[names[0]]
+            return archive.stored(names[0], Reading(manifest.config)).load()
     raise InputError(f"{path} holds {joined(names) or 'nothing'}; name the array to classify x")
 
 

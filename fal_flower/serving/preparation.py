@@ -1,6 +1,7 @@
 """Turn raw files, rows and arrays into the model's input, as the run's training data was."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,47 +17,47 @@ from fal_flower.data.readers.decoding import decode
 from fal_flower.data.readers.reading import Reading
 from fal_flower.data.readers.tables.reader import read_unlabelled
 from fal_flower.data.readers.tables.sheet import Sheet
+from fal_flower.data.readers.unlabelled import Batch, raw_batches
 from fal_flower.data.summary import strange_cells
 from fal_flower.runs.manifest import Manifest
 from fal_flower.support.errors import InputError
 from fal_flower.support.wording import counted, joined
 
 Warn: TypeAlias = Callable[[str], object]
-Rows: TypeAlias = NDArray[np.intp]
 
+_BATCH_VALUES, _BATCH_ROWS = 2**20, 8192
 _MOST_CHANNELS = 4
 _ROUNDING = 1e-6
 _WIDE = 8  # a pixel-max beside which values in [0, 1] are most likely scaled already
 
 
-def from_sheet(sheet: Sheet, manifest: Manifest, warn: Warn) -> tuple[Rows, NDArray[Any]]:
-    """Return the places of the rows that are not empty, and their values."""
+def batch_size(manifest: Manifest) -> int:
+    return max(1, min(_BATCH_ROWS, _BATCH_VALUES // math.prod(manifest.input.shape)))
+
+
+def from_sheet(sheet: Sheet, manifest: Manifest, warn: Warn) -> Iterator[Batch]:
+    """Leave out the rows that are empty."""
     reading = Reading(manifest.config, expected=manifest.input.columns)
-    rows, places = read_unlabelled(sheet, reading)
-    if not len(rows):
-        raise InputError(f"{sheet.name} has no rows")
+    clipped = unseen = 0
+    for rows, places in read_unlabelled(sheet, reading, batch_size(manifest)):
+        encoded = manifest.input.encode(rows)
+        clipped, unseen = clipped + encoded.clipped, unseen + encoded.unseen
+        yield Batch(sheet.name, places, encoded.values)
     for text in (*(f"Not read: {part}" for part in reading.unread), *reading.warnings):
         warn(text)
-    values, clipped, unseen = manifest.input.encode(rows)
     if clipped or unseen:
         warn(f"In {sheet.name}, {strange_cells(clipped, unseen)}")
-    return places, values
 
 
-def from_array(
-    raw: NDArray[Any], name: str, manifest: Manifest, warn: Warn
-) -> tuple[Rows, NDArray[Any]]:
-    """Take a batch or a single example. Images may come back as bytes."""
+def from_array(raw: NDArray[Any], name: str, manifest: Manifest, warn: Warn) -> Iterator[Batch]:
+    """Take any number of examples, or a single one. Images may come back as bytes."""
     if not raw.size:
         raise InputError(f"{name} is empty")
     if manifest.input.kind == "table":
         return from_sheet(Sheet.in_memory(_frame(raw, name, manifest), name), manifest, warn)
     if manifest.input.kind == "image":
-        pixels = _scaled(_channels_first(raw, name, manifest.input), name, manifest, warn)
-        values = resized(pixels, manifest.input.image_size)
-    else:
-        values = manifest.input.prepare(raw, name, warn)
-    return np.arange(len(values)), values
+        return _images(_channels_first(raw, name, manifest.input), name, manifest, warn)
+    return raw_batches(raw, name, manifest.input, warn, batch_size(manifest))
 
 
 def from_picture(path: Path, wanted: Input, warn: Warn) -> NDArray[np.uint8]:
@@ -106,7 +107,7 @@ def _frame(raw: NDArray[Any], name: str, manifest: Manifest) -> pd.DataFrame:
     if raw.dtype.kind not in "biufOU":
         raise InputError(f"{name} holds {raw.dtype}, and a table takes real numbers or text")
     raw = raw.astype(np.float32) if raw.dtype == np.float16 else raw
-    return pd.DataFrame(np.atleast_2d(raw), columns=headings).infer_objects()
+    return pd.DataFrame(np.atleast_2d(raw), columns=headings, copy=False).infer_objects()
 
 
 def _channels_first(raw: NDArray[Any], name: str, wanted: Input) -> NDArray[Any]:
@@ -128,7 +129,17 @@ def _channels_first(raw: NDArray[Any], name: str, wanted: Input) -> NDArray[Any]
     )
 
 
-def _scaled(raw: NDArray[Any], name: str, manifest: Manifest, warn: Warn) -> NDArray[Any]:
+def _images(raw: NDArray[Any], name: str, manifest: Manifest, warn: Warn) -> Iterator[Batch]:
+    white = _white(raw, name, manifest, warn)
+    size = min(batch_size(manifest), max(1, _BATCH_VALUES // raw[0].size))
+    for first in range(0, len(raw), size):
+        pixels = _scaled(raw[first : first + size], name, white, trained_on_pictures(manifest))
+        rows = np.arange(first, first + len(pixels))
+        yield Batch(name, rows, resized(pixels, manifest.input.image_size))
+
+
+def _white(raw: NDArray[Any], name: str, manifest: Manifest, warn: Warn) -> float:
+    """Return the value of a white pixel, and refuse an array that goes beyond it."""
     if raw.dtype.kind not in "biuf":
         raise InputError(f"{name} holds {raw.dtype}, and pixels must be real numbers")
     low, high = float(raw.min()), float(raw.max())
@@ -149,6 +160,10 @@ def _scaled(raw: NDArray[Any], name: str, manifest: Manifest, warn: Warn) -> NDA
         )
     if 0 < high <= 1 and white > _WIDE:
         warn(f"{name} looks scaled already, but its values are read as running to {white:g}")
+    return white
+
+
+def _scaled(raw: NDArray[Any], name: str, white: float, pictures: bool) -> NDArray[Any]:
     if raw.dtype == np.uint8 and white == 255:
         return raw
     raw = raw.astype(np.float64).clip(0, white)

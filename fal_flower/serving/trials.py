@@ -12,7 +12,6 @@ from fal_flower.data.columns import Column
 from fal_flower.data.readers.tables.sheet import Sheet
 from fal_flower.runs.manifest import Manifest
 from fal_flower.serving import preparation
-from fal_flower.serving.preparation import Rows
 
 _ROWS = 64
 _NAME = "the trial data"
@@ -22,7 +21,7 @@ class Trial(NamedTuple):
     feed: dict[str, NDArray[Any]]
     x: NDArray[np.float32]
     """The model's input."""
-    rows: Rows | slice = slice(None)
+    rows: NDArray[np.intp] | slice = slice(None)
     """Those of the feed that `x` holds, since `predict` leaves out empty ones."""
 
 
@@ -32,13 +31,15 @@ def raw_trials(manifest: Manifest, types: Mapping[str, np.dtype[Any]]) -> Iterat
     if wanted.kind == "table":
         feed = {c.name: _cells(c, rng).astype(types[c.name]) for c in wanted.columns}
         sheet = Sheet.in_memory(pd.DataFrame(feed), _NAME)
-        rows, x = preparation.from_sheet(sheet, manifest, ignored.append)
-        yield Trial(feed, x, rows)
+        for _, rows, x in preparation.from_sheet(sheet, manifest, ignored.append):
+            assert rows is not None
+            yield Trial(feed, x, rows)
         return
     for raw in _pixels(manifest, rng) if wanted.kind == "image" else _values(manifest, rng):
         given = raw.astype(types["input"])
-        _, x = preparation.from_array(given, _NAME, manifest, ignored.append)
-        yield Trial({"input": given}, preparation.as_floats(x))
+        batches = preparation.from_array(given, _NAME, manifest, ignored.append)
+        x = np.concatenate([preparation.as_floats(batch.values) for batch in batches])
+        yield Trial({"input": given}, x)
 
 
 def _cells(column: Column, rng: np.random.Generator) -> NDArray[Any]:

@@ -1,8 +1,9 @@
 """Raw signals and volumes to classify, from any kind of file that training reads them from."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,36 +23,64 @@ from fal_flower.support.errors import InputError
 from fal_flower.support.wording import joined
 
 
+class Batch(NamedTuple):
+    """Some of a source's examples, as the model's input."""
+
+    file: str
+    rows: NDArray[np.intp] | None
+    """Their places in the file, from 0. A picture has none."""
+    values: NDArray[Any]
+
+
 def read_raw(
-    source: Path | pd.DataFrame, wanted: Input, config: Config, warn: Callable[[str], object]
-) -> tuple[pd.DataFrame, NDArray[np.float32]]:
-    """Return the `file` and the `row` of each example, and the model's inputs."""
+    source: Path | pd.DataFrame,
+    wanted: Input,
+    config: Config,
+    warn: Callable[[str], object],
+    size: int,
+) -> Iterator[Batch]:
+    """Yield at most `size` examples at a time."""
     if isinstance(source, Path) and source.is_dir():
         if not (paths := scan(source, wanted.kind).images):
             suffixes = " or ".join(signal_files.SUFFIXES[wanted.kind])
             raise InputError(f"{source} holds no {suffixes} files")
-        names, inputs = zip(*(read_raw(path, wanted, config, warn) for path in paths), strict=True)
-        return pd.concat(names, ignore_index=True), np.concatenate(inputs)
-    if isinstance(source, pd.DataFrame):
-        return _rows(Sheet.in_memory(source, "the DataFrame"), wanted, config, warn)
-    if is_table(source):
-        return _rows(Sheet.open(source, []), wanted, config, warn)
-    x = wanted.prepare(_array(source, wanted.kind), str(source), warn)
-    return _places(str(source), np.arange(len(x))), x
+        for path in paths:
+            yield from read_raw(path, wanted, config, warn, size)
+    elif isinstance(source, pd.DataFrame):
+        yield from _rows(Sheet.in_memory(source, "the DataFrame"), wanted, config, warn, size)
+    elif is_table(source):
+        yield from _rows(Sheet.open(source, []), wanted, config, warn, size)
+    else:
+        yield from raw_batches(_array(source, wanted.kind, config), str(source), wanted, warn, size)
+
+
+def raw_batches(
+    raw: NDArray[Any], name: str, wanted: Input, warn: Callable[[str], object], size: int
+) -> Iterator[Batch]:
+    """Take an array of signals or volumes, or a single one."""
+    values = math.prod(wanted.shape)
+    if raw.size <= size * values or raw.size != len(raw) * values:  # or `prepare` will refuse it
+        x = wanted.prepare(raw, name, warn)
+        yield Batch(name, np.arange(len(x)), x)
+        return
+    for first in range(0, len(raw), size):
+        rows = np.arange(first, min(first + size, len(raw)))
+        yield Batch(name, rows, wanted.prepare(raw[rows], _part(name, rows), warn))
 
 
 def _rows(
-    sheet: Sheet, wanted: Input, config: Config, warn: Callable[[str], object]
-) -> tuple[pd.DataFrame, NDArray[np.float32]]:
-    raw, places = read_unlabelled_signals(sheet, Reading(config))
-    return _places(sheet.name, places), wanted.prepare(raw[:, None], sheet.name, warn)
+    sheet: Sheet, wanted: Input, config: Config, warn: Callable[[str], object], size: int
+) -> Iterator[Batch]:
+    for raw, rows in read_unlabelled_signals(sheet, Reading(config), size):
+        name = _part(sheet.name, rows) if sheet.count > size else sheet.name
+        yield Batch(sheet.name, rows, wanted.prepare(raw[:, None], name, warn))
 
 
-def _places(name: str, rows: NDArray[np.intp]) -> pd.DataFrame:
-    return pd.DataFrame({"file": name, "row": rows + 1})
+def _part(name: str, rows: NDArray[np.intp]) -> str:
+    return f"{name} (rows {rows[0] + 1:,} to {rows[-1] + 1:,})"
 
 
-def _array(path: Path, kind: str) -> NDArray[Any]:
+def _array(path: Path, kind: str, config: Config) -> NDArray[Any]:
     if path.suffix.lower() in signal_files.SUFFIXES[kind]:
         return signal_files.load(str(path)).values
     if path.suffix.lower() != ".npz":
@@ -63,4 +92,4 @@ def _array(path: Path, kind: str) -> NDArray[Any]:
         names = [name for name in archive if name.lower() in input_names(kind)] or list(archive)
         if len(names) != 1:
             raise InputError(f"{path} holds {joined(names) or 'nothing'}; name the {kind}s x")
-        return archive[names[0]]
+        return archive.stored(names[0], Reading(config)).load()

@@ -66,9 +66,10 @@ def test_training_and_prediction_read_every_layout_alike(write, expected):
     assert source.train.labels.tolist() == list("000111")
     assert source.about.value_range == (-1000, 1000)
     wanted = Input(kind="signal", shape=expected.shape[1:], value_range=(-1000, 1000))
-    places, x = read_raw(Path(path), wanted, load(None, SIGNAL), pytest.fail)
+    batches = list(read_raw(Path(path), wanted, load(None, SIGNAL), pytest.fail, 4))
+    x = np.concatenate([batch.values for batch in batches])
     np.testing.assert_array_equal(x, expected, strict=True)
-    assert len(places.drop_duplicates()) == 6
+    assert len({(batch.file, row) for batch in batches for row in batch.rows}) == 6
 
 
 def test_a_manifest_lists_sounds():

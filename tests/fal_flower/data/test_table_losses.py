@@ -186,7 +186,8 @@ def test_rows_far_down_a_long_file():
 
 
 def encoded(found, sheet):
-    return found.encode(read_unlabelled(sheet, reading(expected=found.columns))[0]).values.tolist()
+    ((rows, _),) = read_unlabelled(sheet, reading(expected=found.columns), 1000)
+    return found.encode(rows).values.tolist()
 
 
 @pytest.mark.parametrize(("one", "two", "mark"), [(1, 2, "?"), (1, 2, "-"), ("a", "b", "NA")])

@@ -44,9 +44,9 @@ def test_three_real_supernodes_give_the_bytes_of_the_simulation(train, tiny):
         wait_for(lambda: "has finished" in federation.said("site-0"))
         lines = federation.said("site-0").splitlines()[2:-1]
     assert outcome(federation.out) == outcome(train(**keys))
-    assert [line.split(", ")[1].partition(":")[0] for line in lines] == [
-        *("query", "query.trial", "train", "train", "evaluate")
-    ]
+    kinds = [line.split(", ")[1].partition(":")[0] for line in lines]
+    assert kinds[:5] == ["query", "query.trial", "train", "train", "evaluate"]
+    assert set(kinds[5:]) == {"query.recount"}
     assert '"train_counts":{' in lines[0]
     assert "sent arrays and state-change (" in lines[2]
 

@@ -1,18 +1,29 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from flwr.app import RecordDict
+from scipy.special import logsumexp
 from sklearn import metrics
 
 import fal_flower
 from clients.examples import Examples
+from clients.score_bins import Curves
 from clients.scoring import DETAILED, EVALUATORS, Score, Scoring
 from fal_flower.assembly.client import to_examples
 from fal_flower.data.inputs import Encoded
 from fal_flower.data.shards import make_shards
-from fal_flower.federation.transport.counts import counting, read_counts, read_details
-from fal_flower.runs.classification import auc, confusion_figures
+from fal_flower.federation.server.breakdown import break_down
+from fal_flower.federation.site import recounting
+from fal_flower.federation.transport.counts import (
+    asking,
+    counting,
+    detailing,
+    read_counts,
+    read_details,
+)
 from fal_flower.runs.manifest import read_manifest
 
 
@@ -43,7 +54,9 @@ def sklearn_figures(y, logits):
     precision, recall, f1, _ = metrics.precision_recall_fscore_support(
         y, chances.argmax(1), labels=present, zero_division=0
     )
-    areas = [metrics.roc_auc_score(y == k, chances[:, k]) for k in present]
+    z = logits.double().numpy()  # log-odds rank as probabilities do, and never round to a tie
+    odds = [-logsumexp(np.delete(z, k, 1) - z[:, [k]], axis=1) for k in range(z.shape[1])]
+    areas = [metrics.roc_auc_score(y == k, odds[k]) for k in present]
     return {"auc": areas, "precision": precision, "recall": recall, "f1": f1}
 
 
@@ -80,37 +93,126 @@ def test_a_runs_auc_and_confusion_matrices_are_scikit_learns(trained):
     assert last.test_robust_auc < last.test_auc
 
 
-def reply_for(logits, y, shift):
+def reply_for(logits, y, shift, state=None):
     """The attack lowers the true class's logit."""
     attacked = logits - shift * torch.nn.functional.one_hot(y, logits.shape[1])
     scoring = Scoring(None, Examples(torch.zeros(len(y), 1), y), None, None, len(y), None)
     scoring.clean, scoring.attacked = logits, attacked
-    found = Score.of(
-        {name: count(scoring).numpy() for name, count in (EVALUATORS | DETAILED).items()}
-    )
-    record = counting({"test": found}, Encoded(logits.numpy(), 0, 0))
+    found = {name: count(scoring).numpy() for name, count in (EVALUATORS | DETAILED).items()}
+    curves = Curves.of(found["logits"], y.numpy())
+    recounting.keep(RecordDict() if state is None else state, {"test": curves})
+    record = counting({"test": Score.of(found)}, Encoded(logits.numpy(), 0, 0))
+    record.update(detailing("test", found["confusion"], curves))
     return RecordDict({"counts": record}), attacked
 
 
+class Evaluation:
+    """Three sites, and the server's figures. `heard` has the answers to its further questions."""
+
+    def __init__(self, logits, y, shift, change=lambda reply: reply):
+        self.parts, self.heard = torch.arange(len(y)).chunk(3), []
+        self.states = [RecordDict() for _ in self.parts]
+        replies, attacked = zip(
+            *(
+                reply_for(logits[p], y[p], shift, s)
+                for p, s in zip(self.parts, self.states, strict=True)
+            ),
+            strict=True,
+        )
+        self.attacked, names = torch.cat(attacked), list(map(str, range(logits.shape[1])))
+
+        def exchange(_, contents):
+            for client, content in contents:
+                self.heard.append(change(recounting.recount(content, self.states[client])))
+                yield client, self.heard[-1]
+
+        data = SimpleNamespace(labels=names, class_names=names, sites="abc")
+        (self.rows, _), self.failures = break_down(1, dict(enumerate(replies)), data, exchange)
+
+
 @pytest.mark.parametrize("classes", [2, 5])
-@pytest.mark.parametrize("scale", [0.05, 1, 5])
-def test_the_counts_give_scikit_learns_figures_for_timid_and_for_sure_models(classes, scale):
-    y = torch.multinomial(0.4 ** torch.arange(classes), 2000, replacement=True)
-    logits = scale * (torch.randn(2000, classes) + torch.nn.functional.one_hot(y))
-    reply, attacked = reply_for(logits, y, scale / 2)
-    details = read_details(reply, "test", read_counts(reply, "test", classes))
-    for z, confusion, histograms in zip((logits, attacked), *details, strict=True):
-        found = {"auc": auc(histograms), **confusion_figures(confusion)}
+@pytest.mark.parametrize("examples", [90, 2000])
+@pytest.mark.parametrize(
+    ("centre", "scale"),
+    [
+        (0, 0.05),
+        (0, 1),
+        (0, 5),
+        (0, 1e-7),
+        (-4, 0.02),
+        (12, 1e-3),
+        (1.3, 1e-6),
+        (-300, 0.1),
+        (2, 0),
+    ],
+)
+def test_the_counts_give_scikit_learns_figures_however_the_scores_crowd(
+    classes, examples, centre, scale
+):
+    y = torch.multinomial(0.4 ** torch.arange(classes), examples, replacement=True)
+    y[:classes] = torch.arange(classes)
+    logits = scale * (torch.randn(examples, classes) + torch.nn.functional.one_hot(y))
+    logits[:, -1] += centre
+    logits[::29] = torch.randn(classes) * torch.rand(len(y[::29]), 1)  # far from the crowd
+    found = Evaluation(logits, y, scale / 2)
+    assert not found.failures
+    for prefix, z in (("", logits), ("robust_", found.attacked)):
         for name, expected in sklearn_figures(y.numpy(), z).items():
-            assert close(found[name].tolist(), list(expected), name)
+            pooled = [row[prefix + name] for row in found.rows["classes.csv"]]
+            assert close(pooled, list(expected), name)
+        for row, part in zip(found.rows["sites.csv"], found.parts, strict=True):
+            assert close(
+                row[prefix + "auc"],
+                np.mean(sklearn_figures(y[part].numpy(), z[part])["auc"]),
+                "auc",
+            )
 
 
-@pytest.mark.parametrize("part", ["confusion", "histograms"])
+def crowded(examples):
+    y = torch.arange(examples) % 2
+    return torch.tensor([4.0, 0]) + 0.01 * (
+        torch.randn(examples, 2) + y[:, None] * torch.arange(2)
+    ), y
+
+
+def test_a_crowd_is_counted_again_in_bins_that_hold_many_examples():
+    found = Evaluation(*crowded(30_000), 0.01)
+    cells = [len(sent) // 16 for reply in found.heard for sent in reply["counts"].values()]
+    assert 0 < max(cells) < 10_000 / 5
+
+
+def test_a_site_counts_again_only_a_few_times_and_in_a_few_bins():
+    state, few = RecordDict(), asking({("test", 0): np.arange(3.0)}, 1)
+    with pytest.raises(fal_flower.InputError, match="does not hold"):
+        recounting.recount(few, state)
+    reply_for(*crowded(20), 0, state)
+    with pytest.raises(fal_flower.InputError, match="too many bins"):
+        recounting.recount(asking({("test", 0): np.arange(1e4)}, 1), state)
+    for _ in range(3):
+        recounting.recount(few, state)
+    with pytest.raises(fal_flower.InputError, match="only 4 times"):
+        recounting.recount(few, state)
+
+
+@pytest.mark.parametrize("forged", [b"odd", np.array([0, 999]).tobytes()])
+def test_a_false_recount_is_reported_and_the_first_counts_stand(forged):
+    def change(reply):
+        reply["counts"]["test 0"] = forged
+        return reply
+
+    found = Evaluation(*crowded(300), 0.01, change)
+    assert list(found.failures) == [0, 1, 2]
+    assert 0.5 < found.rows["classes.csv"][0]["auc"] < 0.7
+
+
+@pytest.mark.parametrize("part", ["confusion", "histograms", "points"])
 @pytest.mark.parametrize("forged", [b"odd", "text", [0, 999], [10**9, 1], [0, -4]])
 def test_counts_that_disagree_are_left_out(part, forged):
     reply, _ = reply_for(torch.randn(20, 2), torch.arange(20) % 2, 1)
-    pairs = np.array(forged).tobytes() if isinstance(forged, list) else forged
-    reply["counts"][f"test-{part}"] = pairs
+    assert read_details(reply, "test", read_counts(reply, "test", 2))
+    if isinstance(forged, list):
+        forged = forged * 2 if part == "points" else np.array(forged).tobytes()
+    reply["counts"][f"test-{part}"] = forged
     assert read_details(reply, "test", read_counts(reply, "test", 2)) is None
 
 

@@ -3,6 +3,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pandas as pd
 import pytest
@@ -31,6 +32,12 @@ def preparation_of(folder):
     return onnxruntime.InferenceSession(whole.SerializeToString())
 
 
+def served_as_in_the_docs():
+    page, names = (ROOT / "docs/models.md").read_text(), {}
+    exec(re.search(r"(?s)```python\n(import json.*?)```", page)[1], names)
+    return names
+
+
 def held_out_as_in_training(folder):
     manifest = read_manifest(folder)
     return to_examples(make_shards(manifest.config)[0].test, manifest)[:].x.numpy()
@@ -50,13 +57,36 @@ def test_a_sites_raw_rows_give_the_answers_of_predict(train, payments):
     fresh.to_csv("new-rows.csv", index=False)
     printed = cli("predict", folder, "new-rows.csv", "--site", "1", "--probabilities").stdout
     expected = pd.read_csv(io.StringIO(printed))
-    page, served = (ROOT / "docs/models.md").read_text(), {}
-    exec(re.search(r"(?s)```python\n(import json.*?)```", page)[1], served)
+    served = served_as_in_the_docs()
     assert list(served["feed"]) == list(payments.drop(columns="label"))
     assert list(expected)[3:] == [f"probability_{name}" for name in served["classes"]]
     assert served["labels"] == list(expected["label"])
-    found = softmax(served["logits"], axis=1)
-    assert found == pytest.approx(expected.iloc[:, 3:].to_numpy(), abs=6e-5)
+    assert served["probabilities"] == pytest.approx(expected.iloc[:, 3:].to_numpy(), abs=6e-5)
+
+
+def test_the_docs_recipe_keeps_categories_as_written_and_gives_predicts_probabilities(train):
+    rows = pd.DataFrame({"zip": ["01234", "00501", "00501"] * 40, "pain": ["None", "mild"] * 60})
+    rows = rows.assign(age=[*range(20, 39), "?"] * 6, label=rows["zip"] == "01234")
+    rows.to_csv("new-rows.csv", index=False)
+    keys = {"category_columns": "zip", "objective": "balanced", "partition": "iid", "lr": 0.3}
+    run = fal_flower.open_run(train(dataset="new-rows.csv", **keys))
+    run.export("model.onnx", raw=True)
+    served, expected = served_as_in_the_docs(), run.predict("new-rows.csv", probabilities=True)
+    assert served["labels"] == list(expected["label"])
+    assert served["probabilities"] == pytest.approx(expected.iloc[:, 3:].to_numpy(), abs=1e-6)
+    assert served["metadata"]["rule"] == expected.attrs["rule"] == "balanced"
+
+
+def test_no_transpose_lies_beside_a_float64_product(train):
+    """onnxruntime 1.22 to 1.25 would fuse the two, and find no kernel."""
+    path = fal_flower.open_run(train(image_size=6, model="mlp", rounds=1)).export(raw=True)
+    ours = [
+        node.op_type
+        for node in onnx.load(path).graph.node
+        if node.output[0].startswith("model/raw/")
+    ]
+    assert "MatMul" in ours
+    assert "Transpose" not in ours
 
 
 def test_cells_by_hand(train):

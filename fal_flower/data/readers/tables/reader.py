@@ -91,20 +91,36 @@ def read_sheet(sheet: Sheet, reading: Reading, label_column: str = "") -> Source
     )
 
 
-def read_unlabelled(sheet: Sheet, reading: Reading) -> tuple[Labelled, NDArray[np.intp]]:
-    """Read the `expected` columns of the rows that have any of them, and return their places."""
+def read_unlabelled(
+    sheet: Sheet, reading: Reading, size: int
+) -> Iterator[tuple[Labelled, NDArray[np.intp]]]:
+    """Yield the `expected` columns of the rows that have any of them, and the rows' places."""
     fields = features(sheet, _expected_places(sheet, reading), sample_of(sheet, None), reading)
-    read = read_rows(sheet, fields, {}, reading)
-    return Labelled(read.cells, np.zeros(len(read.cells), str), None, read.columns), read.places
+    for read in _in_parts(sheet, fields, reading, size):
+        yield Labelled(read.cells, np.zeros(len(read.cells), str), None, read.columns), read.places
 
 
-def read_unlabelled_signals(sheet: Sheet, reading: Reading) -> tuple[Cells, NDArray[np.intp]]:
-    """Read each row as a raw signal of one channel, and return the rows' places too."""
+def read_unlabelled_signals(
+    sheet: Sheet, reading: Reading, size: int
+) -> Iterator[tuple[Cells, NDArray[np.intp]]]:
+    """Read each row as a raw signal of one channel, and yield the rows' places too."""
     config, sample = reading.config, sample_of(sheet, None)
     taken = {sheet.place(name) for name in (config.label_column, config.site_column, "split")}
     places = _feature_places(sheet, {p for p in taken if p is not None}, sample, reading)
-    read = read_rows(sheet, features(sheet, places, sample, reading), {}, reading)
-    return _samples(sheet, read), read.places
+    for read in _in_parts(sheet, features(sheet, places, sample, reading), reading, size):
+        yield _samples(sheet, read), read.places
+
+
+def _in_parts(sheet: Sheet, fields: list[Field], reading: Reading, size: int) -> Iterator[Rows]:
+    """Read `size` rows at a time, all by the same `fields`."""
+    empty = True
+    for part in sheet.parts(size):
+        read = read_rows(part, fields, {}, reading)
+        if len(read.cells):
+            empty = False
+            yield read._replace(places=read.places + part.rows_before)
+    if empty:
+        raise InputError(f"{sheet.name} has no rows")
 
 
 def _samples(sheet: Sheet, read: Rows) -> Cells:

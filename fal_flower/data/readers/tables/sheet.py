@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, takewhile
 from pathlib import Path
@@ -55,6 +55,9 @@ class Sheet:
     """The columns that a Parquet file says were pandas' index."""
     frame_index: Sequence[str] | None = None
     """The names in a DataFrame's index, which is not read. None if it only counts the rows."""
+
+    rows_before: int = 0
+    """In one of a sheet's `parts`, the rows of the earlier ones."""
 
     @classmethod
     def open(cls, path: Path, some_headings: Collection[str]) -> Self:
@@ -127,6 +130,7 @@ class Sheet:
         return found[0] if found else None
 
     def row_name(self, row: int) -> str:
+        row += self.rows_before
         of_data = f" (row {row + 1} below the header)" * (self.first_row > 1)
         return f"row {self.first_row + row} of {self.name}{of_data}"
 
@@ -168,6 +172,16 @@ class Sheet:
         size = max(256, _CHUNK_CELLS // len(expressions))
         with _explained(self.name):
             yield from self.rows.project(_named(expressions)).to_arrow_reader(size)
+
+    def parts(self, size: int) -> Iterator[Self]:
+        """Yield the rows as sheets of at most `size`, so that one at a time is in memory."""
+        before, connection = 0, _connect()
+        with _explained(self.name):
+            for batch in self.rows.to_arrow_reader(size):
+                table = pa.Table.from_batches([batch])
+                rows, head = connection.from_arrow(table), None if self.head is None else table
+                yield replace(self, rows=rows, count=len(table), head=head, rows_before=before)
+                before += len(table)
 
     def evaluate(self, sql: str, cells: pa.Array) -> NDArray[np.float64]:
         """Return the number that an expression of `cell` gives for each."""

@@ -1,0 +1,35 @@
+"""How a model's logits become a label, and how they become probabilities."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from fal_flower.runs.class_prior import read_offsets
+from fal_flower.runs.manifest import Manifest
+
+BALANCED_RULE = (
+    "Labels follow the balanced rule, as the run's scores do: the class whose probability is "
+    "highest relative to its frequency. So the label of a rare class can have a low confidence."
+)
+
+
+class Decision(NamedTuple):
+    """The label is that of the largest logit, which the scores and the audit judge too."""
+
+    rule: Literal["most-probable", "balanced"]
+    """What the largest logit means."""
+    offsets: list[float]
+    """The softmax of the logits plus these is the probability of each class."""
+
+
+def decision_of(
+    folder: Path, manifest: Manifest, client: int | None, warn: Callable[[str], object]
+) -> Decision:
+    offsets, zeros = read_offsets(folder, manifest, client), [0.0] * len(manifest.classes)
+    if offsets is None:
+        warn(
+            "This run used balanced softmax, and its folder has no class counts, so the "
+            "probabilities are those of equally common classes"
+        )
+        return Decision("balanced", zeros)
+    return Decision("balanced", offsets) if any(offsets) else Decision("most-probable", zeros)
