@@ -26,6 +26,15 @@ def adds_prior(config: Config) -> bool:
     return config.balanced_softmax or config.part("objective").adds_prior
 
 
+def temperature(config: Config) -> float:
+    """Return what the logits are divided by, before the offsets are added.
+
+    The weighted loss counts an example by the root of q, the softmax of the logits. It is least
+    where q is in proportion to the likelihood times that root, and so to the likelihood's square.
+    """
+    return 2.0 if config.objective == "weighted" else 1.0
+
+
 def balanced_sites(config: Config, names: Sequence[str]) -> list[bool]:
     entries = entries_by_client(config, names)
     return [adds_prior(config.for_site(entries.get(client, ""))) for client in range(len(names))]

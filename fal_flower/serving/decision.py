@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from fal_flower.runs.class_prior import read_offsets
+from fal_flower.runs.class_prior import read_offsets, temperature
 from fal_flower.runs.manifest import Manifest
 
 BALANCED_RULE = (
@@ -18,8 +18,9 @@ class Decision(NamedTuple):
 
     rule: Literal["most-probable", "balanced"]
     """What the largest logit means."""
+    temperature: float
     offsets: list[float]
-    """The softmax of the logits plus these is the probability of each class."""
+    """The classes' probabilities are softmax(logits / temperature + offsets)."""
 
 
 def decision_of(
@@ -31,5 +32,6 @@ def decision_of(
             "This run used balanced softmax, and its folder has no class counts, so the "
             "probabilities are those of equally common classes"
         )
-        return Decision("balanced", zeros)
-    return Decision("balanced", offsets) if any(offsets) else Decision("most-probable", zeros)
+    elif not any(offsets):
+        return Decision("most-probable", temperature(manifest.config), zeros)
+    return Decision("balanced", temperature(manifest.config), offsets or zeros)

@@ -113,6 +113,7 @@ def _metadata(manifest: Manifest, decision: Decision, *, raw: bool) -> dict[str,
     return {
         "classes": json.dumps(manifest.classes, ensure_ascii=False),
         "rule": decision.rule,
+        "temperature": str(decision.temperature),
         "logit_offsets": json.dumps(decision.offsets),
         "input": manifest.input.model_dump_json(),
         "description": description,

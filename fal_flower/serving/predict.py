@@ -74,7 +74,7 @@ def _answers(
 ) -> pd.DataFrame:
     logits = model(x)
     chosen = logits.argmax(1).numpy()
-    shares = (logits + torch.tensor(decision.offsets)).softmax(1).numpy()
+    shares = (logits / decision.temperature + torch.tensor(decision.offsets)).softmax(1).numpy()
     labels = pd.Series(manifest.classes).take(chosen).reset_index(drop=True)
     table = pd.DataFrame({"label": labels, "confidence": shares[np.arange(len(x)), chosen]})
     if not probabilities:

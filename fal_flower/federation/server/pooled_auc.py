@@ -87,7 +87,6 @@ def refine(pools: dict[CurveName, Pool], number: int, exchange: Exchange) -> dic
 def _add_reply(
     pools: Mapping[CurveName, Pool], finer: Mapping[CurveName, Pool], client: int, reply: RecordDict
 ) -> None:
-    for name, pool in finer.items():
-        if client in pools[name].sites:
-            examples, own_points = pools[name].sites[client]
-            pool.add(client, read_recount(reply, name, len(pool.edges) + 1, examples), own_points)
+    for place, name in enumerate(name for name in sorted(finer) if client in pools[name].sites):
+        pool, (examples, own_points) = finer[name], pools[name].sites[client]
+        pool.add(client, read_recount(reply, place, len(pool.edges) + 1, examples), own_points)

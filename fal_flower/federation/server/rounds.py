@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Error, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Error, MessageType, RecordDict
 
 from fal_flower.assembly.attacker import build_attacker
 from fal_flower.config.schema import Config
@@ -31,7 +31,7 @@ from fal_flower.runs.tables import (
     metric_columns,
 )
 from fal_flower.support.errors import RunError
-from strategies.arrays import weighted_mean
+from strategies.arrays import Arrays, weighted_mean
 from strategies.fedavg import WeightedFedAvg
 from strategies.replies import to_record
 from strategies.rounds import Aggregate, Exchange, instructions, mean_scores
@@ -131,7 +131,8 @@ def evaluate(run: Federation, state: Checkpoint, exchange: Exchange) -> tuple[Ch
     honest = [client for client in run.clients if client not in config.liars]
     result = run.strategy.evaluation_round(shared, number, honest, exchange)
     sound = {client: notes[client] for client in result.sound}
-    recount = None if config.private else exchange  # a private site's bins are fixed and public
+    # A private site's bins are fixed and public.
+    recount = None if config.private else _reminding(exchange, shared, number)
     (breakdown, pooled), unanswered = break_down(number, sound, run.data, recount)
     means = mean_scores(list(result.sound.values()))
     given = {name.replace("-", "_"): value for name, value in means.items()} | pooled
@@ -195,6 +196,26 @@ def _with_versions(state: Checkpoint, number: int, used: Mapping[int, RecordDict
     stored = {str(c): number for c, reply in used.items() if site_record(reply).get("stored")}
     held = {client: h for client, h in state.client_states.items() if client not in stored}
     return replace(state, versions=state.versions | stored, client_states=held)
+
+
+def _reminding(exchange: Exchange, model: Arrays, number: int) -> Exchange:
+    """A site that has restarted since its evaluation does that again, and is asked again."""
+
+    def reminded(
+        kind: str, contents: Iterable[tuple[int, RecordDict]]
+    ) -> Iterator[tuple[int, RecordDict | Error]]:
+        asked, restarted = dict(contents), []
+        for client, reply in exchange(kind, asked.items()):
+            if isinstance(reply, Error) and reply.code == Code.FORGOTTEN:
+                restarted.append(client)
+            else:
+                yield client, reply
+        if restarted:
+            content = instructions(to_record(model), number)
+            list(exchange(MessageType.EVALUATE, ((client, content) for client in restarted)))
+            yield from exchange(kind, ((client, asked[client]) for client in restarted))
+
+    return reminded
 
 
 def _noting(exchange: Exchange) -> tuple[Exchange, dict[int, RecordDict]]:

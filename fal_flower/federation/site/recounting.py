@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import cast
 
 import numpy as np
-from flwr.app import ConfigRecord, RecordDict
+from flwr.app import ConfigRecord, Error, RecordDict
 
 from clients.score_bins import MOST_RECOUNTS, Curves
 from fal_flower.federation.transport.counts import read_edges, recounted
+from fal_flower.federation.transport.messages import Code
 from fal_flower.support.errors import PublicError
 
 _KEPT = "held-out-scores"
@@ -23,10 +24,10 @@ def forget(state: RecordDict) -> None:
     state.pop(_KEPT, None)
 
 
-def recount(content: RecordDict, state: RecordDict) -> RecordDict:
-    """The number of answers is limited, since enough of them would locate every score."""
+def recount(content: RecordDict, state: RecordDict) -> RecordDict | Error:
+    """The number of answers is limited, since ever finer bins would locate every score."""
     if not isinstance(kept := state.get(_KEPT), ConfigRecord):
-        raise PublicError("it does not hold the scores of an evaluation")
+        return Error(Code.FORGOTTEN, "it does not hold the scores of an evaluation")
     done = kept["recounts"]
     if not isinstance(done, int) or done >= MOST_RECOUNTS:
         raise PublicError(f"it counts an evaluation's scores again only {MOST_RECOUNTS} times")

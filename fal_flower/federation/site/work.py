@@ -37,6 +37,7 @@ from fal_flower.federation.transport.messages import (
 )
 from fal_flower.plugins.logged_metrics import collecting
 from fal_flower.plugins.site import Site, training_at
+from fal_flower.runs.class_prior import temperature
 from fal_flower.runs.stores import Contents, SiteStore
 from fal_flower.support.compute import pick_device, reproducibly
 from fal_flower.support.errors import PublicError, RunError
@@ -192,9 +193,9 @@ def evaluate(request: Request, state: RecordDict) -> RecordDict:
             counts["backdoor"] = backdoor_counts(config, task, request.shard, request.client, model)
     site, curves = request.site, {}
     for split, found in worker.details.items():
-        own_curves = Curves.of(found["logits"], found["labels"], site.offsets, site.pooled_offsets)
-        counts.update(detailing(split, found["confusion"], own_curves))
-        curves[split] = own_curves
+        logits = found["logits"] / temperature(config)
+        curves[split] = Curves.of(logits, found["labels"], site.offsets, site.pooled_offsets)
+        counts.update(detailing(split, found["confusion"], curves[split]))
     if not config.private:
         recounting.keep(state, curves)
     metrics: Any = {"num-examples": examples, **figures}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from flwr.app import ConfigRecord, RecordDict
@@ -82,7 +82,9 @@ def read_details(content: RecordDict, split: str, counts: Counts) -> Details | N
 
 def asking(edges: Mapping[CurveName, NDArray[np.float64]], number: int) -> RecordDict:
     """Ask for some curves' histograms on these edges."""
-    asked = ConfigRecord({_key(name): own.astype("<f8").tobytes() for name, own in edges.items()})
+    asked = ConfigRecord(
+        {f"{s} {curve}": own.astype("<f8").tobytes() for (s, curve), own in edges.items()}
+    )
     return RecordDict({_EDGES: asked, "config": ConfigRecord({"server-round": number})})
 
 
@@ -90,7 +92,7 @@ def read_edges(content: RecordDict) -> dict[CurveName, NDArray[np.float64]]:
     found = {}
     for key, packed in config_record(content, _EDGES).items():
         split, curve = key.split()
-        edges = np.frombuffer(packed, "<f8")  # type: ignore[call-overload]
+        edges = np.frombuffer(packed, "<f8")  # type: ignore[arg-type]
         if len(edges) > len(EDGES) + MOST_RECOUNTS * MOST_NEW_EDGES:
             raise PublicError("the server asks for its scores in too many bins")
         found[split, int(curve)] = edges
@@ -98,14 +100,18 @@ def read_edges(content: RecordDict) -> dict[CurveName, NDArray[np.float64]]:
 
 
 def recounted(histograms: Mapping[CurveName, Counts]) -> RecordDict:
-    cells = ConfigRecord({_key(name): _sparse(own) for name, own in histograms.items()})
-    return RecordDict({"counts": cells})
+    cells = [_sparse(histograms[name]) for name in sorted(histograms)]
+    return RecordDict({"counts": ConfigRecord({"histograms": cells})})
 
 
-def read_recount(content: RecordDict, name: CurveName, bins: int, examples: Counts) -> Counts:
-    """Return a curve's histograms, which must hold the same `examples` as the first ones."""
+def read_recount(content: RecordDict, place: int, bins: int, examples: Counts) -> Counts:
+    """Return a curve's histograms, which must hold the same `examples` as the first ones.
+
+    Its `place` is among the sorted names of those that were asked for, and that the site has.
+    """
     try:
-        histograms = _filled(config_record(content, "counts")[_key(name)], (2, bins))
+        sent: Any = config_record(content, "counts")["histograms"]
+        histograms = _filled(sent[place], (2, bins))
     except (KeyError, IndexError, TypeError, ValueError):
         raise BadReplyError("its counts of scores cannot be read") from None
     if (histograms.sum(1) != examples).any():
@@ -116,11 +122,6 @@ def read_recount(content: RecordDict, name: CurveName, bins: int, examples: Coun
 def read_total(replies: Iterable[RecordDict], name: str) -> int:
     counts = (config_record(reply, "counts").get(name) for reply in replies)
     return sum(count for count in counts if isinstance(count, int))
-
-
-def _key(name: CurveName) -> str:
-    split, curve = name
-    return f"{split} {curve}"
 
 
 def _sparse(table: Counts) -> bytes:

@@ -177,14 +177,13 @@ def crowded(examples):
 
 def test_a_crowd_is_counted_again_in_bins_that_hold_many_examples():
     found = Evaluation(*crowded(30_000), 0.01)
-    cells = [len(sent) // 16 for reply in found.heard for sent in reply["counts"].values()]
+    cells = [len(sent) // 16 for reply in found.heard for sent in reply["counts"]["histograms"]]
     assert 0 < max(cells) < 10_000 / 5
 
 
 def test_a_site_counts_again_only_a_few_times_and_in_a_few_bins():
     state, few = RecordDict(), asking({("test", 0): np.arange(3.0)}, 1)
-    with pytest.raises(fal_flower.InputError, match="does not hold"):
-        recounting.recount(few, state)
+    assert "does not hold" in recounting.recount(few, state).reason
     reply_for(*crowded(20), 0, state)
     with pytest.raises(fal_flower.InputError, match="too many bins"):
         recounting.recount(asking({("test", 0): np.arange(1e4)}, 1), state)
@@ -197,7 +196,7 @@ def test_a_site_counts_again_only_a_few_times_and_in_a_few_bins():
 @pytest.mark.parametrize("forged", [b"odd", np.array([0, 999]).tobytes()])
 def test_a_false_recount_is_reported_and_the_first_counts_stand(forged):
     def change(reply):
-        reply["counts"]["test 0"] = forged
+        reply["counts"]["histograms"][0] = forged
         return reply
 
     found = Evaluation(*crowded(300), 0.01, change)

@@ -205,11 +205,34 @@ def test_a_relative_path_is_refused_under_flower(sites, key):
         make_server_app(print)(sites, context)
 
 
+def restart_after(kind, sites):
+    """Site 1 loses its memory, once."""
+    pending = [kind]
+
+    def restart(reply, message):
+        if message.metadata.message_type in pending:
+            pending.clear()
+            del sites.states[71]
+        return reply
+
+    return restart
+
+
+def test_a_site_that_restarts_after_scoring_scores_again_for_the_same_auc(sites):
+    sites.run(rounds=1)
+    expected, sent = outcome(sites.out), len(sites.sent)
+    sites.out, sites.round = Path.cwd() / "again", 0
+    sites.faults = {(1, 1): restart_after("evaluate", sites)}
+    sites.run(rounds=1)
+    assert outcome(sites.out) == expected
+    assert len(sites.sent) > 2 * sent
+
+
 def test_a_site_that_restarts_is_sent_the_frozen_weights_again(sites):
     sites.run(freeze="all-but-head", rounds=3)
     expected, sent = outcome(sites.out), len(sites.sent)
     sites.out, sites.round, sites.states = Path.cwd() / "again", 0, defaultdict(RecordDict)
-    sites.faults = {(1, 1): lambda reply, message: (sites.states.pop(71, None), reply)[1]}
+    sites.faults = {(1, 1): restart_after("train", sites)}
     sites.run(freeze="all-but-head", rounds=3)
     assert outcome(sites.out) == expected
     assert len(sites.sent) == 2 * sent + 2

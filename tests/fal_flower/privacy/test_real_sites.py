@@ -95,9 +95,13 @@ def test_nothing_but_what_is_noised_depends_on_the_training_examples(sites, scor
             for reply in sites.heard
             for key, record in reply.items()
             for name, value in record.items()
-            if key != "arrays" and name != "adversarial-loss"
+            if key != "arrays" and name not in ("adversarial-loss", "noisy-class-counts")
         ]
         heard.append(exact)
+        sent = {(*reply["site"].get("noisy-class-counts", ()),) for reply in sites.heard}
+        assert sent - {()} == {
+            (*a.class_counts,) for s in range(3) for a in ledger(s).runs.values()
+        }
     assert heard[0] == heard[1]
     assert any(name == "test-robust-accuracy" for _, name, _ in heard[0]) == scores
     assert float(rows(sites.out, "metrics.csv")[-1]["clients_evaluated"]) == 3 * scores

@@ -9,7 +9,7 @@ from sklearn.metrics import recall_score, roc_auc_score
 
 import fal_flower
 
-KEYS = {"rho": 0, "model": "linear", "clients": 2, "partition": "iid", "smoothing": "ssa"}
+KEYS = {"rho": 0, "model": "shallow-mlp", "clients": 2, "partition": "iid", "smoothing": "ssa"}
 KEYS |= {"rounds": 4, "local_epochs": 5, "lr": 0.3, "eval_every": 4, "batch_size": 64}
 
 

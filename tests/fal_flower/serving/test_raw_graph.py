@@ -68,7 +68,7 @@ def test_the_docs_recipe_keeps_categories_as_written_and_gives_predicts_probabil
     rows = pd.DataFrame({"zip": ["01234", "00501", "00501"] * 40, "pain": ["None", "mild"] * 60})
     rows = rows.assign(age=[*range(20, 39), "?"] * 6, label=rows["zip"] == "01234")
     rows.to_csv("new-rows.csv", index=False)
-    keys = {"category_columns": "zip", "objective": "balanced", "partition": "iid", "lr": 0.3}
+    keys = {"category_columns": "zip", "objective": "weighted", "partition": "iid", "lr": 0.3}
     run = fal_flower.open_run(train(dataset="new-rows.csv", **keys))
     run.export("model.onnx", raw=True)
     served, expected = served_as_in_the_docs(), run.predict("new-rows.csv", probabilities=True)

@@ -56,8 +56,9 @@ class Sheet:
     frame_index: Sequence[str] | None = None
     """The names in a DataFrame's index, which is not read. None if it only counts the rows."""
 
+    whole: "Sheet | None" = None
     rows_before: int = 0
-    """In one of a sheet's `parts`, the rows of the earlier ones."""
+    """For one of a sheet's `parts`: that sheet, and the rows of the earlier parts."""
 
     @classmethod
     def open(cls, path: Path, some_headings: Collection[str]) -> Self:
@@ -121,7 +122,7 @@ class Sheet:
 
     @cached_property
     def _scratch(self) -> duckdb.DuckDBPyConnection:
-        return _connect()
+        return self.whole._scratch if self.whole else _connect()
 
     def place(self, heading: str) -> int | None:
         found = self._places.get(column_key(heading), [])
@@ -180,7 +181,9 @@ class Sheet:
             for batch in self.rows.to_arrow_reader(size):
                 table = pa.Table.from_batches([batch])
                 rows, head = connection.from_arrow(table), None if self.head is None else table
-                yield replace(self, rows=rows, count=len(table), head=head, rows_before=before)
+                yield replace(
+                    self, rows=rows, count=len(table), head=head, whole=self, rows_before=before
+                )
                 before += len(table)
 
     def evaluate(self, sql: str, cells: pa.Array) -> NDArray[np.float64]:
