@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Error, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Error, MessageType, RecordDict
 
 from fal_flower.assembly.attacker import build_attacker
 from fal_flower.config.schema import Config
 from fal_flower.data.facts import DataFacts
 from fal_flower.federation.server import liars, records
 from fal_flower.federation.server.breakdown import break_down
+from fal_flower.federation.server.priors import Priors, read_noisy_counts
 from fal_flower.federation.server.private_round import private_round
 from fal_flower.federation.server.update_store import update_store
 from fal_flower.federation.transport.messages import DELIVERY, HANDOVER, Code, Delivery, site_record
@@ -30,7 +31,7 @@ from fal_flower.runs.tables import (
     metric_columns,
 )
 from fal_flower.support.errors import RunError
-from strategies.arrays import weighted_mean
+from strategies.arrays import Arrays, weighted_mean
 from strategies.fedavg import WeightedFedAvg
 from strategies.replies import to_record
 from strategies.rounds import Aggregate, Exchange, instructions, mean_scores
@@ -54,6 +55,7 @@ class Federation:
     """In the order in which they are sent their messages."""
     privacy: Guarantee | None
     sums: SumLog
+    priors: Priors
 
 
 class Outcome(NamedTuple):
@@ -99,6 +101,7 @@ def train(run: Federation, before: Checkpoint, exchange: Exchange) -> tuple[Chec
     flops = next((n for n in counts if isinstance(n, float) and 0 <= n < math.inf), None)
     squares = (np.square(state.model[name], dtype=float).sum() for name in run.parameters)
     rule, believed = run.strategy.weighting, run.strategy.step.believed(result.reports)
+    noisy_counts = read_noisy_counts(sound, len(run.data.labels)) if config.private else {}
     after = replace(
         _with_versions(before, number, sound),
         round=number,
@@ -108,6 +111,7 @@ def train(run: Federation, before: Checkpoint, exchange: Exchange) -> tuple[Chec
         averaged=averaged if config.ema_decay else {},
         alpha=rule.alpha_for(believed) if isinstance(rule, Slack) else None,
         charged=_charged(before, notes, result.rejected) if config.private else {},
+        noisy_counts=before.noisy_counts | noisy_counts,
         device=", ".join(sorted(devices)) or before.device,
         flops_per_example=before.flops_per_example or flops,
         weight_norm=float(np.sqrt(sum(squares))),
@@ -127,7 +131,9 @@ def evaluate(run: Federation, state: Checkpoint, exchange: Exchange) -> tuple[Ch
     honest = [client for client in run.clients if client not in config.liars]
     result = run.strategy.evaluation_round(shared, number, honest, exchange)
     sound = {client: notes[client] for client in result.sound}
-    breakdown, pooled = break_down(number, sound, run.data)
+    # A private site's bins are fixed and public.
+    recount = None if config.private else _reminding(exchange, shared, number)
+    (breakdown, pooled), unanswered = break_down(number, sound, run.data, recount)
     means = mean_scores(list(result.sound.values()))
     given = {name.replace("-", "_"): value for name, value in means.items()} | pooled
     if config.private:  # a site may withhold its scores
@@ -146,7 +152,7 @@ def evaluate(run: Federation, state: Checkpoint, exchange: Exchange) -> tuple[Ch
             state = replace(state, best=state.model, best_round=number, best_score=score)
             state = replace(state, best_versions=state.versions if run.roles.local else {})
     row: Row = {**scores, "round": number}
-    return state, Outcome(breakdown | {METRICS: [row]}, sound, result.failures)
+    return state, Outcome(breakdown | {METRICS: [row]}, sound, result.failures | unanswered)
 
 
 def hand_over(state: Checkpoint, exchange: Exchange) -> Checkpoint:
@@ -190,6 +196,26 @@ def _with_versions(state: Checkpoint, number: int, used: Mapping[int, RecordDict
     stored = {str(c): number for c, reply in used.items() if site_record(reply).get("stored")}
     held = {client: h for client, h in state.client_states.items() if client not in stored}
     return replace(state, versions=state.versions | stored, client_states=held)
+
+
+def _reminding(exchange: Exchange, model: Arrays, number: int) -> Exchange:
+    """A site that has restarted since its evaluation does that again, and is asked again."""
+
+    def reminded(
+        kind: str, contents: Iterable[tuple[int, RecordDict]]
+    ) -> Iterator[tuple[int, RecordDict | Error]]:
+        asked, restarted = dict(contents), []
+        for client, reply in exchange(kind, asked.items()):
+            if isinstance(reply, Error) and reply.code == Code.FORGOTTEN:
+                restarted.append(client)
+            else:
+                yield client, reply
+        if restarted:
+            content = instructions(to_record(model), number)
+            list(exchange(MessageType.EVALUATE, ((client, content) for client in restarted)))
+            yield from exchange(kind, ((client, asked[client]) for client in restarted))
+
+    return reminded
 
 
 def _noting(exchange: Exchange) -> tuple[Exchange, dict[int, RecordDict]]:

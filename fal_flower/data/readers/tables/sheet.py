@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, takewhile
 from pathlib import Path
@@ -57,6 +57,10 @@ class Sheet:
     """The columns that a Parquet file says were pandas' index."""
     frame_index: Sequence[str] | None = None
     """The names in a DataFrame's index, which is not read. None if it only counts the rows."""
+
+    whole: "Sheet | None" = None
+    rows_before: int = 0
+    """For one of a sheet's `parts`: that sheet, and the rows of the earlier parts."""
 
     @classmethod
     def open(cls, path: Path, some_headings: Collection[str]) -> Self:
@@ -127,7 +131,7 @@ class Sheet:
 
     @cached_property
     def _scratch(self) -> duckdb.DuckDBPyConnection:
-        return _connect()
+        return self.whole._scratch if self.whole else _connect()
 
     def place(self, heading: str) -> int | None:
         found = self._places.get(column_key(heading), [])
@@ -136,6 +140,7 @@ class Sheet:
         return found[0] if found else None
 
     def row_name(self, row: int) -> str:
+        row += self.rows_before
         of_data = f" (row {row + 1} below the header)" * (self.first_row > 1)
         return f"row {self.first_row + row} of {self.name}{of_data}"
 
@@ -190,6 +195,18 @@ class Sheet:
         size = max(256, _CHUNK_CELLS // len(expressions))
         with _explained(self.name):
             yield from self.rows.project(_named(expressions)).to_arrow_reader(size)
+
+    def parts(self, size: int) -> Iterator[Self]:
+        """Yield the rows as sheets of at most `size`, so that one at a time is in memory."""
+        before, connection = 0, _connect()
+        with _explained(self.name):
+            for batch in self.rows.to_arrow_reader(size):
+                table = pa.Table.from_batches([batch])
+                rows, head = connection.from_arrow(table), None if self.head is None else table
+                yield replace(
+                    self, rows=rows, count=len(table), head=head, whole=self, rows_before=before
+                )
+                before += len(table)
 
     def evaluate(self, sql: str, cells: pa.Array) -> NDArray[np.float64]:
         """Return the number that an expression of `cell` gives for each."""
