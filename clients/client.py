@@ -9,7 +9,7 @@ import torch
 from flwr.app import Array, ArrayRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.client import NumPyClient
 from flwr.common import NDArray, NDArrays, Scalar
-from torch import nn
+from torch import Tensor, nn
 
 from clients.attacks import PGD, Attack
 from clients.batch_growth import batch_growth
@@ -42,7 +42,8 @@ class AdversarialClient(NumPyClient):
 
     With `privacy`, training is differentially private (DP-SGD), and its randomness comes from
     `privacy.secret`. The client then neither reports a training loss nor scores `train`;
-    `private_figure` gives a loss with noise added.
+    `private_figure` gives a loss with noise added. `people` numbers the person of each training
+    example, and makes a person the unit that is protected and counted.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class AdversarialClient(NumPyClient):
         eval_attack: Attack | None = None,
         eval_train_size: int = 0,
         privacy: DPSGD | None = None,
+        people: Tensor | None = None,
     ) -> None:
         device = next(model.parameters()).device
         attack = recipe.attack
@@ -75,6 +77,7 @@ class AdversarialClient(NumPyClient):
         splits = {"train": train, "test": test, "validation": validation}
         self._splits = {name: data.to(device) for name, data in splits.items() if data is not None}
         self._privacy = privacy
+        self._people = None if people is None else people.to(device).unique(return_inverse=True)[1]
         if privacy:
             self._secret = SecretStreams(secret=privacy.secret, client=client, device=device)
 
@@ -105,9 +108,10 @@ class AdversarialClient(NumPyClient):
         self, parameters: NDArrays, config: dict[str, Scalar]
     ) -> tuple[NDArrays, int, dict[str, Scalar]]:
         examples = self._splits["train"]
-        streams = self._begin(parameters, config)
+        streams, size = self._begin(parameters, config), len(examples)
         if self._privacy:
             sampler = self._sampler(streams.round)
+            size = sampler.size
             outcome = train_privately(self.model, sampler, self.recipe, self._privacy, self._states)
         else:
             outcome = train(self.model, examples, self.recipe, streams, self._states)
@@ -118,7 +122,7 @@ class AdversarialClient(NumPyClient):
             metrics["adversarial-loss"] = outcome.adversarial_loss
         if outcome.drift is not None:
             metrics["drift"] = outcome.drift
-        return self.get_parameters(config), len(examples), metrics
+        return self.get_parameters(config), size, metrics
 
     def evaluate(
         self, parameters: NDArrays, config: dict[str, Scalar]
@@ -206,7 +210,8 @@ class AdversarialClient(NumPyClient):
         """Hand out the private examples, but only for a model and recipe that keep them so."""
         train = self._splits["train"]
         require_private(self.model, train.images.shape[1:], self.recipe)
-        return Sampler(train, self.recipe.sgd.batch_size, replace(self._secret, round=round_number))
+        streams = replace(self._secret, round=round_number)
+        return Sampler(train, self.recipe.sgd.batch_size, streams, self._people)
 
     def _scoring_batch_size(self) -> int:
         return max(1, _SCORING_VALUES // self._splits["train"].values)

@@ -41,6 +41,11 @@ class SecretStreams(Streams):
         chosen = self._words(purpose, examples) < math.floor(rate * 2**32)
         return torch.from_numpy(np.flatnonzero(chosen)).to(self.device)
 
+    def below(self, purpose: str, limits: Tensor) -> Tensor:
+        """Draw a whole number from 0 to below each of the `limits`."""
+        words = torch.from_numpy(self._words(purpose, len(limits)).astype(np.int64))
+        return (words.to(limits.device) * limits) >> 32
+
     def noised(self, purpose: str, values: Tensor, deviation: float) -> Tensor:
         """Add N(0, deviation^2) to each value.
 

@@ -27,23 +27,38 @@ _BLOCK = 16
 
 
 class Sampler(NamedTuple):
-    """Poisson batches of `batch_size` examples on average."""
+    """Poisson batches of `batch_size` people on average, with one example of each.
+
+    The example is drawn afresh at each step. So a person adds one clipped gradient to a sum,
+    however many examples they have. Without `people`, each example is a person.
+    """
 
     examples: Examples
     batch_size: int
     streams: SecretStreams
+    people: Tensor | None = None
+    """For each example, its person's number. They count from 0, with no gaps."""
+
+    @property
+    def size(self) -> int:
+        return len(self.examples) if self.people is None else int(self.people.max()) + 1
 
     @property
     def rate(self) -> float:
-        return sample_rate(len(self.examples), self.batch_size)
+        return sample_rate(self.size, self.batch_size)
 
     @property
     def expected(self) -> float:
         """q n, which divides every sum, since a batch's own size is secret."""
-        return self.rate * len(self.examples)
+        return self.rate * self.size
 
     def draw(self, purpose: str) -> Batch:
-        return self.examples[self.streams.poisson(purpose, len(self.examples), self.rate)]
+        drawn = self.streams.poisson(purpose, self.size, self.rate)
+        if self.people is None:
+            return self.examples[drawn]
+        sizes, rows = self.people.bincount(), self.people.argsort(stable=True)
+        within = self.streams.below(f"{purpose} of a person", sizes[drawn])
+        return self.examples[rows[(sizes.cumsum(0) - sizes)[drawn] + within]]
 
 
 class PrivateTrainer(Trainer):
@@ -96,7 +111,7 @@ def train_privately(
     sgd = recipe.sgd
     set_training_modes(model)
     model.zero_grad()
-    steps = steps_per_round(len(sampler.examples), sampler.batch_size, sgd.epochs, sgd.steps)
+    steps = steps_per_round(sampler.size, sampler.batch_size, sgd.epochs, sgd.steps)
     recipe = replace(recipe, sgd=replace(sgd, steps=steps))
     trainer = PrivateTrainer(model, recipe, privacy, sampler, states)
     for _ in range(steps):

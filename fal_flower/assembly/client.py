@@ -12,6 +12,7 @@ from torch import nn
 from clients.attacks import PGD, confined
 from clients.client import AdversarialClient
 from clients.examples import Examples, LazyInputs
+from clients.private.checks import require_private
 from clients.private.mechanism import DPSGD
 from clients.sgd import LocalSGD
 from clients.training import Recipe
@@ -19,6 +20,7 @@ from fal_flower.assembly.model import model_for
 from fal_flower.assembly.recipe import build_eval_attack, build_recipe
 from fal_flower.config.schema import Config
 from fal_flower.data.examples import Labelled, Splits
+from fal_flower.data.holding_out import one_example_each
 from fal_flower.data.inputs import Task
 from fal_flower.data.mapped import Mapped
 from fal_flower.data.splitting import take_validation
@@ -52,7 +54,14 @@ def build_client(
         raise InputError(f"its data has changed, and now has the label {min(unknown)}")
     device, movable = pick_device(config.device), task.input.movable
     kept, held_out = take_validation(shard, config, client)
+    test, people = shard.test, None
+    if config.private and kept.groups is not None:
+        people = torch.from_numpy(kept.people()[0])
     if config.private and round_number is None:  # nothing is charged, so no example may be read
+        people = None
+        if config.noises_scores:
+            test = one_example_each(test, shard.about.secret)
+            held_out = held_out and one_example_each(held_out, shard.about.secret)
         kept = replace(
             kept[:1], inputs=np.zeros_like(kept.inputs[:1]), labels=np.array(task.labels[:1])
         )
@@ -72,17 +81,19 @@ def build_client(
         recipe = build_recipe(config, round_number, counts.to(device), movable)
     elif config.private:
         noise = Noise(DPSGD(1, 1, os.urandom(32)))  # so that it scores no training example
+        require_private(model, task.input.shape, recipe)  # or one example could move others' scores
     return AdversarialClient(
         model,
         replace(recipe, attack=confined(recipe.attack, movable, device)),
         train,
-        to_examples(shard.test, task) if shard.test else None,
+        to_examples(test, task) if test else None,
         validation=to_examples(held_out, task) if held_out else None,
         client=client,
         seed=config.seed,
         eval_attack=confined(build_eval_attack(config), movable, device),
         eval_train_size=config.eval_train_size,
         privacy=noise.mechanism if noise else None,
+        people=people,
     )
 
 

@@ -10,7 +10,6 @@ from fal_flower.config import parse
 from fal_flower.config.privacy import DP_KEYS
 from fal_flower.config.schema import Config
 from fal_flower.config.unused_keys import unused_keys
-from fal_flower.config.values import DATASETS
 from fal_flower.runs.resuming import as_begun
 from fal_flower.support.errors import InputError
 
@@ -20,7 +19,7 @@ Keys: TypeAlias = Mapping[str, Any]
 _STAND_INS = {"strategy": "vfal", "local-steps": 1}
 # If any arm of a sweep sets these, the choices must suit it.
 _DEMANDS = (
-    *("dataset", "rho", "norm", "privacy", *DP_KEYS, "column-ranges", "classes"),
+    *("dataset", "rho", "norm", "privacy", *DP_KEYS, "column-ranges", "classes", "channels"),
     *("secure-aggregation", "local-layers"),
 )
 
@@ -72,7 +71,7 @@ def _reference(common: Keys, arms: Sequence[Keys]) -> dict[str, Any]:
         keys = {**common, **arm}
         model = {"model": rules.PRETRAINED} if _pretrained(keys) else {}
         config = parse.load(None, _STAND_INS | model | keys)
-        own_data, protects = config.dataset not in DATASETS, config.privacy != "none"
+        own_data, protects = not config.built_in, config.privacy != "none"
         return own_data, config.private, protects, bool(config.local_layers), config.radius
 
     hardest = max(arms, key=demand)

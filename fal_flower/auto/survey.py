@@ -28,7 +28,7 @@ class Survey:
     named_sites: bool
     """Whether the sites are the data's own, though no key asked for that."""
     sizes: tuple[int, ...] | None
-    """Each site's number of training examples."""
+    """Each site's number of training examples or, where each is protected, of people."""
     imbalance: float | None
     """The size of the largest class, over that of the smallest."""
     skew: float | None
@@ -51,7 +51,11 @@ def survey(config: Config, given: Collection[str]) -> Survey:
         total = sum(counts, Counter[str]())
         imbalance = max(total.values()) / min(total.values())
         skew = heterogeneity([[own[label] for label in total] for own in counts])
-    sizes = None if config.privacy == "site" else tuple(len(shard.train) for shard in shards)
+
+    def size(shard: Splits) -> int:
+        return shard.train.people_count if config.private else len(shard.train)
+
+    sizes = None if config.privacy == "site" else tuple(map(size, shards))
     columns = len(shards[0].train.columns)
     return Survey(kind, shape, columns, len(shards), named, sizes, imbalance, skew)
 

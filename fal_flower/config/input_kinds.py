@@ -29,6 +29,7 @@ def conflicts(config: "Config") -> Iterator[str]:
         return
     given = {
         "image-size is for images; crop or resample other inputs before the run": config.image_size,
+        "channels is for image files; drop it": config.channels,
         "pixel-max is for images; set value-range=LOW,HIGH": config.pixel_max,
         "category-columns is for tables; drop it": config.category_columns,
         "fixed-columns is for tables; drop it": config.fixed_columns,
@@ -39,8 +40,8 @@ def conflicts(config: "Config") -> Iterator[str]:
         "a flip would reverse time; use augment=crop, which shifts": (
             kind == "signal" and any("flip" in c.augment for c in (config, *config.site_configs()))
         ),
-        "privacy=example needs value-range=LOW,HIGH, chosen without looking at the examples": (
-            config.private and not config.value_range
+        "privacy needs value-range=LOW,HIGH, chosen without looking at the examples": (
+            (config.private or config.protects_data) and not config.value_range
         ),
     }
     yield from (f"with input-kind={kind}, {conflict}" for conflict, found in given.items() if found)

@@ -68,6 +68,12 @@ class _Data(_Group):
         "raw value",
         ge=0,
     )
+    channels: Annotated[int, BeforeValidator(values.channels)] = _key(
+        0,
+        "Read image files as grey (1) or in colour (3). 0 takes colour if any file has it. "
+        "Privacy needs 1 or 3",
+        "channels",
+    )
     input_kind: Annotated[str, choice("auto", "image", "signal", "volume", "table")] = _key(
         "auto",
         "`image`, `signal` (channels x length), `volume` (channels x depth x height x width) or "
@@ -84,6 +90,11 @@ class _Data(_Group):
         "The column, array or folder level that names each example's person, who then stays on "
         "one side of every split. `auto` recognises it, and `none` says that examples are "
         "independent",
+    )
+    classes: Headings = _key(
+        "",
+        "The public list of classes, separated by commas. Privacy needs it, except on a built-in "
+        "data set",
     )
     task: Annotated[str, choice("auto", "classification")] = _key(
         "auto",
@@ -103,7 +114,7 @@ class _Tables(_Group):
     column_ranges: Annotated[str, BeforeValidator(values.column_ranges)] = _key(
         "{}",
         "Each column's lowest and highest value, or its categories, as JSON. They replace those "
-        "in the data. `privacy=example` needs them",
+        "in the data. Privacy needs them",
     )
 
 
@@ -363,6 +374,11 @@ class _Privacy(_Group):
     dp_delta: Number = _key(1e-5, "The guarantee's δ", "probability", ge=1e-12, lt=1)
     dp_clip: Number = _key(
         1.0, "Clip each example's gradient, or each site's update, to this size", "L2 norm", ge=1e-4
+    )
+    exact_scores: bool = _key(
+        False,
+        "With `privacy=example`, score the test and validation examples without noise, which "
+        "leaves them unprotected. For public data",
     )
     dp_seed: Annotated[str, BeforeValidator(values.optional_integer)] = _key(
         "", "A whole number that makes the noise repeatable, and so voids the guarantee"

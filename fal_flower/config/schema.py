@@ -155,6 +155,32 @@ class Config(Keys):
         return self.privacy == "example"
 
     @property
+    def protects_data(self) -> bool:
+        """Whether no example may decide how another is read."""
+        return self.privacy != "none" and self.run_format > 3
+
+    @property
+    def keeps_floats(self) -> bool:
+        """Images that happen to be exact bytes stay floats, or one could round all the others."""
+        return self.private or self.protects_data
+
+    @property
+    def splits_alone(self) -> bool:
+        """Whether each person's own content must decide their part in every split.
+
+        `privacy=site` protects a client's data as a whole, however a partition has made it up.
+        """
+        return self.protects_data and (self.private or self.partition == "natural")
+
+    @property
+    def noises_scores(self) -> bool:
+        return self.private and self.protects_data and not self.exact_scores
+
+    @property
+    def built_in(self) -> bool:
+        return self.dataset in values.DATASETS
+
+    @property
     def radius(self) -> float:
         return _DIGITS_RHO if self.rho == "auto" else self.rho
 

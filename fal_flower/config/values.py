@@ -74,6 +74,12 @@ def integer(value: Any) -> int:
     return int(result)
 
 
+def channels(value: Any) -> int:
+    if (count := integer(value)) not in (0, 1, 3):
+        raise ValueError("must be 1 for grey or 3 for colour")
+    return count
+
+
 def value_range(value: Any) -> str:
     """Spell two numbers in one way.
 

@@ -43,7 +43,7 @@ class Column(BaseModel):
 
     def unobserved(self) -> "Column":
         """Return it with nothing that a single row could have put there."""
-        return Column(name=self.name, kind=self.kind, decimal_mark=self.decimal_mark)
+        return Column(name=self.name, kind="id" if self.kind == "id" else "empty")
 
 
 @lru_cache(maxsize=2 * MAX_COLUMNS)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 from fal_flower.config.schema import Config
 from fal_flower.config.values import suggestion
@@ -12,14 +13,26 @@ from fal_flower.support.wording import joined
 _EXAMPLE = """column-ranges='{"age": [0, 120], "ward": ["north", "south"]}'"""
 
 
+def declared_kinds(config: Config) -> dict[str, str]:
+    """Return the kind that the config alone gives each column, by its key."""
+    codes = set(map(column_key, config.listed("category-columns")))
+    kinds = {}
+    for name, given in json.loads(config.column_ranges).items():
+        is_number = _is_range(given) and column_key(name) not in codes
+        kinds[column_key(name)] = "number" if is_number else "category"
+    return kinds
+
+
 def declared(columns: Sequence[Column], config: Config) -> tuple[Column, ...]:
     """Any cell may be empty, since whether one is would be a fact about the data."""
     ranges = {column_key(name): given for name, given in json.loads(config.column_ranges).items()}
     features = [column for column in columns if column.kind != "id"]
+    if config.protects_data:  # a site's own kinds and decimal marks follow from its cells
+        kinds: dict[str, Any] = declared_kinds(config)
+        features = [Column(name=c.name, kind=kinds.get(c.key, c.kind)) for c in features]
     if lacking := [column.name for column in features if column.key not in ranges]:
-        why = "A private run cannot take ranges and categories from the data. " * config.private
         raise InputError(
-            f"column-ranges lacks {joined(lacking)}. {why}Give each column its lowest and highest "
+            f"column-ranges lacks {joined(lacking)}. Give each column its lowest and highest "
             f"value or its categories, as in {_EXAMPLE}, or name it in drop-columns"
         )
     known = [column.key for column in features]
@@ -31,8 +44,12 @@ def declared(columns: Sequence[Column], config: Config) -> tuple[Column, ...]:
     return tuple(_column(column, ranges[column.key]) for column in features)
 
 
+def _is_range(given: list[float] | list[str]) -> bool:
+    return len(given) == 2 and not isinstance(given[0], str)
+
+
 def _column(found: Column, given: list[float] | list[str]) -> Column:
-    name, is_range = found.name, len(given) == 2 and not isinstance(given[0], str)
+    name, is_range = found.name, _is_range(given)
     if found.kind == "category" or (found.kind == "empty" and not is_range):
         categories = tuple({column_key(str(each)): str(each).strip() for each in given}.values())
         return Column(name=name, kind="category", categories=categories, gaps=True, declared=True)

@@ -116,6 +116,8 @@ class About:
     test_origin: str = ""
     test_set: str = ""
     """In a simulation: a hash of which examples all the clients together are tested on."""
+    secret: bytes = field(default=b"", repr=False)
+    """At a real site in a private run: the key of the hashes that decide what is held out."""
     grouped_by: str = ""
     """What names the people, as a phrase."""
     exported: bool = False

@@ -27,6 +27,7 @@ from fal_flower.data.majority import disagreement
 from fal_flower.data.mapped import extremes
 from fal_flower.data.other_tasks import check_classes, checks_task
 from fal_flower.data.partition import heterogeneity
+from fal_flower.data.public_facts import stated_classes
 from fal_flower.data.shards import check_class_count
 from fal_flower.data.signal_arrays import agreed_range, kind_of
 from fal_flower.data.sound import Sound, agreed_sound
@@ -44,7 +45,9 @@ class SiteFacts(BaseModel):
     train_counts: dict[str, PositiveInt] = {}
     train_labels: list[str] = []
     private_examples: NonNegativeInt = 0
-    """A private site gives its labels and this total in place of `train_counts`."""
+    """A private site gives its labels, and how many people it trains on, for `train_counts`."""
+    exact_scores: bool = False
+    """Whether a private site leaves its held-out examples unprotected."""
     test_labels: list[str]
     test_examples: NonNegativeInt
     test_origin: str
@@ -153,9 +156,16 @@ class DataFacts(Task):
         return list(map(str, self.classes))
 
 
-def private_fingerprint(shard: Splits, *, scored: bool) -> str:
-    """A hash of the training examples would confirm a guess at them, so leave those out."""
-    known = [len(shard.train), shard.train.shape, scored and shard.test_fingerprint]
+def private_fingerprint(shard: Splits, config: Config, *, scored: bool) -> str:
+    """A hash of any example would confirm a guess at it, so this covers only the public sizes.
+
+    The site's ledger has the exact hash. A run of format 3 knew a site by its `scored` test set.
+    """
+    known: list[object] = [shard.train.people_count, shard.train.shape]
+    if config.protects_data:
+        known[1] = shard.test.people_count
+    else:
+        known.append(scored and shard.test_fingerprint)
     return hashlib.sha256(repr(known).encode()).hexdigest()[:32]
 
 
@@ -163,7 +173,7 @@ def fingerprints_of(shard: Splits, config: Config) -> set[str]:
     """Return those by which a run with this config may know the shard."""
     if not config.private:
         return {shard.fingerprint}
-    return {private_fingerprint(shard, scored=scored) for scored in (True, False)}
+    return {private_fingerprint(shard, config, scored=scored) for scored in (True, False)}
 
 
 def facts_of(shards: Sequence[Splits]) -> list[SiteFacts]:
@@ -175,15 +185,16 @@ def combine(sites: Sequence[SiteFacts], config: Config) -> DataFacts:
     found, names = _input(sites, config), _class_names(sites)
     agreed = Task(input=found, labels=[], spellings=_spellings(sites, names))
     sites = [site.relabelled(agreed) for site in sites]
-    labels = sorted_classes(label for site in sites for label in site.labels)
+    labels = stated_classes(config) or sorted_classes(n for site in sites for n in site.labels)
     check_class_count(len(labels))
     counts = [[site.train_counts.get(label, 0) for label in labels] for site in sites]
-    if checks_task(config) and not names:
+    downloaded = config.built_in and config.dataset != "digits"  # real sites leave the default
+    if checks_task(config) and not (names or downloaded):
         totals = dict(zip(labels, np.sum(counts, axis=0).tolist(), strict=True))
         check_classes(totals, table=found.kind == "table")
     if not any(site.test_examples for site in sites):
         raise InputError("no site has a test example, or two people or examples to take one from")
-    if config.validation_share and all((s.people[0] or s.train_examples) < 2 for s in sites):
+    if config.validation_share and all(site.people[0] == 1 for site in sites):
         raise InputError(
             "one training example is too few for a validation split; set validation-share=0, "
             "or use fewer clients"
@@ -238,7 +249,7 @@ def _input(sites: Sequence[SiteFacts], config: Config) -> Input:
             raise InputError(f"augment={config.augment} is for images, and the data is a table")
         dropped = [*config.listed("drop-columns"), config.site_column]
         columns = all_columns(sites)
-        if config.private or config.column_ranges != "{}":
+        if config.private or config.protects_data or config.column_ranges != "{}":
             columns = declared(columns, config)
         found = table_input(columns, config.listed("fixed-columns"), dropped)
         if config.radius and not found.movable:

@@ -77,8 +77,11 @@ def group_heading(
             f"label or site{suggestion(config.group_column, headings)}"
         )
     verdicts = {heading: _verdict(heading, ids_of, config) for heading in headings}
+    if config.protects_data:  # only a heading may decide, since the cells are other people's
+        guessed = [h for h, verdict in verdicts.items() if verdict != "no" and not names_people(h)]
+        verdicts |= dict.fromkeys(guessed, "unclear")
     people = [heading for heading, verdict in verdicts.items() if verdict == "people"]
-    repeated = [heading for heading in people if ids_of(heading).repeats]
+    repeated = [heading for heading in people if config.protects_data or ids_of(heading).repeats]
     unclear = [heading for heading, verdict in verdicts.items() if verdict == "unclear"]
     if len(repeated) == 1:
         return repeated[0]
@@ -148,7 +151,8 @@ def people_in(paths: Iterable[str], config: Config) -> Names | None:
     if not finds_groups(config) or config.group_column != "auto":
         return None
     people = list(map(person_in, paths))
-    return np.array(people) if len(set(people) - {""}) > 1 else None
+    least = 1 if config.protects_data else 2
+    return np.array(people) if len(set(people) - {""}) >= least else None
 
 
 def _words(heading: str) -> str:

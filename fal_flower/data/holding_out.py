@@ -1,8 +1,11 @@
 """Which examples are held out. Each way flags the examples, and keeps groups whole."""
 
 import hashlib
+import hmac
 import zlib
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,7 +25,7 @@ def parted(data: Labelled, held: Flags) -> tuple[Labelled, Labelled]:
 def of_each_class(data: Labelled, share: float, rng: np.random.Generator) -> Flags:
     """Draw a `share` of every class's people, who count under their commonest class."""
     people, labels = data.people()
-    count = held_out_count(len(labels), share)
+    count = _held_out_count(len(labels), share)
     _, first, kinds = np.unique(labels, return_index=True, return_inverse=True)
     # Classes go in order of appearance, so that renaming them changes nothing.
     order = np.lexsort((rng.random(len(labels)), first[kinds]))
@@ -30,33 +33,67 @@ def of_each_class(data: Labelled, share: float, rng: np.random.Generator) -> Fla
     return np.isin(people, order[places])
 
 
-def by_group_name(data: Labelled, share: float, salt: str) -> Flags:
+def by_group_name(data: Labelled, share: float, purpose: str) -> Flags:
     """Let each group's name decide, so that all sites agree on a person whom they share."""
-    assert data.groups is not None
-    people, _ = data.people()
-    _, rows = np.unique(people, return_index=True)
-    names = (data.groups[row] or f"row {row}" for row in rows)
-    hashes = (hashlib.sha256(f"{salt} {name}".encode()).digest()[:8] for name in names)
-    lots = np.frombuffer(b"".join(hashes), ">u8") / 2**64
-    held = lots < share
-    held[lots.argmin()], held[lots.argmax()] = True, False  # each side gets someone
-    return np.asarray(held[people])
+    own = lots(data, purpose)
+    return np.asarray(
+        ((own < share) | (own == own.min())) & (own != own.max())
+    )  # some on each side
 
 
-def by_content(data: Labelled, share: float, purpose: str) -> Flags:
-    """Take the `share` whose hashes are least.
+def lots(data: Labelled, purpose: str, secret: bytes = b"") -> NDArray[np.float64]:
+    """Give each example a number in [0, 1) that its person's name, or else its content, decides.
 
-    So what is held out says nothing about the rest: not even, by its places, where classes end.
+    So no person's lot depends on another's, and without the `secret` it says nothing of them.
     """
-    cells, seen, hashes = data.inputs, Counter[bytes](), []
-    if data.columns:  # a category's code depends on the other rows
-        cells = np.column_stack([*map(_by_name, data.cells.T, data.columns)])
-    for row, label in zip(cells, data.labels.tolist(), strict=True):
-        own = hashlib.sha256(f"{purpose} {label} ".encode() + row.tobytes()).digest()
+    names = np.full(len(data), "") if data.groups is None else data.groups
+    hashed = partial(_hashed, secret, purpose.encode())
+    people, owners = np.unique(names, return_inverse=True)
+    result = np.array([hashed(b"person", name.encode()) for name in people.tolist()])[owners]
+    alone, seen = np.flatnonzero(names == ""), Counter[float]()
+    for row, content in zip(alone, _contents(data[alone], _feature_places(data)), strict=True):
+        first = hashed(b"example", content)
+        result[row] = hashed(b"copy %d" % seen[first], content) if seen[first] else first
+        seen[first] += 1
+    return result
+
+
+def one_example_each(data: Labelled, secret: bytes) -> Labelled:
+    """Keep one example of each person, chosen by that person's examples alone."""
+    if data.groups is None:
+        return data
+    people, _ = data.people()
+    contents = _contents(data, _feature_places(data))
+    order = np.argsort([_hashed(secret, b"scored", content) for content in contents], kind="stable")
+    return data[np.sort(order[np.unique(people[order], return_index=True)[1]])]
+
+
+def by_least_hashes(data: Labelled, share: float, purpose: str) -> Flags:
+    """Take the `share` whose hashes are least, as the private runs of format 3 did."""
+    seen, hashes = Counter[bytes](), []
+    for content in _contents(data, range(len(data.columns))):
+        own = hashlib.sha256(f"{purpose} ".encode() + content).digest()
         seen[own] += 1
         hashes.append(hashlib.sha256(own + str(seen[own]).encode()).digest())
-    least = np.argsort(np.array(hashes))[: held_out_count(len(data), share)]
+    least = np.argsort(np.array(hashes))[: _held_out_count(len(data), share)]
     return np.isin(np.arange(len(data)), least)
+
+
+def _hashed(secret: bytes, *parts: bytes) -> float:
+    return (int.from_bytes(hmac.digest(secret, b"\0".join(parts), "sha256")[:8]) >> 11) / 2**53
+
+
+def _feature_places(data: Labelled) -> list[int]:
+    return [place for place, column in enumerate(data.columns) if column.kind != "id"]
+
+
+def _contents(data: Labelled, places: Sequence[int]) -> Iterator[bytes]:
+    """Yield each example's label and values. Of a table, take the columns at these `places`."""
+    rows = data.inputs
+    if data.columns:  # a category's code depends on the other rows
+        rows = np.column_stack([_by_name(data.cells[:, p], data.columns[p]) for p in places])
+    for row, label in zip(rows, data.labels.tolist(), strict=True):
+        yield f"{label} ".encode() + row.tobytes()
 
 
 def _by_name(cells: NDArray[Any], column: Column) -> NDArray[np.float64]:
@@ -67,6 +104,6 @@ def _by_name(cells: NDArray[Any], column: Column) -> NDArray[np.float64]:
     return np.asarray(numbers[np.nan_to_num(cells, nan=-1).astype(int)])
 
 
-def held_out_count(count: int, share: float) -> int:
+def _held_out_count(count: int, share: float) -> int:
     """Of two or more, each part gets some."""
     return min(max(1, round(count * share)), count - 1)

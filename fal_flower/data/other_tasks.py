@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 
 from fal_flower.config.schema import Config
-from fal_flower.config.values import DATASETS
 from fal_flower.data.labels import ONE_LABEL, combined_labels, is_whole
 from fal_flower.support.errors import InputError
 
@@ -15,7 +14,7 @@ _UNEVEN = 20  # times
 
 
 def checks_task(config: Config) -> bool:
-    return config.task == "auto" and config.run_format > 3 and config.dataset not in DATASETS[1:]
+    return config.task == "auto" and config.run_format > 3 and not config.classes
 
 
 def check_classes(counts: Mapping[str, int], *, table: bool) -> None:

@@ -46,6 +46,26 @@ def by_proportions(labels: Labels, proportions: NDArray[np.float64], rng: Genera
     return owners
 
 
+def skew_shares(classes: int, clients: int, shared_percent: float) -> NDArray[np.float64]:
+    """Return each client's share of each class under `skew`, were the classes of one size.
+
+    >>> skew_shares(2, 2, 20).round(2).tolist()
+    [[0.8, 0.2], [0.2, 0.8]]
+    """
+    ends = np.linspace(0, classes, clients + 1) - np.arange(classes)[:, None]
+    blocks, given = np.diff(ends.clip(0, 1)), shared_percent / 100
+    return np.asarray(blocks * (1 - clients * given) + given)
+
+
+def by_lot(labels: Labels, proportions: NDArray[np.float64], lots: NDArray[np.float64]) -> Owners:
+    """As `by_proportions`, but each example's own lot in [0, 1) picks its client."""
+    owners = np.empty(len(labels), np.int64)
+    for label, shares in enumerate(proportions):
+        rows = labels == label
+        owners[rows] = np.searchsorted(np.cumsum(shares[:-1]), lots[rows], side="right")
+    return owners
+
+
 def with_none_empty(owners: Owners, labels: Labels, proportions: NDArray[np.float64]) -> Owners:
     """Give each client that has nothing one example, of the class that it was most due.
 

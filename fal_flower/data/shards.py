@@ -5,14 +5,17 @@ from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from clients.seeds import stream
 from fal_flower.config.schema import Config
 from fal_flower.data import partition, sources
 from fal_flower.data.columns import with_used_categories
 from fal_flower.data.examples import Labelled, Source, Splits, joined, rows_by_owner
+from fal_flower.data.holding_out import lots
 from fal_flower.data.labels import sorted_classes
 from fal_flower.data.limits import MAX_CLASSES
+from fal_flower.data.public_facts import stated_classes
 from fal_flower.data.readers.split_names import readable
 from fal_flower.data.repeats import repeat_warnings
 from fal_flower.data.splitting import shared_people, sites_of, with_test_sets
@@ -28,7 +31,7 @@ def make_shards(config: Config, source: Source | None = None) -> list[Splits]:
     # No name is bound to what is read here, so that each copy can be freed once it is used.
     sites = sites_of(source or sources.read(config.dataset, config), config)
     shards = _checked(with_test_sets(sites, config, config.train_size, config.test_size))
-    check_class_count(len(classes_of(shards)))
+    check_class_count(len(stated_classes(config) or classes_of(shards)))
     if config.partition != "natural":
         shards = _made_up(shards, config)
     shards = [_own(shards.pop(0)) for _ in range(len(shards))]
@@ -50,14 +53,19 @@ def cached_shards(config: Config) -> list[Splits]:
     return make_shards(config)
 
 
-def site_shard(path: str, config: Config, source: Source | None = None) -> Splits:
-    """A real site uses all of its own data: the subset and partition keys do not apply."""
+def site_shard(
+    path: str, config: Config, source: Source | None = None, secret: bytes = b""
+) -> Splits:
+    """A real site uses all of its own data: the subset and partition keys do not apply.
+
+    In a private run, its `secret` keys the choice of the examples that it holds out.
+    """
     source = source or sources.read(path, config, one_site=True)
     names = [] if source.train.sites is None else np.unique(source.train.sites).tolist()
     if len(names) != 1:
         natural = config.partition == "natural"
         names = [readable(Path(path)).partition(".")[0] if natural else ""]
-    source = source._replace(about=replace(source.about, site=names[0]))
+    source = source._replace(about=replace(source.about, site=names[0], secret=secret))
     (shard,) = _checked(with_test_sets([source], config))
     about = replace(shard.about, test_set="")  # it tells of this site's test labels alone
     if config.private and about.label_groups:  # a small group would show its rows' labels
@@ -94,7 +102,7 @@ def _own(shard: Splits) -> Splits:
 
 def _made_up(sites: list[Splits], config: Config) -> list[Splits]:
     """Pool the sites, and deal their examples out again. `sites` is emptied."""
-    classes = classes_of(sites)
+    classes = stated_classes(config) or classes_of(sites)
     origins = dict.fromkeys(filter(None, (site.about.test_origin for site in sites)))
     grouped_by = max(site.about.grouped_by for site in sites)
     about = replace(
@@ -116,6 +124,8 @@ def _made_up(sites: list[Splits], config: Config) -> list[Splits]:
 def _deal(data: Labelled, split: str, classes: list[str], config: Config) -> list[Labelled]:
     """A person's examples all go to one client."""
     clients, (people, labels) = config.clients, data.people()
+    if config.splits_alone:
+        return _deal_alone(data, split, classes, config)
     if clients <= len(labels):
         owners = _owners(replace(data, labels=labels).indices(classes), split, len(classes), config)
     elif split == "test" and data.groups is not None and len(labels):
@@ -131,6 +141,29 @@ def _deal(data: Labelled, split: str, classes: list[str], config: Config) -> lis
     return [data[rows] for rows in rows_by_owner(owners[people], clients)]
 
 
+def _deal_alone(data: Labelled, split: str, classes: list[str], config: Config) -> list[Labelled]:
+    """Each class's shares come from the keys, and each person's lot then picks their client."""
+    clients, (people, labels) = config.clients, data.people()
+    if config.partition == "dirichlet":
+        shares = _dirichlet(len(classes), config)
+    else:
+        percent = config.shared_percent if config.partition == "skew" else 100 / clients
+        shares = partition.skew_shares(len(classes), clients, percent)
+    kinds = replace(data, labels=labels).indices(classes)[people]
+    owners = partition.by_lot(kinds, shares, lots(data, f"partition {config.seed}"))
+    if split == "training" and not (sizes := np.bincount(owners, minlength=clients)).all():
+        raise InputError(
+            f"the {config.partition} split leaves client {sizes.argmin()} with no training "
+            f"examples; use fewer clients"
+        )
+    return [data[rows] for rows in rows_by_owner(owners, clients)]
+
+
+def _dirichlet(classes: int, config: Config) -> NDArray[np.float64]:
+    concentrations = np.full(config.clients, config.concentration)
+    return stream(config.seed, "dirichlet").dirichlet(concentrations, classes)
+
+
 def _owners(labels: partition.Labels, split: str, classes: int, config: Config) -> partition.Owners:
     clients, rng = config.clients, stream(config.seed, f"{split} partition")
     if config.partition == "skew":
@@ -138,8 +171,7 @@ def _owners(labels: partition.Labels, split: str, classes: int, config: Config) 
     elif config.partition == "iid":
         owners = partition.iid(len(labels), clients, rng)
     else:
-        concentrations = np.full(clients, config.concentration)
-        proportions = stream(config.seed, "dirichlet").dirichlet(concentrations, classes)
+        proportions = _dirichlet(classes, config)
         owners = partition.by_proportions(labels, proportions, rng)
         owners = partition.with_none_empty(owners, labels, proportions)
     if not (sizes := np.bincount(owners, minlength=clients)).all():

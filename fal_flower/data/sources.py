@@ -13,6 +13,7 @@ from fal_flower.data.doubts import narrow_ranges, telling_columns, value_ranges
 from fal_flower.data.examples import About, Labelled, Source, aligned, plural
 from fal_flower.data.inputs import Input
 from fal_flower.data.labels import LabelGroups, renamed, spellings
+from fal_flower.data.public_facts import class_of, require_keys, stated_classes
 from fal_flower.data.readers import data_files
 from fal_flower.data.readers.built_in import read_built_in
 from fal_flower.data.readers.file_tree import scan
@@ -35,6 +36,10 @@ READING_KEYS = (
     "partition",
     "group-column",
     "task",
+    "classes",
+    "channels",
+    "privacy",
+    "column-ranges",
     "run-format",
     "site-column",
     "label-column",
@@ -65,8 +70,18 @@ def read(
     for part in parts:
         _check_kind(kind_of(part.shape), dataset, config.input_kind)
     _check_keys(parts, dataset, reading, natural=natural)
-    groups = () if reading.exported else _label_groups(parts)
-    parts = _with_classes(parts, groups, reading)
+    groups: LabelGroups = ()
+    if not wanted:
+        require_keys(config, {label for part in parts for label in part.counts()})
+    if not wanted and (classes := stated_classes(config)):
+        names, reading.class_names = reading.class_names, {}
+        parts = [
+            replace(p, labels=renamed(p.labels, lambda n: class_of(n, classes, names.get(n, ""))))
+            for p in parts
+        ]
+    elif not reading.exported:
+        groups = _label_groups(parts)
+        parts = _with_classes(parts, groups, reading)
     if train.sites is not None and not (natural or by_site or one_site):
         reading.unread.append("which site holds each example (partition=natural would use it)")
     if not train.columns:

@@ -10,13 +10,13 @@ from clients.seeds import stream
 from fal_flower.config.keys import MAX_CLIENTS
 from fal_flower.config.schema import Config
 from fal_flower.data import holding_out
-from fal_flower.data.examples import Labelled, Source, Splits, aligned
+from fal_flower.data.examples import About, Labelled, Source, Splits, aligned
 from fal_flower.data.holding_out import Flags, parted
 from fal_flower.data.image_arrays import resized_all
 from fal_flower.data.labels import Names
 from fal_flower.data.readers.split_names import natural_order
 from fal_flower.support.errors import InputError
-from fal_flower.support.wording import listed
+from fal_flower.support.wording import counted, listed
 
 _TEST_SHARE = 0.2
 
@@ -26,6 +26,8 @@ def sites_of(source: Source, config: Config) -> list[Source]:
     train, test, about = source
     natural = config.partition == "natural"
     if not natural and (train.sites is None or config.run_format < 4):
+        return [source]
+    if not natural and config.splits_alone:  # or one test row would settle its site's split
         return [source]
     own, tested = dict(train.site_rows()), dict(test.site_rows()) if test else {}
     strangers = [name for name in tested if name not in own]
@@ -59,13 +61,19 @@ def with_test_sets(
     repeated, sides, chosen = _repeated_groups(sites), _given_sides(sites), hashlib.sha256()
     whole = []
     while sites:
-        train, test, about = _only_if_repeated(sites.pop(0), repeated)
-        if test is None and not about.exported:
-            held = _test_flags(train, sides, config)
+        site = sites.pop(0)
+        train, test, about = site if config.splits_alone else _only_if_repeated(site, repeated)
+        del site
+        if test is not None and config.private and config.splits_alone:
+            train, test, about = _without_trained(train, test, about)
+        elif test is None and not about.exported:
+            held = _test_flags(train, sides, config, about.secret)
             chosen.update(held.tobytes())
             train, test = parted(train, held)
             about = replace(about, test_origin=_origin(train, config) if len(test) else "")
         whole.append(Splits(train, test or train[:0], about))
+    if config.splits_alone:
+        return [_sampled_alone(site, train_size, test_size, config) for site in whole]
     train_sizes = _shares([len(site.train) for site in whole], train_size, "train")
     test_sizes = _shares([len(site.test) for site in whole], test_size, "test")
     chosen.update(repr([test_size, test_size and config.seed]).encode())
@@ -79,17 +87,21 @@ def with_test_sets(
 
 def take_validation(shard: Splits, config: Config, client: int) -> tuple[Labelled, Labelled | None]:
     """Return what the client trains on, and what it holds out. One person cannot be shared."""
-    train, share = shard.train, config.validation_share
-    if not share or train.people_count < 2:
+    train, share, secret = shard.train, config.validation_share, shard.about.secret
+    if not share or (train.people_count < 2 and not config.splits_alone):
         return train, None
-    if config.private and train.groups is not None:
-        raise InputError("a private run cannot hold out a share of people; set validation-share=0")
+    if config.splits_alone:
+        return _none_if_empty(train, holding_out.lots(train, "validation", secret) < share)
     if config.private:
-        return parted(train, _whatever_the_seed(train, share, "validation"))
+        return parted(train, holding_out.by_least_hashes(train, share, "validation"))
     if train.groups is not None:
         return parted(train, holding_out.by_group_name(train, share, f"validation {config.seed}"))
     rng = stream(config.seed, "validation", client)
     return parted(train, holding_out.of_each_class(train, share, rng))
+
+
+def people_trained_on(shard: Splits, config: Config, client: int) -> int:
+    return take_validation(shard, config, client)[0].people_count
 
 
 def shared_people(sites: Sequence[Splits]) -> Iterator[str]:
@@ -104,23 +116,26 @@ def shared_people(sites: Sequence[Splits]) -> Iterator[str]:
         )
 
 
-def _whatever_the_seed(data: Labelled, share: float, purpose: str) -> Flags:
-    """Held-out examples are scored exactly, so a private run lets each one's content decide.
+def _none_if_empty(train: Labelled, held: Flags) -> tuple[Labelled, Labelled | None]:
+    if held.all():
+        raise InputError("validation-share leaves a site nothing to train on; lower it")
+    kept, validation = parted(train, held)
+    return kept, validation or None
 
-    A share of each class would give the classes' sizes away, and another seed would score examples
-    that an earlier run had protected.
+
+def _test_flags(data: Labelled, sides: dict[str, bool], config: Config, secret: bytes) -> Flags:
+    """`sides` says who is tested, of the people that other sites have settled. It gains these.
+
+    A private run ignores the seed, or each run would spend both budgets on the same people.
     """
-    if data.groups is not None:
-        return holding_out.by_group_name(data, share, purpose)
-    return holding_out.by_content(data, share, purpose)
-
-
-def _test_flags(data: Labelled, sides: dict[str, bool], config: Config) -> Flags:
-    """`sides` says who is tested, of the people that other sites have settled. It gains these."""
+    if config.splits_alone:
+        held = holding_out.lots(data, "test set", secret) < _TEST_SHARE
+        if held.all():
+            raise InputError("a site has so few examples that all fell to its test set; drop it")
+        return held
     if config.private:
-        held = _whatever_the_seed(data, _TEST_SHARE, "test set")
-    else:
-        held = holding_out.of_each_class(data, _TEST_SHARE, stream(config.seed, "test set", 0))
+        return holding_out.by_least_hashes(data, _TEST_SHARE, "test set")
+    held = holding_out.of_each_class(data, _TEST_SHARE, stream(config.seed, "test set", 0))
     if data.groups is not None:
         for row, person in enumerate(data.groups.tolist()):
             if person:
@@ -134,9 +149,9 @@ def _test_flags(data: Labelled, sides: dict[str, bool], config: Config) -> Flags
 
 
 def _origin(data: Labelled, config: Config) -> str:
-    if data.groups is not None:
-        return f"a {'fixed' if config.private else 'seeded'} fifth of the people"
-    return "a fixed fifth" if config.private else "a seeded fifth of each class"
+    if config.private or config.splits_alone:
+        return "a fixed fifth"
+    return f"a seeded fifth of {'each class' if data.groups is None else 'the people'}"
 
 
 def _named(parts: Sequence[Labelled | None]) -> Names:
@@ -170,6 +185,30 @@ def _only_if_repeated(site: Source, repeated: set[str]) -> Source:
         replace(test, groups=None) if test else None,
         replace(about, grouped_by=""),
     )
+
+
+def _without_trained(train: Labelled, test: Labelled, about: About) -> Source:
+    """Training and scoring each have a budget, so nobody may be in both."""
+    if test.groups is None or not (shared := np.isin(test.groups, _named([train]))).any():
+        return Source(train, test, about)
+    told = f"{counted(int(shared.sum()), 'test example')} of people who are trained on"
+    return Source(train, parted(test, shared)[0], replace(about, unread=(*about.unread, told)))
+
+
+def _sampled_alone(site: Splits, train_size: int, test_size: int, config: Config) -> Splits:
+    """A sample's share follows from the number of examples, which only a built-in set fixes."""
+    parts = {"train": site.train, "test": site.test}
+    for (split, part), size in zip(list(parts.items()), (train_size, test_size), strict=True):
+        if size and not config.built_in:
+            raise InputError(
+                f"with {split}-size, one example would decide whether another is used, which "
+                f"privacy does not allow; drop {split}-size, or give smaller data"
+            )
+        if size:
+            (size,) = _shares([len(part)], size, split)
+            drawn = holding_out.lots(part, f"{split} subset {config.seed}") < size / len(part)
+            parts[split] = parted(part, drawn)[1]
+    return _sampled(Splits(parts["train"], parts["test"], site.about), 0, 0, config)
 
 
 def _shares(sizes: list[int], total: int, split: str) -> list[int]:

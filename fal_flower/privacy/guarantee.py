@@ -10,7 +10,6 @@ from pydantic import BaseModel
 from clients.private.plan import sample_rate, steps_per_round
 from fal_flower.config.schema import Config
 from fal_flower.config.sites import entries_by_client
-from fal_flower.data.holding_out import held_out_count
 from fal_flower.privacy.accounting import Charge, epsilon, noise_for
 from fal_flower.support.events import Event
 from strategies.sampling import participants
@@ -51,11 +50,9 @@ class Workload(NamedTuple):
     counts_classes: bool
 
     @classmethod
-    def of(cls, config: Config, entry: str, examples: int) -> Self:
-        """`examples` includes those held out for validation."""
+    def of(cls, config: Config, entry: str, kept: int) -> Self:
+        """`kept` is how many people the site trains on, without those held out for validation."""
         own = config.for_site(entry)
-        share = config.validation_share
-        kept = examples - (held_out_count(examples, share) if share else 0)
         needs = config.part("strategy").needs if config.weighs else ()
         return cls(
             sample_rate(kept, own.batch_size),

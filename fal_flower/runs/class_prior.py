@@ -14,7 +14,6 @@ from fal_flower.config.schema import Config
 from fal_flower.config.sites import entries_by_client
 from fal_flower.runs.manifest import Manifest
 from fal_flower.runs.tables import Row, classes_table, confusion_table
-from fal_flower.support.wording import inert
 
 Offsets: TypeAlias = dict[str, list[float]]
 """For `ALL` sites and, with local layers, for each client. Empty if the logits need none."""
@@ -87,7 +86,7 @@ def read_offsets(folder: Path, manifest: Manifest, client: int | None) -> list[f
 def _last_counts(rows: Sequence[Row], column: str, manifest: Manifest) -> list[int]:
     """Of the training examples if they were scored, or else of the first held-out split."""
     last = [row for row in rows if row["round"] == rows[-1]["round"]]
-    counts = dict.fromkeys(map(inert, manifest.class_names), 0)
+    counts = dict.fromkeys(manifest.class_names, 0)
     for row in last:
         if row["split"] == last[0]["split"]:
             counts[str(row["class"])] += int(row[column])

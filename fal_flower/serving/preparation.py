@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from PIL import Image
 
 from fal_flower.config.values import DATASETS, OBJECT
 from fal_flower.data.image_arrays import clean_images, resized
 from fal_flower.data.inputs import Input
 from fal_flower.data.readers.decoding import decode
+from fal_flower.data.readers.image_files import in_grey
 from fal_flower.data.readers.reading import Reading
 from fal_flower.data.readers.tables.reader import read_unlabelled
 from fal_flower.data.readers.tables.sheet import Sheet
@@ -74,7 +74,7 @@ def from_picture(path: Path, wanted: Input, warn: Warn) -> NDArray[np.uint8]:
         raise InputError(f"the model takes {channels} channels, which no image file is read as")
     if len(pixels) > channels:
         warn("Colour images are turned grey, since the model was trained on grey ones")
-        pixels = np.asarray(Image.fromarray(pixels.transpose(1, 2, 0)).convert("L"))[None]
+        pixels = in_grey(pixels)
     return np.asarray(pixels.repeat(channels // len(pixels), axis=0), np.uint8)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from fal_flower.config.identity import data_name
-from fal_flower.config.values import DATASETS
 from fal_flower.runs.manifest import Manifest
 from fal_flower.support.wording import joined
 
@@ -39,6 +38,6 @@ def _test_set(run: Scored, *, known: bool) -> Hashable:
         return frozenset(manifest.fingerprints[client] for client in run.clients)
     if known:
         return data_name(config), manifest.test_set
-    if config.dataset in DATASETS:
+    if config.built_in:
         return config.dataset, config.test_size, config.test_size and config.seed
     return frozenset(manifest.fingerprints)

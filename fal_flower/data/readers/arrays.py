@@ -63,7 +63,7 @@ def _image_blocks(
     guessing = config.input_kind == "auto"
     doubt = _other_kind(raw.shape) * guessing
     try:
-        images = image_blocks(raw, name, config.pixel_max, private=config.private)
+        images = image_blocks(raw, name, config.pixel_max, private=config.keeps_floats)
     except InputError as error:
         if not (doubt := doubt or _OTHER_KINDS[3] * (guessing and raw.ndim == 3)):
             raise

@@ -7,7 +7,9 @@ from pathlib import PurePath
 
 from fal_flower.config.input_kinds import RANGED
 from fal_flower.data.cache import Decoded, file_stamp
+from fal_flower.data.labels import Names
 from fal_flower.data.mapped import Inputs
+from fal_flower.data.public_facts import require_keys
 from fal_flower.data.readers import image_files, signal_files
 from fal_flower.data.readers.decoding import File
 from fal_flower.data.readers.reading import Origin, Reading, Remarks
@@ -20,13 +22,13 @@ def is_example(name: str, kind: str) -> bool:
 
 
 def decode_all(
-    files: Callable[[], Iterable[tuple[str, File]]], count: int, name: str, reading: Reading
+    files: Callable[[], Iterable[tuple[str, File]]], labels: Names, name: str, reading: Reading
 ) -> Inputs:
-    """Decode the `count` named files of the source `name`.
+    """Decode the named files of the source `name`, one for each of the `labels`.
 
-    Images are grey if they all are, and RGB otherwise.
+    Without `channels`, images are grey if they all are, and RGB otherwise.
     """
-    config, origin = reading.config, Origin(name, partial(_stamps, files))
+    config, count, origin = reading.config, len(labels), Origin(name, partial(_stamps, files))
 
     def signals(remarks: Remarks) -> Decoded:
         paths = (path for path, _ in files())
@@ -37,7 +39,10 @@ def decode_all(
 
     if config.input_kind in RANGED:
         return reading.collected(name, origin, signals)
+    require_keys(config, labels, pictures=True)
     what = f"the {count:,} images of {name} (see image-size)"
+    if config.channels:
+        return reading.collected(what, origin, partial(images, config.channels))
     try:
         return reading.collected(what, origin, partial(images, 1))
     except image_files.ColourError:

@@ -54,7 +54,8 @@ def groups_of(entries: Sequence[Entry], root: Path, reading: Reading) -> Names |
         homes[name].add(entry.home)
     classes = {home for own in homes.values() for home in own}
     divided = sum(map(len, homes.values())) > len(classes)
-    if divided and all(names) and _one_for_each_person(entries, names):
+    may_guess = not config.protects_data  # or one person's folder could decide for the others
+    if may_guess and divided and all(names) and _one_for_each_person(entries, names):
         reading.grouped_by = "the folders in each class"
         return groups.as_groups(np.array(names))
     paths = (str(entry.path.relative_to(root)) for entry in entries)

@@ -29,9 +29,10 @@ def read_folders(root: Folder, reading: Reading) -> Source:
     reading.unread += summarised(layout.loose + root.others, root.path)
     people = groups_of(entries, root.path, reading)
     paths = [str(entry.path) for entry in entries]
-    pixels = decode_all(lambda: zip(paths, paths, strict=True), len(paths), str(root.path), reading)
+    labels = np.array([entry.label for entry in entries])
+    pixels = decode_all(lambda: zip(paths, paths, strict=True), labels, str(root.path), reading)
     sites = np.array([entry.site for entry in entries]) if reading.by_site else None
-    images = Labelled(pixels, np.array([entry.label for entry in entries]), sites, groups=people)
+    images = Labelled(pixels, labels, sites, groups=people)
     return images.cut(sum(entry.split == "train" for entry in entries))
 
 

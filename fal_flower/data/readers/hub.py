@@ -90,7 +90,7 @@ def _read(split: Any, name: str, where: str, reading: Reading) -> Labelled | Non
     if site:
         sites = text_labels(np.array(split.data.column(site).to_pylist()), f"{site} in {where}")
     labels = text_labels(np.array([raw[row] for row in rows]), where)
-    images = decode_all(files, len(rows), f"{name} in {where}", reading)
+    images = decode_all(files, labels, f"{name} in {where}", reading)
     return Labelled(images, labels, sites, groups=people)
 
 

@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import PurePath
 
 import numpy as np
+from PIL import Image
 
 from fal_flower.config.schema import Config
 from fal_flower.data.examples import Pixels
@@ -27,6 +28,10 @@ _FEW = 3  # so few images may all be dark by chance
 
 def is_picture(name: str) -> bool:
     return bool(_NAME.fullmatch(name))
+
+
+def in_grey(pixels: Pixels) -> Pixels:
+    return np.asarray(Image.fromarray(pixels.transpose(1, 2, 0)).convert("L"))[None]
 
 
 class ColourError(Exception):
@@ -52,7 +57,10 @@ def decode_each(
             sizes = dict.fromkeys(names, size) | {name: _size(pixels)}
             raise _mixed_sizes(sizes, files, count - row - 1, config.pixel_max)
         if pixels.shape[1] > channels:
-            raise ColourError
+            if not config.channels:
+                raise ColourError
+            pixels = in_grey(pixels[0])[None]
+            changes["turned grey"] += 1
         yield np.broadcast_to(pixels, (1, channels, *pixels.shape[2:])).copy()
         names.append(name)
     if not config.pixel_max:

@@ -177,4 +177,4 @@ def _read_exported(arrays: Archive, path: Path, reading: Reading) -> Source:
 def _as_saved(x: NDArray[Any], name: str, mark: _Exported, reading: Reading) -> Decoded:
     if mark.value_range:
         return Decoded.of(len(x), iter([x]))
-    return Decoded.of(len(x), image_blocks(x, name, 0, private=reading.config.private))
+    return Decoded.of(len(x), image_blocks(x, name, 0, private=reading.config.keeps_floats))

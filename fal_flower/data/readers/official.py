@@ -33,7 +33,7 @@ def read_official(folder: Path, reading: Reading) -> Source | None:
         used += _idx_pair(folder, _TEST)
         pairs = zip(used[::2], used[1::2], strict=True)
         parts = [
-            clean(_read_idx(x), _read_idx(y), str(x), config.pixel_max, private=config.private)
+            clean(_read_idx(x), _read_idx(y), str(x), config.pixel_max, private=config.keeps_floats)
             for x, y in pairs
         ]
     else:
@@ -83,7 +83,7 @@ def _read_mat(path: Path, config: Config) -> Labelled:
     except Exception as error:  # scipy's reader fails in many ways on a damaged file
         raise InputError(f"{path} is damaged or is not SVHN's cropped format: {error}") from None
     pixels = arrays["X"].transpose(3, 2, 0, 1)
-    return clean(pixels, arrays["y"], str(path), config.pixel_max, private=config.private)
+    return clean(pixels, arrays["y"], str(path), config.pixel_max, private=config.keeps_floats)
 
 
 def _idx_pair(folder: Path, split: str) -> list[Path]:

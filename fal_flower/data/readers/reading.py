@@ -79,7 +79,9 @@ class Reading:
         config, remarks = self.config, Remarks()
         keys = config.input_kind, config.value_range, config.image_size, config.pixel_max
         entry = origin and Entry(
-            name, (origin.place, keys, config.private, self.sound), origin.stamps
+            name,
+            (origin.place, keys, config.keeps_floats, config.channels, self.sound),
+            origin.stamps,
         )
         inputs: Inputs | None = None
         if not (file := entry and entry.find()):

@@ -22,6 +22,8 @@ from fal_flower.data.readers.tables.sheet import Sheet
 from fal_flower.support.errors import InputError
 from fal_flower.support.wording import joined
 
+_BYTE = 255
+
 
 class Batch(NamedTuple):
     """Some of a source's examples, as the model's input."""
@@ -51,7 +53,7 @@ def read_raw(
     elif is_table(source):
         yield from _rows(Sheet.open(source, []), wanted, config, warn, size)
     else:
-        yield from raw_batches(_array(source, wanted.kind, config), str(source), wanted, warn, size)
+        yield from raw_batches(_array(source, wanted, config), str(source), wanted, warn, size)
 
 
 def raw_batches(
@@ -80,9 +82,23 @@ def _part(name: str, rows: NDArray[np.intp]) -> str:
     return f"{name} (rows {rows[0] + 1:,} to {rows[-1] + 1:,})"
 
 
-def _array(path: Path, kind: str, config: Config) -> NDArray[Any]:
+def _recording(path: Path, wanted: Input) -> NDArray[Any]:
+    values, sound = signal_files.load(str(path), wanted.sound)
+    assert wanted.value_range is not None
+    low, high = wanted.value_range
+    # Without a record of its WAV files, a model's range tells only that it took whole numbers.
+    if sound and not wanted.sound and sound.encoding == "float" and high - low >= _BYTE:
+        raise InputError(
+            f"{path} has {sound}, and the model takes values from {low:g} to {high:g}; save it as "
+            f"the training data was"
+        )
+    return values
+
+
+def _array(path: Path, wanted: Input, config: Config) -> NDArray[Any]:
+    kind = wanted.kind
     if path.suffix.lower() in signal_files.SUFFIXES[kind]:
-        return signal_files.load(str(path)).values
+        return _recording(path, wanted)
     if path.suffix.lower() != ".npz":
         suffixes = joined([*signal_files.SUFFIXES[kind], ".npz"] + [".csv"] * (kind == "signal"))
         raise InputError(f"this model takes {kind}s ({suffixes}), and {path} is not such a file")

@@ -20,6 +20,8 @@ class Priors:
         self._balanced, self._local = balanced_sites(config, data.sites), bool(config.local_layers)
         named = {s.client: s.relabelled(data).train_counts for s in sites if s.train_counts}
         counts = {c: [own.get(label, 0) for label in data.labels] for c, own in named.items()}
+        if config.protects_data:  # the other sites, and an export, would get them
+            counts = {}
         self._exact = known or logit_offsets(counts, self._balanced, local=self._local)
 
     def offsets_at(self, state: Checkpoint) -> Offsets:

@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fal_flower.data.columns import column_key
+from fal_flower.data.declared_columns import declared_kinds
 from fal_flower.data.readers.reading import Reading
 from fal_flower.data.readers.tables import numbers
 from fal_flower.data.readers.tables.sheet import Sheet, text, trimmed
@@ -32,6 +33,8 @@ class Field:
     decimal_mark: str = ""
     missing: set[str] = field(default_factory=set)
     """The texts that are read as an empty cell."""
+    alone: bool = False
+    """Whether a number must be read as it would be without the other rows."""
 
     @classmethod
     def of_text(cls, sheet: Sheet, place: int) -> "Field":
@@ -73,6 +76,9 @@ def features(
 ) -> list[Field]:
     categories = (*reading.config.listed("category-columns"), *reading.categories)
     told = {column_key(name): "category" for name in categories}
+    alone = reading.config.protects_data and not reading.expected
+    if alone:
+        told |= _stated_kinds(sheet, places, reading)
     if group:
         told[column_key(group.name)] = "id"
     told |= {column.key: column.kind for column in reading.expected}
@@ -94,8 +100,23 @@ def features(
     marks = numbers.decimal_marks(as_text, sheet.name, trained)
     for each in numeric:
         each.decimal_mark = marks.get(each.name, "")
+        each.alone = alone
         each.sql = text(each.place) if each.decimal_mark else f"#{each.place + 1}::DOUBLE"
     return fields
+
+
+def _stated_kinds(sheet: Sheet, places: list[int], reading: Reading) -> dict[str, str]:
+    """Take each column's kind from the config, or else from its heading."""
+    kinds = {}
+    for place in places:
+        name = sheet.headings[place]
+        is_sample = reading.config.input_kind == "signal" and not is_id_heading(name)
+        kinds[column_key(name)] = "number" if is_sample else "id"
+    return kinds | declared_kinds(reading.config)
+
+
+def is_id_heading(name: str) -> bool:
+    return bool(_ID_NAME.fullmatch(name))
 
 
 def are_distinct(cells: list[str]) -> bool:
@@ -107,7 +128,7 @@ def holds_ids(sheet: Sheet, place: int, cells: list[str]) -> bool:
 
 
 def _are_ids(name: str, cells: list[str], *, numeric: bool) -> bool:
-    named, telling = bool(_ID_NAME.fullmatch(name)), len(cells) >= ENOUGH_TO_TELL
+    named, telling = is_id_heading(name), len(cells) >= ENOUGH_TO_TELL
     if not numeric:
         return are_distinct(cells) and (
             named or (telling and not numbers.like_quantities({*cells}))

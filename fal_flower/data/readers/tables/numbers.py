@@ -107,8 +107,15 @@ def _votes(cells: Collection[str]) -> Counter[str]:
     return +Counter({".": len(point - comma), ",": len(comma - point)})
 
 
-def number_sql(cell: str, mark: str) -> str:
-    """Return the SQL that reads a cell of text as a number."""
+def number_sql(cell: str, mark: str, *, alone: bool = False) -> str:
+    """Return the SQL that reads a cell of text as a number.
+
+    Other cells choose the mark. So if a cell must be read `alone`, 1,234 and 1.234 are read only
+    under a point.
+    """
+    if alone and mark == ",":
+        either = f"regexp_full_match(trim({cell}), '[+-]?[1-9][0-9]{{0,2}}[.,][0-9]{{3}}')"
+        return f"CASE WHEN {either} THEN {float(NOT_A_NUMBER)!r} ELSE {number_sql(cell, mark)} END"
     grouped = _GROUPED.format(_OTHER[mark], mark).replace("'", "''")
     digits = f"regexp_replace({cell}, '[^-0-9{mark}]', '', 'g')"
     simple = cell if mark == "." else f"replace(replace({cell}, '.', 'x'), ',', '.')"

@@ -1,7 +1,7 @@
 """From a sheet to labelled rows, or to the images that it lists."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 from fal_flower.config.values import suggestion
 from fal_flower.data import groups
 from fal_flower.data.columns import Cells, column_key
+from fal_flower.data.declared_columns import declared_kinds
 from fal_flower.data.examples import Labelled, Source
 from fal_flower.data.labels import ONE_LABEL, Names, folded, text_label
 from fal_flower.data.limits import MAX_CLASSES
 from fal_flower.data.mapped import Inputs
 from fal_flower.data.missing import may_be_missing, missing_among
+from fal_flower.data.public_facts import require_keys, stated_classes
 from fal_flower.data.readers.arrays import read_inputs
 from fal_flower.data.readers.example_files import decode_all, is_example
 from fal_flower.data.readers.image_files import is_picture
@@ -29,6 +31,7 @@ from fal_flower.data.readers.tables.fields import (
     are_distinct,
     features,
     holds_ids,
+    is_id_heading,
     sample_of,
 )
 from fal_flower.data.readers.tables.image_names import ImagesNearby
@@ -77,6 +80,7 @@ def read_sheet(sheet: Sheet, reading: Reading, label_column: str = "") -> Source
     ):
         reading.unread += [f"the column {sheet.headings[p]}" for p in others if p != named[0]]
         special["path"], places = Field.of_text(sheet, named[0]), []
+    _require_keys(sheet, places, special, reading)
     read = read_rows(sheet, features(sheet, places, sample, reading, group), special, reading)
     if not len(read.cells):
         raise NoLabelsError(f"{sheet.name} has no row with a label and something to learn from")
@@ -88,9 +92,8 @@ def read_sheet(sheet: Sheet, reading: Reading, label_column: str = "") -> Source
         files = texts["path"].tolist()
         if people is None and (people := groups.people_in(files, reading.config)) is not None:
             reading.grouped_by = "the files' paths"
-        inputs = _images(
-            sheet, files if paths else [nearby.path(f, sheet.name) for f in files], reading
-        )
+        files = files if paths else [nearby.path(file, sheet.name) for file in files]
+        inputs = _images(sheet, files, texts["label"], reading)
     elif signals := reading.config.input_kind == "signal":
         inputs = read_inputs(_samples(sheet, read), sheet.name, reading)
     columns = () if "path" in special or signals else read.columns
@@ -133,6 +136,21 @@ def _in_parts(sheet: Sheet, fields: list[Field], reading: Reading, size: int) ->
         raise InputError(f"{sheet.name} has no rows")
 
 
+def _require_keys(
+    sheet: Sheet, places: list[int], special: Mapping[str, Field], reading: Reading
+) -> None:
+    config = reading.config
+    if not config.protects_data or reading.expected or config.input_kind == "signal":
+        return
+    kinds, taken = declared_kinds(config), {field.place for field in special.values()}
+    headings = [sheet.headings[place] for place in places if place not in taken]
+    lacking = [h for h in headings if column_key(h) not in kinds and not is_id_heading(h)]
+    labels = sheet.distinct(special["label"].place, MAX_CLASSES) - special["label"].missing
+    require_keys(
+        config, labels, lacking, pictures="path" in special and config.input_kind != "volume"
+    )
+
+
 def _samples(sheet: Sheet, read: Rows) -> Cells:
     """Return the numbers of each row, in the order of their columns. Ids are left out."""
     for column, cells in zip(read.columns, read.cells.T, strict=True):
@@ -155,6 +173,10 @@ def _label(sheet: Sheet, heading: str, reading: Reading) -> Field:
     if sheet.is_nested(place) and any("," in t and not _ONE_HOT.fullmatch(t) for t in texts):
         raise InputError(f"the column {heading} of {sheet.name} holds lists. {ONE_LABEL}")
     label.missing = missing_among(texts)
+    if classes := set(map(folded, stated_classes(reading.config))):
+        label.missing = {
+            text for text in texts if may_be_missing(text) and folded(text) not in classes
+        }
     reading.warnings += _taken_as("class", texts - label.missing)
     for text in sorted(texts):
         if column_key(text) in (*_TOTALS, column_key(heading)):
@@ -175,6 +197,8 @@ def _site_and_split(sheet: Sheet, sample: list[list[str]], reading: Reading) -> 
     if (place := sheet.place("split")) is not None:
         if not (odd := [cell for cell in sample[place] if not role(cell)]):
             found["split"] = Field.of_text(sheet, place)
+        elif len(odd) < len(sample[place]) and reading.config.protects_data:
+            raise InputError(f"{odd[0]!r} in the column split of {sheet.name} is not train or test")
         elif len(odd) < len(sample[place]):
             reading.warnings.append(
                 f"The column split of {sheet.title} does not choose the test set, since "
@@ -298,10 +322,10 @@ def _names(read: Field, codes: NDArray[np.int32], sheet: Sheet, purpose: str) ->
     return np.array(texts, str)[codes]
 
 
-def _images(sheet: Sheet, paths: list[str], reading: Reading) -> Inputs:
+def _images(sheet: Sheet, paths: list[str], labels: Names, reading: Reading) -> Inputs:
     """A relative path starts at the manifest's folder, and may be written as on Windows."""
     files = [str(sheet.folder / path.replace("\\", "/")) for path in paths]
-    return decode_all(lambda: zip(files, files, strict=True), len(files), sheet.name, reading)
+    return decode_all(lambda: zip(files, files, strict=True), labels, sheet.name, reading)
 
 
 def _by_split(rows: Labelled, splits: Names, sheet: Sheet, reading: Reading) -> Source:

@@ -17,6 +17,7 @@ from fal_flower.support.errors import InputError
 from fal_flower.support.wording import counted, joined, listed
 
 _MEND = "is not a number. Mend or empty it, or name the column in category-columns or drop-columns"
+_POINTS = "is no clear number. Mend it or, for a private run, save the table with decimal points"
 _STRAY = "lies under no heading. Name its column, or quote any cell that holds the separator"
 _OR = {"group": ", or set group-column=none if the rows are independent"}
 _COARSE = 1e-3  # of a column's range
@@ -65,7 +66,10 @@ def read_rows(
         refuse(None, short & (keep | (written & ~footnote)))
         if (wrong := (block == numbers.NOT_A_NUMBER) & keep[:, None]).any():
             place = wrong.any(axis=0).argmax()
-            refuse(fields[place], wrong[:, place], _MEND)
+            own = fields[place]
+            refuse(
+                own, wrong[:, place], _POINTS if own.alone and own.decimal_mark == "," else _MEND
+            )
         for purpose, values in coded.items():
             refuse(
                 special[purpose],
@@ -148,7 +152,9 @@ def _block(sheet: Sheet, fields: Sequence[Field], chunk: pa.RecordBatch) -> NDAr
     # End to end, since DuckDB takes far longer to plan an expression for each than to run one.
     for mark, places in as_text.items():
         cells = pa.concat_arrays([chunk.column(place) for place in places])
-        values = sheet.evaluate(numbers.number_sql("cell", mark), cells)
+        values = sheet.evaluate(
+            numbers.number_sql("cell", mark, alone=fields[places[0]].alone), cells
+        )
         block[places] = values.reshape(len(places), -1)
     return block.T
 
