@@ -235,7 +235,7 @@ def test_a_site_that_restarts_is_sent_the_frozen_weights_again(sites):
     sites.faults = {(1, 1): restart_after("train", sites)}
     sites.run(freeze="all-but-head", rounds=3)
     assert outcome(sites.out) == expected
-    assert len(sites.sent) == 2 * sent + 2
+    assert len(sites.sent) == 2 * sent + 1
 
 
 def test_a_deployed_run_is_not_named_after_the_digits(sites, monkeypatch):

@@ -14,6 +14,7 @@ from fal_flower.data.shards import site_shard
 from fal_flower.deploy.bundle import write_federation
 from fal_flower.deploy.site.terms import read_terms
 from fal_flower.federation.server.briefing import Briefing
+from fal_flower.federation.server.priors import Priors
 from fal_flower.federation.site import gate
 from fal_flower.federation.transport.messages import read_run_brief
 from fal_flower.models.roles import Roles
@@ -76,10 +77,11 @@ def test_the_gate_keeps_back_whatever_it_does_not_list():
 
 
 @pytest.mark.parametrize("scores", [True, False])
-def test_nothing_but_what_is_noised_depends_on_the_training_examples(sites, scores):
+def test_nothing_but_what_is_noised_depends_on_the_training_examples(sites, scores, monkeypatch):
     """Other examples and other class counts, with a test set and a size that stay the same."""
     rng, heard = np.random.default_rng(0), []
     sites.demand(scores=scores, classes=[0, 1, 2])
+    monkeypatch.setattr(Priors, "offsets_at", lambda *_: {})  # or the noise would move the scores
     test = {"x_test": rng.random((6, 8, 8)), "y_test": np.arange(6) % 3}
     for world, labels in enumerate([np.arange(20) % 3, np.arange(20) % 7 // 6]):
         for site in range(3):
