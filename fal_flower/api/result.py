@@ -182,7 +182,7 @@ class RunResult:
         `radius`. Where the vote abstains, the row has no label. The table's `attrs["rule"]` says
         what chose the labels: `most-probable`, `balanced` or `vote`.
         """
-        import pandas as pd
+        from fal_flower.serving.predict import as_one_table
 
         batches = self.predict_batches(
             *sources,
@@ -195,7 +195,7 @@ class RunResult:
             confidence=confidence,
         )
         with explaining_lack_of_memory():
-            return pd.concat(batches, ignore_index=True)
+            return as_one_table(batches)
 
     def predict_batches(
         self,

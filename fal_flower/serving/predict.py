@@ -68,6 +68,19 @@ def predict(
         yield pd.concat([table, answers], axis=1)
 
 
+def as_one_table(tables: Iterable[pd.DataFrame]) -> pd.DataFrame:
+    """Join tables of like length as they come, so that only a few are ever held.
+
+    Each small one that is held keeps the allocator from reusing its batch's far larger memory.
+    """
+    held = list[pd.DataFrame]()
+    for table in tables:
+        held.append(table)
+        while len(held) > 1 and len(held[-2]) < 2 * len(held[-1]):
+            held[-2:] = [pd.concat(held[-2:], ignore_index=True)]
+    return pd.concat(held, ignore_index=True)
+
+
 @torch.no_grad()
 def _answers(
     model: nn.Module, x: Tensor, manifest: Manifest, decision: Decision, probabilities: bool

@@ -345,7 +345,7 @@ def test_a_run_trained_on_noise_certifies_and_predicts_by_its_vote(
     assert (table["radius"] > 0.1).all()
     one_abstains = pd.DataFrame({"label": pd.Series([1, None], dtype=object), "radius": [0.5, 0]})
     with monkeypatch.context() as patch:
-        patch.setattr(type(run), "predict", lambda *_, **__: one_abstains)
+        patch.setattr(type(run), "predict_batches", lambda *_, **__: [one_abstains])
         printed = command(capsys, "predict", run.path, "x.npy", "--vote")
     assert printed.split() == ["label,radius", "1,0.5000", ",0.0000"]
     drowned = run.predict(digit_arrays[0][:2], vote=True, sigma=100, draws=30, confidence=1 - 1e-9)

@@ -19,7 +19,7 @@ def same_in_small_batches(run, *sources):
         patch.setattr(preparation, "_BATCH_ROWS", 7)
         batches = list(run.predict_batches(*sources, probabilities=True))
     assert max(map(len, batches)) <= 7 < len(expected)
-    pd.testing.assert_frame_equal(pd.concat(batches, ignore_index=True), expected, atol=1e-6)
+    pd.testing.assert_frame_equal(predict.as_one_table(batches), expected, atol=1e-6)
 
 
 def test_rows_in_batches(train, payments, capsys):
