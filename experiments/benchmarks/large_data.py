@@ -46,7 +46,15 @@ def write_sites(folder: Path, images: int) -> list[Path]:
 
 def simulated(data: Path, *options: str) -> bytes:
     with tempfile.TemporaryDirectory() as out:
-        command = [*FAL_FLOWER, "run", "demo", *_KEYS.split(), f"dataset={data}", f"out={out}", *options]
+        command = [
+            *FAL_FLOWER,
+            "run",
+            "demo",
+            *_KEYS.split(),
+            f"dataset={data}",
+            f"out={out}",
+            *options,
+        ]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         return Path(out, WEIGHT_FILES["latest"]).read_bytes()
 

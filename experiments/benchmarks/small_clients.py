@@ -57,7 +57,7 @@ def main(
         )
         common = f"{_KEYS} clients={_CLIENTS} rounds=9999 eval-every=9999 --workers 2".split()
         for name, model in _MODELS.items():
-            words = [*common, *model.split(), f"dataset={data}"]
+            words = ["demo", *common, *model.split(), f"dataset={data}"]
             times = [[a_round(checkout, words) for checkout in checkouts] for _ in range(repeats)]
             ours, *others = map(statistics.median, zip(*times, strict=True))
             told = "".join(f" against {1000 * t:.0f} ms, {t / ours:.2f}x" for t in others)

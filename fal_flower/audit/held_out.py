@@ -75,7 +75,9 @@ def own_shards(
     manifest: Manifest, data: str | None, client: int | None
 ) -> tuple[dict[int, Splits], bool]:
     """Return the run's shards in `data`, or only the `client`'s, and whether it has them all."""
-    shards = _recognise(manifest, data)
+    shards, sound = _recognise(manifest, data), manifest.input.sound
+    if sound and any(shard.about.sound != sound for shard in shards.values()):
+        shards = {}  # the same samples at another rate are other sounds
     whole = len(shards) == len(manifest.sites) or manifest.own_site in shards
     if client is not None and client in shards:
         shards = {client: shards[client]}

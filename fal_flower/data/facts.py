@@ -78,7 +78,7 @@ class SiteFacts(BaseModel):
         train, about = shard.train, shard.about
         white = 255 if train.inputs.dtype == np.uint8 else 1
         ends = np.array([0, 1]) if train.columns else extremes(train.inputs)
-        low, high = rounded_out(float(ends.min() / white), float(ends.max() / white))
+        low, high = rounded_out(ends.min() / white, ends.max() / white, rare=(False, False))
         exact = observed(train.cells, train.columns) if train.columns else ()
         columns = coarse_columns(train, exact) if exact else ()
         return cls(

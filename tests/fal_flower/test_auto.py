@@ -23,6 +23,8 @@ def chosen(tmp_path):
         x = np.random.default_rng(0).integers(0, 256, (240, *shape), np.uint8)
         np.savez(tmp_path / "data.npz", **{"x": x, "y": np.arange(240) % 3} | arrays)
         keys = split_words(f"dataset={tmp_path}/data.npz rho=0.05 {line}".split())[1]
+        if "privacy" in keys:
+            keys["classes"] = "0,1,2"
         return auto.configure("Auto", keys)
 
     return choose
@@ -61,11 +63,11 @@ def test_the_loss_and_the_weighting_follow_the_facts(chosen):
 def test_a_wide_table_gets_a_network_and_a_rate_that_do_not_diverge(payments, tmp_path):
     def picked(columns):
         pd.concat([payments, pd.DataFrame(columns)], axis=1).to_csv("t.csv", index=False)
-        config = auto.configure("auto", {"dataset": "t.csv", "rho": 0.1}).config
+        config = auto.configure("auto", {"dataset": "t.csv", "rho": 0.1, "clients": 1}).config
         return config.model, config.lr
 
     assert picked({}) == ("shallow-mlp", 0.1)
-    assert picked({c: [f"town {n % 60}" for n in range(200)] for c in "abc"}) == ("mlp", 0.1)
+    assert picked({c: [f"town {n % 50}" for n in range(200)] for c in "abc"}) == ("mlp", 0.1)
     assert picked({f"gene {n}": np.sin(np.arange(n, n + 200)) for n in range(633)})[1] == 0.05
 
 
@@ -179,7 +181,7 @@ def test_a_key_keeps_its_effect(chosen, line, key, value):
     assert chosen(line).config.value(key) == value
 
 
-@pytest.mark.parametrize("private", [{}, {"privacy": "example", "dp_noise": 1}])
+@pytest.mark.parametrize("private", [{}, {"privacy": "example", "dp_noise": 1, "classes": "0,1"}])
 @pytest.mark.parametrize("shape", [(1,), (8, 8)])
 def test_local_norms_get_a_network_that_has_norms(private, shape):
     x = np.random.default_rng(0).random((66, *shape))

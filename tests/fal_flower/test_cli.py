@@ -101,6 +101,7 @@ def test_the_wheel_runs_outside_the_checkout(tiny):
     subprocess.run(build, cwd=ROOT, check=True)
     zipfile.ZipFile(next(Path().glob("*.whl"))).extractall("installed")
     assert {path.stem for path in Path("installed").rglob("presets/*.toml")} == set(PRESETS)
-    code = f"import fal_flower as ff; print(ff.__file__, ff.run("demo", engine='inline', **{tiny}).metrics)"
+    run = f"ff.run('demo', engine='inline', **{tiny})"
+    code = f"import fal_flower as ff; print(ff.__file__, {run}.metrics)"
     result = python(code, env=os.environ | {"PYTHONPATH": "installed"})
     assert re.search(r"(?s)installed/fal_flower.*round", result.stdout), result.stderr

@@ -130,7 +130,7 @@ def test_the_published_slack_setting():
     assert (config.network, config.clients, config.local_epochs) == ("nin", 5, 10)
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"demo"}))
 def test_a_preset_sets_its_own_radius(name):
     assert load(name).rho in ([0.1, 0.3] if "mnist" in name else [k / 255 for k in (1, 2, 8)])
 

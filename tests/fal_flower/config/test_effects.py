@@ -53,6 +53,7 @@ EXEMPT = {
     "folders": "test_layouts",
     "group-column": "test_groups",
     "task": "test_other_tasks",
+    **dict.fromkeys(("classes", "channels", "exact-scores"), "test_neighbours"),
     "best-by": "test_breakdown",
     **dict.fromkeys(("dp-epsilon", "column-ranges"), "test_privacy"),
     **dict.fromkeys(("init", "upsample"), "test_starting"),

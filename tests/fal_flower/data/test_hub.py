@@ -37,8 +37,9 @@ def publish(tmp_path, monkeypatch):
 
 def test_it_equals_the_archive_and_needs_no_telemetry(publish):
     name = publish(train=Y, test=Y, validation=Y[::-1])
-    data = prepared(name)
+    data = prepared(name, group_column="none")
     assert data.fingerprint == archive().fingerprint
+    assert prepared(name).train.groups.tolist() == list("pq") * 3
     assert "validation" in data.about.unread
     assert "flwr_datasets" not in sys.modules
     with pytest.raises(InputError, match="cannot load hf:"):
@@ -73,3 +74,18 @@ def test_images_that_lie_in_a_zip(publish):
                 with file.open(f"{row}.png", "w") as member:
                     Image.fromarray(picture).save(member, "PNG")
     assert prepared(name).fingerprint == archive().fingerprint
+
+
+def test_a_class_label_feature_is_a_category(publish):
+    import datasets
+
+    kinds = datasets.Features(
+        x=datasets.Value("float32"),
+        ward=datasets.ClassLabel(names=["7", "east", "9"]),
+        label=datasets.ClassLabel(num_classes=2),
+    )
+    rows = {"x": [0.5, 0.1] * 15, "ward": [0, 1, 2] * 10, "label": [0, 1] * 15}
+    datasets.Dataset.from_dict(rows, kinds).to_parquet("rows/train.parquet")
+    config = load(None, {"dataset": f"hf:{Path('rows').absolute()}", "rho": 0.1, "clients": 1})
+    found = combine(facts_of(make_shards(config)), config).input
+    assert (found.columns[1].categories, found.movable) == (("7", "9", "east"), [0])

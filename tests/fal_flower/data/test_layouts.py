@@ -170,5 +170,5 @@ def test_names_outside_ascii_under_an_ascii_locale():
 
 def test_the_folders_key_settles_what_is_unclear():
     lay_out("north/ill north/well south/ill south/well")
-    assert told(folders="classes")[0].classes == ["north", "south"]
+    assert told(folders="classes", group_column="none")[0].classes == ["north", "south"]
     assert told(folders="sites")[0].classes == ["ill", "well"]

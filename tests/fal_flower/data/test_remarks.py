@@ -85,7 +85,7 @@ def test_twelve_bits_of_colour_in_sixteen():
     write("", (png(np.rint(x * 4095 / 255), 16) for x in RGB))
     assert "of their type's white" in told()[1]
     text = told(pixel_max=4095)[1]
-    assert "values from 0 to 1\n" in text
+    assert "values within 0 to 1\n" in text
     assert "pixel-max" not in text
 
 

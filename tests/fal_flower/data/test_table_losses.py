@@ -263,11 +263,13 @@ def test_the_site_that_differs_from_most_is_named(odd, own, said):
 
 
 def test_a_table_of_genes():
-    counts = np.arange(4)[:, None] * np.arange(1, 5002)
-    pd.DataFrame(counts).add_prefix("g").assign(label=[0, 1, 0, 1]).to_parquet("t.parquet")
+    counts = np.repeat([0, 1, 2], 5)[:, None] * np.arange(1, 5002)
+    pd.DataFrame(counts).add_prefix("g").assign(label=np.arange(15) // 10).to_parquet("t.parquet")
     config = load(None, {"dataset": "t.parquet", "rho": 0.1, "clients": 1})
     (shard,) = make_shards(config)
-    values = combine(facts_of([shard]), config).input.encode(shard.train).values
-    assert values.shape == (3, 5001)
-    assert (values == values[:, :1]).all()
+    found = combine(facts_of([shard]), config).input
+    values = found.encode(shard.train).values
+    assert values.shape == (12, 5001)
+    raw = values * [column.high for column in found.columns]
+    np.testing.assert_allclose(raw, shard.train.cells, rtol=1e-6)
     assert (values.min(), values.max()) == (0, 1)

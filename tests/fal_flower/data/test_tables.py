@@ -1,5 +1,7 @@
 """A table as people save it is the clean table, or is refused with the cause."""
 
+import csv
+import gzip
 import json
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import pandas as pd
 import pytest
 import torch
 
+import fal_flower
 from fal_flower.assembly.client import build_client
 from fal_flower.config.parse import load
 from fal_flower.data.facts import combine, facts_of
@@ -62,14 +65,13 @@ def test_a_messy_file_and_parquet_give_the_clean_files_model(payments, train):
 def test_rows_become_inputs_as_worked_by_hand():
     (shard,), data = shards_of(
         "id,size,colour,same,split,label\n"
-        "1,10,red,7,train,a\n2,30,blue,7,train,b\n3,,red,7,train,a\n"
-        "4,15,green,7,test,a\n5,99,blue,8,test,b\n6,NA,red,7,test,b\n"
+        + "".join(
+            f"1{n},10,red,7,train,a\n2{n},30,blue,7,train,b\n3{n},,red,7,train,a\n" for n in "123"
+        )
+        + "4,15,green,7,test,a\n5,99,blue,8,test,b\n6,NA,red,7,test,b\n"
     )
-    assert data.input.encode(shard.train).values.tolist() == [
-        [0, 0, 0, 1],
-        [1, 0, 1, 0],
-        [0, 1, 0, 1],
-    ]
+    rows = [[0, 0, 0, 1], [1, 0, 1, 0], [0, 1, 0, 1]]
+    assert data.input.encode(shard.train).values.tolist() == 3 * rows
     values, clipped, unseen = data.input.encode(shard.test)
     assert values.tolist() == [[0.25, 0, 0, 0], [1, 0, 1, 0], [0, 1, 0, 1]]
     assert (clipped, unseen, data.input.movable) == (1, 1, [0])
@@ -113,14 +115,16 @@ def test_limits(payments, monkeypatch, limit, message):
 
 def test_sites_agree_on_columns_that_each_holds_part_of():
     Path("data").mkdir()
-    Path("data/a.csv").write_text("n,c,split,label\n0,x,train,p\n4,x,train,q\n1,x,test,q\n")
-    Path("data/b.csv").write_text("label;C;N;split\np;y;8;train\np;y;2,5;test\n")
+    Path("data/a.csv").write_text(
+        "n,c,split,label\n" + 3 * "0,x,train,p\n4,x,train,q\n" + "1,x,test,q\n"
+    )
+    Path("data/b.csv").write_text("label;C;N;split\n" + 3 * "p;y;8;train\n" + "p;y;2,5;test\n")
     config = load(None, {"dataset": "data", "rho": 0.1, "partition": "natural"})
     shards = make_shards(config)
     found = combine(facts_of(shards), config).input
     assert [found.encode(shard.train).values.tolist() for shard in shards] == [
-        [[0, 1, 0], [0.5, 1, 0]],
-        [[1, 0, 1]],
+        3 * [[0, 1, 0], [0.5, 1, 0]],
+        3 * [[1, 0, 1]],
     ]
 
 
@@ -157,3 +161,33 @@ def test_keys_say_what_a_column_is(payments):
         ("label", "category"),
     ]
     assert (data.classes, data.sites) == (["False", "True"], ["east", "north", "south"])
+
+
+def test_r_row_names_and_gzipped_parquet_give_the_clean_files_data(payments):
+    def fingerprint(path):
+        return make_shards(load(None, {"dataset": path, "rho": 0.1, "clients": 1}))[0].fingerprint
+
+    payments.to_csv("clean.csv", index=False)
+    named = payments.set_axis(payments.index + 1)
+    named.to_csv("r.tsv", sep="\t", index_label=False, quoting=csv.QUOTE_NONNUMERIC)
+    named.to_csv("r.txt", sep=" ", index_label=False, quoting=csv.QUOTE_NONNUMERIC)
+    payments.to_parquet("inner.parquet.gz", compression="gzip")
+    Path("outer.parquet.gz").write_bytes(gzip.compress(payments.to_parquet()))
+    for path in ("r.tsv", "r.txt", "inner.parquet.gz", "outer.parquet.gz"):
+        assert fingerprint(path) == fingerprint("clean.csv"), path
+
+
+def test_a_last_column_without_a_heading_is_not_taken_for_row_names():
+    with pytest.raises(InputError, match="lies under no heading"):
+        shards_of("id,x,label\n" + "".join(f"{n},{n / 7},{n % 2},{n % 3}\n" for n in range(20)))
+
+
+def test_a_dataframes_bins_and_mixed_columns_keep_their_values(train):
+    dose = pd.Series([1 + n % 8 for n in range(5000)], dtype=object)
+    dose[3] = 99.6
+    rows = pd.DataFrame({"dose": dose, "band": pd.cut(np.arange(5000) % 90, [-1, 40, 90])})
+    rows["label"] = rows.index % 2
+    run = fal_flower.open_run(train(dataset={"train": rows, "test": rows[-20:]}, local_steps=1))
+    dose, band = json.loads((run.path / "run.json").read_text())["input"]["columns"]
+    assert (dose["high"], band["categories"]) == (100, ["(-1, 40]", "(40, 90]"])
+    assert len(run.predict(rows[:5])) == 5

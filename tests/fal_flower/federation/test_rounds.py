@@ -234,7 +234,10 @@ def test_two_to_a_thousand_classes(train, classes, allowed):
     x, y = np.full((1001, 8, 8), 9, np.uint8), np.arange(1001) % classes
     np.savez("data.npz", x_train=x, y_train=y, x_test=x[:3], y_test=y[:3])
     if allowed:
-        assert len(facts(train(dataset="data.npz", rounds=1))["classes"]) == classes
+        assert (
+            len(facts(train(dataset="data.npz", rounds=1, task="classification"))["classes"])
+            == classes
+        )
     else:
         with pytest.raises(InputError, match="2 to 1,000 classes"):
             train(dataset="data.npz")

@@ -20,7 +20,9 @@ INLINE = Placement("inline")
 @pytest.fixture
 def write_study(tiny, tmp_path):
     def write(**entries):
-        (tmp_path / "study.toml").write_text(tomli_w.dumps({"keys": tiny} | entries))
+        (tmp_path / "study.toml").write_text(
+            tomli_w.dumps({"base": "demo", "keys": tiny} | entries)
+        )
         return tmp_path / "study.toml"
 
     return write

@@ -1,8 +1,11 @@
 """A table as DuckDB reads it: its headings, and its rows a chunk at a time."""
 
 import glob
+import gzip
+import io
 import json
 import re
+import zlib
 from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -68,10 +71,15 @@ class Sheet:
         pattern = glob.escape(str(path.absolute()))
         with _explained(str(path)):
             if {".parquet", ".pq"} & {suffix.lower() for suffix in path.suffixes[-2:]}:
+                if _is_gzipped(path):
+                    frame = pd.read_parquet(io.BytesIO(gzip.decompress(path.read_bytes())))
+                    return replace(cls.in_memory(frame, str(path)), folder=path.parent)
                 rows = _connect().read_parquet(pattern, hive_partitioning=False)
                 about = {"folder": path.parent, "saved_index": _saved_index(pattern)}
                 return cls._of(str(path), rows.columns, rows, _count(rows), **about)
             rows, count, head = _read_csv(pattern)
+            if _is_spaced(head, some_headings):
+                rows, count, head = _read_csv(pattern, delimiter=" ")
         top = list(zip(*map(trimmed, head.slice(0, _TITLE_ROWS).columns), strict=True))
         if not top:
             raise InputError(f"{path} is empty")
@@ -224,10 +232,23 @@ def trimmed(cells: pa.Array | pa.ChunkedArray) -> list[str]:
     return texts
 
 
+def _is_gzipped(path: Path) -> bool:
+    """pandas also gives `.parquet.gz` to a file that is compressed only within."""
+    with path.open("rb") as file:
+        return file.read(2) == b"\x1f\x8b"
+
+
 def _holds_intervals(kind: Any) -> bool:
     """Whether a column is what `pd.cut` makes, which DuckDB cannot read."""
     values = kind.categories.dtype if isinstance(kind, pd.CategoricalDtype) else kind
     return isinstance(values, pd.IntervalDtype)
+
+
+def _is_spaced(head: pa.Table, headings: Collection[str]) -> bool:
+    """Whether spaces separate the cells, as by default in R. DuckDB never tries those."""
+    words = trimmed(head.column(0)[:1]) if head.num_columns == 1 else []
+    found = [column_key(word) for line in words for word in line.split()]
+    return len(found) > 1 and any(column_key(heading) in found for heading in headings)
 
 
 def _after_row_names(header: Sequence[str], head: pa.Table, row: int) -> Sequence[str]:
@@ -254,7 +275,7 @@ def _connect() -> duckdb.DuckDBPyConnection:
     return connection.execute("SET enable_progress_bar = false")
 
 
-def _read_csv(pattern: str) -> tuple[duckdb.DuckDBPyRelation, int, pa.Table]:
+def _read_csv(pattern: str, **options: str) -> tuple[duckdb.DuckDBPyRelation, int, pa.Table]:
     """Return all the rows, with any title and the header, their number, and the first of them."""
     read = partial(
         _connect().read_csv,
@@ -269,6 +290,7 @@ def _read_csv(pattern: str) -> tuple[duckdb.DuckDBPyRelation, int, pa.Table]:
         comment="",
         hive_partitioning=False,
         buffer_size=2**22,
+        **options,
     )
 
     def surveyed(rows: duckdb.DuckDBPyRelation) -> tuple[duckdb.DuckDBPyRelation, int, pa.Table]:
@@ -307,7 +329,13 @@ def _header_row(top: Sequence[Sequence[str]], keys: set[str]) -> int:
 def _explained(name: str) -> Iterator[None]:
     try:
         yield
-    except (duckdb.Error, OSError) as error:  # Arrow relays DuckDB's errors as the second
+    except (
+        duckdb.Error,
+        OSError,
+        EOFError,
+        zlib.error,
+        pa.ArrowInvalid,
+    ) as error:  # Arrow relays DuckDB's errors as the second
         if "invalid unicode" in str(error).lower():
             raise InputError(f"{name} is not UTF-8 text; save it as UTF-8") from None
         if "sniffing" in str(error):
