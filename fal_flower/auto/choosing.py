@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from fal_flower.auto import rules
-from fal_flower.auto.survey import survey
+from fal_flower.auto.survey import Survey, asks_for_a_partition, survey
 from fal_flower.config import parse
 from fal_flower.config.privacy import DP_KEYS
 from fal_flower.config.schema import Config
@@ -28,10 +28,16 @@ class Chosen(NamedTuple):
     keys: dict[str, Any]
     lines: list[str]
     """They say what was chosen, and why."""
+    data: Survey
 
     def under(self, given: Keys) -> dict[str, Any]:
-        """OPSA is a choice of network, so an arm that asks for it gets its own."""
-        keys = self.keys | dict(given)
+        """An arm that asks for other clients pools the sites, and OPSA is a choice of network."""
+        keys = dict(self.keys)
+        if self.data.named_sites and asks_for_a_partition(given, self.data.sites):
+            keys.pop("partition", None)
+            if self.data.site_folders and given.get("partition") != "natural":
+                keys["folders"] = "sites"
+        keys |= given
         is_opsa = "model" in parse.load(None, keys).part("smoothing").auto
         if is_opsa and "model" not in given and keys.get("model") in rules.DEEP:
             keys["model"] = "auto"
@@ -44,7 +50,7 @@ def choose(common: Keys, arms: Sequence[Keys] = ({},)) -> Chosen:
     named = {*common, *(key for arm in arms for key in arm)}
     stand_ins = _STAND_INS | ({"model": rules.PRETRAINED} if _pretrained(given) else {})
     config = parse.load(None, stand_ins | given)
-    facts = survey(as_begun(config, Path(config.out)) if config.out else config, named)
+    facts = survey(as_begun(config, Path(config.out)) if config.out else config, given)
     keys, made = dict[str, Any](), []
     for rule in rules.RULES:
         choice = rule(facts, config, named)
@@ -61,7 +67,7 @@ def choose(common: Keys, arms: Sequence[Keys] = ({},)) -> Chosen:
     for own, reason in made:
         if words := " ".join(f"{key}={value}" for key, value in own.items() if key in used):
             lines.append(f"  {words}\n      {reason}")
-    return Chosen(used, ["auto chose these keys:", *lines] if lines else [])
+    return Chosen(used, ["auto chose these keys:", *lines] if lines else [], facts)
 
 
 def _reference(common: Keys, arms: Sequence[Keys]) -> dict[str, Any]:
@@ -89,7 +95,9 @@ def _suits(choice: Keys, earlier: Keys, given: Keys) -> bool:
         return False
     names = [key.replace("-", "_") for key in choice if key not in given]
     without = config.model_copy(update={name: Config.model_fields[name].default for name in names})
-    silenced = unused_keys(config).keys() - unused_keys(without).keys() - {"clients"}
+    silenced = (
+        unused_keys(config).keys() - unused_keys(without).keys() - {"clients", "shared-percent"}
+    )
     return "model" in choice or not config.radius or silenced.isdisjoint(given)
 
 

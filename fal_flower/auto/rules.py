@@ -34,7 +34,11 @@ Given = Collection[str]
 
 def sites(data: Survey, config: Config, given: Given) -> Choice | None:
     reason = f"The data names its own {counted(data.sites, 'site')}."
-    return Choice({"partition": "natural"}, reason) if data.named_sites else None
+    if data.named_sites:
+        return Choice({"partition": "natural"}, reason)
+    if data.site_folders:
+        return Choice({"folders": "sites"}, "Your keys pool the data's own sites.")
+    return None
 
 
 def model(data: Survey, config: Config, given: Given) -> Choice | None:

@@ -1,11 +1,15 @@
 """What `auto` knows of the data. It knows nothing of the test examples."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from fal_flower.config.schema import Config
+from fal_flower.config.values import integer
 from fal_flower.data import sources
 from fal_flower.data.examples import Shape, Splits
 from fal_flower.data.facts import combine, facts_of
@@ -27,6 +31,8 @@ class Survey:
     sites: int
     named_sites: bool
     """Whether the sites are the data's own, though no key asked for that."""
+    site_folders: bool
+    """Whether the data has a file or a folder for each site, and no key says so."""
     sizes: tuple[int, ...] | None
     """Each site's number of training examples or, where each is protected, of people."""
     imbalance: float | None
@@ -42,7 +48,7 @@ class Survey:
 
 def survey(config: Config, given: Collection[str]) -> Survey:
     """`given` are the keys that the user sets."""
-    shards, named = _shards(config, given)
+    shards, named, in_folders = _shards(config, given)
     kind, imbalance, skew = kind_of(shape := shards[0].train.shape), None, None
     if kind == "table":
         shape = combine(facts_of(shards), config).input.shape
@@ -57,19 +63,28 @@ def survey(config: Config, given: Collection[str]) -> Survey:
 
     sizes = None if config.privacy == "site" else tuple(map(size, shards))
     columns = len(shards[0].train.columns)
-    return Survey(kind, shape, columns, len(shards), named, sizes, imbalance, skew)
+    return Survey(kind, shape, columns, len(shards), named, in_folders, sizes, imbalance, skew)
 
 
-def _shards(config: Config, given: Collection[str]) -> tuple[list[Splits], bool]:
-    """Keep the data's own sites, unless the keys ask for another split."""
-    if {"partition", "shared-percent"} & {*given} or config.folders == "sites":
-        return make_shards(config), False
+def _shards(config: Config, given: Collection[str]) -> tuple[list[Splits], bool, bool]:
+    """Keep the data's own sites, unless the keys ask for another split.
+
+    Also return whether they were kept, and whether they are files or folders.
+    """
+    source = None
     with suppress(NamedSitesError):
-        if (source := sources.read(config.dataset, config)).train.sites is None:
-            return make_shards(config, source), False
-        del source
-    shards = make_shards(config.model_copy(update={"partition": "natural"}))
-    as_many = "clients" in config.model_fields_set and config.clients == len(shards)
-    if "clients" in given and not as_many:
-        return make_shards(config), False
-    return shards, True
+        source = sources.read(config.dataset, config)
+    in_folders = source is None
+    if source is None:
+        config = config.model_copy(update={"folders": "sites"})
+        source = sources.read(config.dataset, config)
+    own = 0 if source.train.sites is None else len(np.unique(source.train.sites))
+    if own and not asks_for_a_partition({key: config.flat()[key] for key in given}, own):
+        del source  # a table's sites are read by other rules once they count
+        return make_shards(config.model_copy(update={"partition": "natural"})), True, in_folders
+    return make_shards(config, source), False, in_folders
+
+
+def asks_for_a_partition(given: Mapping[str, Any], own_sites: int) -> bool:
+    other_clients = integer(given.get("clients", own_sites)) != own_sites
+    return other_clients or bool({"partition", "shared-percent", "folders"} & given.keys())

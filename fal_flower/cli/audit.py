@@ -184,7 +184,7 @@ def _list_attacks(record: "Audit") -> None:
         scope = ""
         if (tried := record.coverage.get(name)) and tried["tried"] < tried["survivors"]:
             scope = (
-                f"broke none of a sample of {tried['tried']:,}; on all {tried['survivors']:,} it "
+                f"  broke none of a sample of {tried['tried']:,}; on all {tried['survivors']:,} it "
                 f"might lower the accuracy by up to {100 * tried['left_open']:.1f} points"
             )
         console.print(f"  {name:22}{accuracy:7.1%}{scope}")

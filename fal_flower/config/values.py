@@ -149,7 +149,7 @@ def heading(value: Any) -> str:
 
 def group_column(value: Any) -> str:
     name = heading("none" if value is None else value)
-    return match(name, ("auto", "none")) or name
+    return match(name, ("auto", "none", "file-name", "folder")) or name
 
 
 def optional_heading(value: Any) -> str:

@@ -6,7 +6,7 @@ from decimal import Decimal
 import numpy as np
 from numpy.typing import NDArray
 
-from fal_flower.data.columns import Cells, Column
+from fal_flower.data.columns import Cells, Column, observed, with_used_categories
 from fal_flower.data.examples import Labelled
 from fal_flower.data.missing import may_be_missing
 
@@ -14,8 +14,9 @@ SEVERAL = 3  # people
 _STEPS = 8  # at least, in a range; so rounding widens it by a quarter at most
 
 
-def coarse_columns(table: Labelled, exact: tuple[Column, ...]) -> tuple[Column, ...]:
-    """Round the ends of the `exact` columns outwards, and keep the categories of several people."""
+def coarse_columns(table: Labelled) -> tuple[Column, ...]:
+    """Round each column's ends outwards, and keep the categories of several people."""
+    exact = observed(table.cells, table.columns)
     people = None if table.groups is None else table.people()[0]
     columns = []
     for cells, own, column in zip(table.cells.T, table.columns, exact, strict=True):
@@ -27,6 +28,12 @@ def coarse_columns(table: Labelled, exact: tuple[Column, ...]) -> tuple[Column, 
             column = column.model_copy(update={"categories": named})
         columns.append(column)
     return tuple(columns)
+
+
+def with_rare_categories(table: Labelled, described: tuple[Column, ...]) -> tuple[str, ...]:
+    """Name the columns that hold categories which their description leaves out."""
+    pairs = zip(with_used_categories([table.cells], table.columns), described, strict=True)
+    return tuple(own.name for own, told in pairs if {*own.categories} - {*told.categories})
 
 
 def scarce_columns(table: Labelled) -> tuple[str, ...]:

@@ -118,6 +118,8 @@ class About:
     """In a simulation: a hash of which examples all the clients together are tested on."""
     secret: bytes = field(default=b"", repr=False)
     """At a real site in a private run: the key of the hashes that decide what is held out."""
+    pooled_columns: tuple[Column, ...] = ()
+    """For a made-up client: how the table that it was cut from describes its columns."""
     grouped_by: str = ""
     """What names the people, as a phrase."""
     exported: bool = False

@@ -10,8 +10,13 @@ from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveInt,
 
 from fal_flower.config.input_kinds import stated_range
 from fal_flower.config.schema import Config
-from fal_flower.data.coarsening import coarse_columns, rounded_out, scarce_columns
-from fal_flower.data.columns import Column, merged, observed, with_gaps
+from fal_flower.data.coarsening import (
+    coarse_columns,
+    rounded_out,
+    scarce_columns,
+    with_rare_categories,
+)
+from fal_flower.data.columns import Column, merged, with_gaps
 from fal_flower.data.declared_columns import declared
 from fal_flower.data.examples import Splits, check_shapes
 from fal_flower.data.inputs import Input, Task, table_input
@@ -79,8 +84,9 @@ class SiteFacts(BaseModel):
         white = 255 if train.inputs.dtype == np.uint8 else 1
         ends = np.array([0, 1]) if train.columns else extremes(train.inputs)
         low, high = rounded_out(ends.min() / white, ends.max() / white, rare=(False, False))
-        exact = observed(train.cells, train.columns) if train.columns else ()
-        columns = coarse_columns(train, exact) if exact else ()
+        columns, scarce = about.pooled_columns, tuple[str, ...]()
+        if train.columns and not columns:
+            columns, scarce = coarse_columns(train), scarce_columns(train)
         return cls(
             client=client,
             name=about.site or str(client),
@@ -88,10 +94,8 @@ class SiteFacts(BaseModel):
             value_range=(low, min(high, 1)),
             raw_range=about.value_range,
             columns=columns,
-            rare_categories=tuple(
-                a.name for a, b in zip(exact, columns, strict=True) if a.categories != b.categories
-            ),
-            scarce_columns=scarce_columns(train) if exact else (),
+            rare_categories=with_rare_categories(train, columns) if columns else (),
+            scarce_columns=scarce,
             sound=about.sound,
             train_counts=train.counts(),
             test_labels=list(shard.test.counts()),

@@ -1,7 +1,7 @@
 """Groups: the examples of one person, which must all lie on one side of any split."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -17,15 +17,12 @@ _PEOPLE = (
 )
 _NUMBER = "id|ids|uid|uuid|no|nr|nbr|num|number|code|key|identifier|name|#"
 _PERSON_ID = re.compile(
-    rf"(.* )?({_PEOPLE}|pt) ?({_NUMBER})( .*)?|id ({_PEOPLE})|mrn|pid|nhs (no|number)|"
-    rf"medical record (no|number)"
+    rf"(.* )?({_PEOPLE}|pt) ?({_NUMBER})( .*)?|id ({_PEOPLE})|mrn|pseudonym|pseudo id|"
+    rf"(nhs|hospital|medical record) (no|number)"
 )
 _PERSON = re.compile(rf"({_PEOPLE})s?")
-_ROW_ID = re.compile(r"id|uuid")
-_OTHER_ID = re.compile(r".+ (id|uid|uuid)|caseid|rid|eid")
-_IN_A_PATH = re.compile(
-    r"(?<![a-z])(patient|subject|participant|person|volunteer|speaker|subj|sub|pat)[-_ ]?([0-9]+)"
-)
+_ROW_ID = re.compile(r"id|uuid|(full |sur|last )?name")
+_OTHER_ID = re.compile(r".+ (id|uid|uuid)|caseid|pid|rid|eid")
 _MANY = 10  # ids, beyond which they are hardly the codes of a category
 _NEARLY_ALL = 0.95
 
@@ -119,7 +116,8 @@ def _verdict(
         return "no"
     if ids.distinct >= _NEARLY_ALL * ids.count:
         return "rows"
-    return "no" if _OTHER_ID.fullmatch(words) and ids.distinct < _MANY else "unclear"
+    counts_or_codes = _OTHER_ID.fullmatch(words) or words.endswith("s")
+    return "no" if counts_or_codes and ids.distinct < _MANY else "unclear"
 
 
 def has_digit(name: str) -> bool:
@@ -134,25 +132,6 @@ def as_groups(ids: Names) -> Names:
 def ids_in(values: Names) -> Ids:
     distinct = np.unique(values)
     return Ids(len(values), len(distinct), len(distinct) < len(values), distinct[:200].tolist())
-
-
-def person_in(path: str) -> str:
-    """Return the person that a path names, or nothing.
-
-    >>> [person_in(p) for p in ("train/Patient007/a.png", "sub-7_t1.npy", "a/hub7.png")]
-    ['patient 7', 'sub 7', '']
-    """
-    found = _IN_A_PATH.search(path.lower())
-    return f"{found[1]} {int(found[2])}" if found else ""
-
-
-def people_in(paths: Iterable[str], config: Config) -> Names | None:
-    """Group files by the people that their paths name, if there are several."""
-    if not finds_groups(config) or config.group_column != "auto":
-        return None
-    people = list(map(person_in, paths))
-    least = 1 if config.protects_data else 2
-    return np.array(people) if len(set(people) - {""}) >= least else None
 
 
 def _words(heading: str) -> str:

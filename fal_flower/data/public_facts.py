@@ -1,4 +1,4 @@
-"""What a private run must be told about its data, since learning it from the examples would leak."""
+"""What a private run must be told about its data, since the examples must not decide it."""
 
 import json
 from collections.abc import Collection, Sequence

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from clients.seeds import stream
 from fal_flower.config.schema import Config
 from fal_flower.data import partition, sources
+from fal_flower.data.coarsening import coarse_columns
 from fal_flower.data.columns import with_used_categories
 from fal_flower.data.examples import Labelled, Source, Splits, joined, rows_by_owner
 from fal_flower.data.holding_out import lots
@@ -117,6 +118,8 @@ def _made_up(sites: list[Splits], config: Config) -> list[Splits]:
     train = joined({f"site {site.about.site}": site.train for site in sites})
     test = joined({f"site {site.about.site}": site.test for site in sites})
     sites.clear()
+    if train.columns and not config.protects_data:  # or small clients would lose its categories
+        about = replace(about, pooled_columns=coarse_columns(train))
     dealt = _deal(train, "training", classes, config), _deal(test, "test", classes, config)
     return [Splits(*own, about) for own in zip(*dealt, strict=True)]
 
@@ -133,7 +136,11 @@ def _deal(data: Labelled, split: str, classes: list[str], config: Config) -> lis
         ranks = replace(data, labels=labels).indices(classes).argsort(kind="stable").argsort()
         owners = ranks * clients // len(labels)
     else:
-        noun = f"{split} examples" if data.groups is None else f"people in the {split} data"
+        noun = (
+            f"{split} examples"
+            if data.groups is None
+            else f"people in the {split} data (see group-column)"
+        )
         raise InputError(
             f"clients={clients} is more than the {len(labels)} {noun}; every client needs at "
             f"least one"

@@ -30,6 +30,11 @@ class Sound(BaseModel):
     def __str__(self) -> str:
         return f"{self.encoding} samples at {self.sample_rate:,} Hz"
 
+    @property
+    def full_scale(self) -> tuple[float, float]:
+        silence, full = _SCALES[self.encoding]
+        return silence - full, silence + full
+
     def converted(self, samples: NDArray[Any], own: "Sound", name: str) -> NDArray[Any]:
         """Bring the samples of a file that is saved as `own` to this scale."""
         if own.sample_rate != self.sample_rate:

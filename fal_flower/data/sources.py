@@ -97,6 +97,7 @@ def read(
         test_origin=" and ".join(origins[:3]) + " and others" * (len(origins) > 3),
         grouped_by=reading.grouped_by,
         exported=reading.exported,
+        pooled_columns=reading.pooled_columns,
         label_groups=groups,
         unread=tuple(dict.fromkeys(reading.unread)),
         changes=+reading.changes,

@@ -38,7 +38,7 @@ def summary(sites: Sequence[SiteFacts], data: DataFacts, config: Config) -> list
         f"Training examples in {len(classes):,} classes: {listed}",
         f"Training examples at {counted(len(sizes), noun)}: {_counts(sizes)}",
         f"Test set: {counted(sum(s.test_examples for s in sites), 'example')}, {_origins(sites)}",
-        *_group_lines(sites),
+        *_group_lines(sites, config),
     ]
     if liars := [data.sites[client] for client in config.liars]:
         lines.append(f"Lying, and not scored: {noun}{'s' * (len(liars) > 1)} {joined(liars)}")
@@ -49,7 +49,7 @@ def summary(sites: Sequence[SiteFacts], data: DataFacts, config: Config) -> list
         lines.append(f"Not read: {joined(unread, separator='; ')}")
     warnings = [
         *(text for site in sites for text in site.warnings),
-        *(_doubts(classes) if exact else ()),
+        *(_doubts(classes, config) if exact else ()),
     ]
     warnings += [
         f"The labels {a!r} and {b!r} are read as one class" for a, b in dict(respelled).items()
@@ -104,7 +104,7 @@ def _input_lines(sites: Sequence[SiteFacts], found: Input, *, exact: bool) -> It
         "Categories": [f"{c.name} ({len(c.categories)})" for c in columns if c.categories],
         "Fixed numbers": list(found.fixed),
         "With empty cells": [c.name for c in columns if c.gaps and not c.declared],
-        f"With categories that a site does not name, as under {SEVERAL} people have them": rare,
+        f"With categories of under {SEVERAL} people, which only column-ranges can name": rare,
         "Left out": [f"{name} ({reason})" for name, reason in unused.items() if reason],
     }.items():
         if names:
@@ -124,11 +124,13 @@ def _radius_lines(found: Input, config: Config) -> Iterator[str]:
         )
 
 
-def _group_lines(sites: Sequence[SiteFacts]) -> Iterator[str]:
+def _group_lines(sites: Sequence[SiteFacts], config: Config) -> Iterator[str]:
     if by := next(filter(None, (site.grouped_by for site in sites)), ""):
         train, test = map(sum, zip(*(site.people for site in sites), strict=True))
         counts = f": {train:,} in training and {test:,} in the test set" if train else ""
         yield f"People, as named by {by}{counts}"
+    elif config.group_column == "auto" and not config.built_in:
+        yield "People: none are named twice. If someone has several examples, set group-column"
 
 
 def _origins(sites: Sequence[SiteFacts]) -> str:
@@ -170,12 +172,13 @@ def _site_doubts(sites: Mapping[str, SiteFacts], kind: str, *, real: bool) -> It
         )
 
 
-def _doubts(classes: Mapping[str, int]) -> Iterator[str]:
+def _doubts(classes: Mapping[str, int], config: Config) -> Iterator[str]:
     top = max(classes, key=classes.__getitem__)
     if (share := classes[top] / sum(classes.values())) > _LOPSIDED:
+        advice = "" if config.reads_counts else ", and try objective=balanced"
         yield (
             f"Always answering {top} would be right on {share:.1%} of the training data. Judge the "
-            f"model by its balanced accuracy, and try objective=balanced"
+            f"model by its balanced accuracy{advice}"
         )
     if unseen := [name for name, count in classes.items() if not count]:
         yield f"No client trains on {listed('test label', unseen)}"

@@ -33,7 +33,7 @@ from fal_flower.runs.tables import (
     sites_table,
 )
 from fal_flower.studies.columns import AUDITED, AUDITED_CLEAN, CERTIFIED, CERTIFIED_VOTE, COMPUTE
-from fal_flower.studies.comparability import Scored, notes_on_test_sets
+from fal_flower.studies.comparability import Scored, notes_on_means, notes_on_test_sets
 from fal_flower.studies.index import SUFFIX, Arm, Index, read_index
 from fal_flower.studies.training_cost import teraflops_by_round
 from fal_flower.support.errors import InputError
@@ -200,8 +200,8 @@ def _results(index: Index, root: Path) -> Results:
             settings[arm.name] = settings_of(config) | model
             run_scored = Scored(manifest, tested_clients(folder, manifest))
             scored.setdefault(arm.name, []).append(run_scored)
-    notes += notes_on_test_sets(scored)
     table = pd.DataFrame(rows)
+    notes += [*notes_on_test_sets(scored), *notes_on_means(scored, table)]
     if rows:
         kinds = {"round": int, "clients_evaluated": int, COMPUTE: float}
         kinds |= {AUDITED: float, AUDITED_CLEAN: float}

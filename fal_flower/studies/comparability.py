@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import pandas as pd
+
 from fal_flower.config.identity import data_name
 from fal_flower.runs.manifest import Manifest
 from fal_flower.support.wording import joined
@@ -29,6 +31,19 @@ def notes_on_test_sets(arms: Mapping[str, Sequence[Scored]]) -> Iterator[str]:
         groups = joined([f"({joined(group, 3, '; ')})" for group in alike], 4)
         verb = "have" if known else "may have"
         yield f"These arms {verb} different test sets, so compare them with care: {groups}"
+
+
+def notes_on_means(arms: Mapping[str, Sequence[Scored]], rows: pd.DataFrame) -> Iterator[str]:
+    """A mean over unequal sites is another measure than a pooled arm's accuracy."""
+    kinds = {run.manifest.config.partition == "natural" for runs in arms.values() for run in runs}
+    columns = ["test_pooled_clean_accuracy", "test_pooled_robust_accuracy"]
+    if len(kinds) > 1 and all(column in rows for column in columns):
+        means = rows.groupby(["arm", "seed"]).tail(1).groupby("arm", sort=False)[columns].mean()
+        figures = [f"{arm}: {c:.1%} clean, {r:.1%} robust" for arm, c, r in means.itertuples()]
+        yield (
+            f"The test columns are means over each arm's own clients. Over all the test examples "
+            f"together, the arms have {joined(figures, separator='; ')}"
+        )
 
 
 def _test_set(run: Scored, *, known: bool) -> Hashable:

@@ -9,6 +9,7 @@ from fal_flower import auto
 from fal_flower.assembly.model_checks import build_checked_model
 from fal_flower.config.parse import load, read_toml, split_words
 from fal_flower.config.schema import Config
+from fal_flower.data.shards import make_shards
 from fal_flower.federation.server.collapse import Sites, likely_cause
 from fal_flower.runs.manifest import read_manifest
 from fal_flower.studies.plan import plan_study
@@ -63,7 +64,7 @@ def test_the_loss_and_the_weighting_follow_the_facts(chosen):
 def test_a_wide_table_gets_a_network_and_a_rate_that_do_not_diverge(payments, tmp_path):
     def picked(columns):
         pd.concat([payments, pd.DataFrame(columns)], axis=1).to_csv("t.csv", index=False)
-        config = auto.configure("auto", {"dataset": "t.csv", "rho": 0.1, "clients": 1}).config
+        config = auto.configure("auto", {"dataset": "t.csv", "rho": 0.1}).config
         return config.model, config.lr
 
     assert picked({}) == ("shallow-mlp", 0.1)
@@ -209,6 +210,17 @@ def test_a_sweep_chooses_once(chosen, tmp_path, varied):
     assert set(keys.columns[keys.nunique() > 1]) == {"seed", "out", *varied}
     assert (set(keys.model), study.warnings) == ({"laptop-cnn"}, [])
     assert "none" not in set(keys.attack)
+
+
+def test_a_sweep_keeps_the_sites_of_one_arm_and_pools_those_of_another(payments, tmp_path):
+    Path("sites").mkdir()
+    for site in range(2):
+        payments[site::2].to_csv(f"sites/{site}.csv", index=False)
+    keys = {"dataset": "sites", "rho": 0.1}
+    entries = {"keys": keys, "arms": {"federated": {}, "pooled": {"clients": 1}}}
+    study = plan_study(tmp_path / "study", {}, tmp_path, entries)
+    assert [len(make_shards(config)) for config in study.configs.values()] == [2, 1]
+    assert len(make_shards(auto.configure(None, keys | {"clients": 1}).config)) == 1
 
 
 def test_an_opsa_arm_keeps_its_network(chosen, tmp_path):

@@ -10,6 +10,7 @@ import numpy as np
 
 from fal_flower.data import groups
 from fal_flower.data.labels import Names, folded
+from fal_flower.data.people_in_paths import FILE_NAME, FOLDER, people_in, person_in
 from fal_flower.data.readers.reading import Reading
 from fal_flower.data.readers.split_names import role, without_role
 from fal_flower.support.errors import InputError
@@ -29,19 +30,20 @@ class Entry(NamedTuple):
 
 def like_people(names: Sequence[str]) -> bool:
     """Whether folders are named as people are, and as classes hardly are."""
-    return all(groups.person_in(name) or _LETTER_AND_NUMBER.fullmatch(name) for name in names)
+    return all(person_in(name) or _LETTER_AND_NUMBER.fullmatch(name) for name in names)
 
 
 def groups_of(entries: Sequence[Entry], root: Path, reading: Reading) -> Names | None:
     config, asked = reading.config, reading.config.group_column
     if not groups.finds_groups(config):
         return None
-    if asked != "auto":
-        level = "1" if asked.lower() == "folder" else asked
+    if asked not in ("auto", FILE_NAME):
+        level = "1" if asked == FOLDER else asked
         if not re.fullmatch(r"-?[1-9]", level):
             raise InputError(
                 f"{root} is folders, so group-column={asked} must be a level: 1 for the folders in "
-                f"each class, 2 for those within them, or -1 for those that hold the classes"
+                f"each class, 2 for those within them, or -1 for those that hold the classes. Or give "
+                f"{FILE_NAME}, for the start of each file's name"
             )
         names = [_folder_at(entry, int(level), root) for entry in entries]
         if not any(names) and not reading.for_a_model:
@@ -54,14 +56,16 @@ def groups_of(entries: Sequence[Entry], root: Path, reading: Reading) -> Names |
         homes[name].add(entry.home)
     classes = {home for own in homes.values() for home in own}
     divided = sum(map(len, homes.values())) > len(classes)
-    may_guess = not config.protects_data  # or one person's folder could decide for the others
+    # Under privacy, one person's folder must not decide for the others.
+    may_guess = asked == "auto" and not config.protects_data
     if may_guess and divided and all(names) and _one_for_each_person(entries, names):
         reading.grouped_by = "the folders in each class"
         return groups.as_groups(np.array(names))
-    paths = (str(entry.path.relative_to(root)) for entry in entries)
-    if (people := groups.people_in(paths, config)) is not None:
-        reading.grouped_by = "the files' paths"
-        return people
+    paths = [str(entry.path.relative_to(root)) for entry in entries]
+    labels = np.array([entry.label for entry in entries])
+    if found := people_in(paths, labels, config, by_folder=False, may_ask=not reading.for_a_model):
+        reading.grouped_by = found.named_by
+        return found.people
     named = list(filter(None, names))
     if divided and len(set(named)) < len(named) and not reading.for_a_model:
         raise InputError(

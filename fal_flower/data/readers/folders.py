@@ -1,15 +1,18 @@
 """Folders of images by class, perhaps by site too, with split folders at any level."""
 
 from collections import Counter
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 
 from fal_flower.data.examples import Labelled, Source
-from fal_flower.data.groups import finds_groups, person_in
+from fal_flower.data.groups import WHY, finds_groups
 from fal_flower.data.labels import class_order, plain, text_label
 from fal_flower.data.other_tasks import checks_task
+from fal_flower.data.people_in_paths import FILE_NAME, person_in
 from fal_flower.data.readers.example_files import decode_all
 from fal_flower.data.readers.file_tree import Folder, summarised
 from fal_flower.data.readers.folder_groups import NO_CLASS, Entry, groups_of, like_people
@@ -18,6 +21,7 @@ from fal_flower.data.readers.reading import NamedSitesError, Reading, training_p
 from fal_flower.data.readers.split_names import role, without_role
 from fal_flower.support.errors import InputError
 
+_MANY, _FEW_EXAMPLES = 10, 50
 _OR_A_MANIFEST = "or give dataset= a CSV file of the images' paths and labels"
 
 
@@ -126,7 +130,7 @@ class _Layout:
         if inside.keys() <= NO_CLASS:
             return
         config = self._reading.config
-        if config.group_column not in ("auto", "none"):
+        if config.group_column not in ("auto", "none", FILE_NAME):
             return
         if config.run_format > 3 and like_people([*inside]):
             return
@@ -138,10 +142,20 @@ class _Layout:
         told = f"the folders in {folder.path}, such as {next(iter(nested))}, hold further folders"
         if max(inside.values()) > 1 and len(inside) > 1:
             shared = inside.most_common(1)[0][0]
+            if finds_groups(config) and _may_be_people(nested):
+                raise InputError(
+                    f"{told}, and may each be one person's. {WHY}, so set group-column=-1 if they "
+                    f"are. {as_sites}"
+                )
             error = InputError if site else NamedSitesError
             raise error(f"{told} with the same names, such as {shared}. {as_sites}. {or_else}")
         if not finds_groups(config):
             self._reading.warnings.append(f"T{told[1:]}, and are taken for the classes. {as_sites}")
+
+
+def _may_be_people(folders: Mapping[str, Folder]) -> bool:
+    """Sites are few, or have many examples."""
+    return len(folders) >= _MANY and median(len(f.images) for f in folders.values()) < _FEW_EXAMPLES
 
 
 def _training_folder(folder: Folder) -> str | None:

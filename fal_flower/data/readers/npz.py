@@ -42,6 +42,7 @@ class _Exported(BaseModel):
     value_range: Range | None = None
     sound: Sound | None = None
     grouped_by: str = ""
+    pooled_columns: tuple[Column, ...] = ()
 
 
 class Archive(Mapping[str, NDArray[Any]]):
@@ -130,6 +131,7 @@ def write_npz(path: Path, data: Splits) -> None:
         value_range=about.value_range,
         sound=about.sound,
         grouped_by=about.grouped_by,
+        pooled_columns=about.pooled_columns,
     )
     arrays: dict[str, Inputs] = {_MARK: np.array(mark.model_dump_json())}
     for split, part in (("train", data.train), ("test", data.test)):
@@ -145,7 +147,7 @@ def write_npz(path: Path, data: Splits) -> None:
 
 def _read_exported(arrays: Archive, path: Path, reading: Reading) -> Source:
     mark = _Exported.model_validate_json(str(arrays[_MARK]))
-    reading.exported = True
+    reading.exported, reading.pooled_columns = True, mark.pooled_columns
     reading.grouped_by = reading.grouped_by or mark.grouped_by
     reading.class_names |= mark.class_names
     reading.test_origins.append("x_test")

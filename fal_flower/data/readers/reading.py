@@ -59,6 +59,7 @@ class Reading:
     exported: bool = False
     """Whether `partition` wrote the data, so that its labels stand as they are."""
     grouped_by: str = ""
+    pooled_columns: tuple[Column, ...] = ()
     categories: set[str] = field(default_factory=set)
     """The columns that the data itself declares to be categories."""
     test_origins: list[str] = field(default_factory=list)

@@ -59,6 +59,8 @@ def decode_each(
         if told := disagreement((first := first or {path: phrase}) | {path: phrase}):
             raise InputError(f"{told}; save all {config.input_kind}s alike")
         found = signal_arrays.finite_extremes(raw, path)
+        # One file's extremes say little of the others', so suggest its encoding's.
+        found = sound.full_scale if sound and found[0] < 0 else found
         ends = stated_range(config) or signal_arrays.range_of_type(raw.dtype, found, path)
         remarks.ranges[name] = ends
         if sound:

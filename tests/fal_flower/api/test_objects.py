@@ -135,7 +135,8 @@ def test_a_script_gives_the_same_bytes_on_ray_as_inline(train):
         digits, module = load_digits(), Net()
         for engine in ("inline", "ray"):
             fal_flower.run(
-                "demo", model=module, dataset=(digits.images[:99] / 16, digits.target[:99]), freeze="body",
+                "demo", model=module, freeze="body",
+                dataset=(digits.images[:99] / 16, digits.target[:99]),
                 optimizer=lambda weights, lr: torch.optim.RMSprop(weights, lr),
                 engine=engine, out=engine, **{ {k: v for k, v in TINY.items() if k != "width"} },
             )

@@ -95,7 +95,8 @@ def test_the_same_data_and_remarks_as_from_memory(monkeypatch, write, keys):
     "keys",
     [
         {"validation-share": 0.2, "eval-train-size": 9, "attackers": 1, "attacker": "label-flip"},
-        {"privacy": "example", "dp-noise": 1, "dp-seed": 1, "model": "dp-cnn", "smoothing": "ssa"},
+        {"privacy": "example", "dp-noise": 1, "dp-seed": 1, "model": "dp-cnn", "smoothing": "ssa"}
+        | {"classes": "0,1,2,3,4,5,6,7,8,9", "channels": 1},
     ],
 )
 def test_a_run_has_the_same_bytes_as_from_memory(train, monkeypatch, keys):

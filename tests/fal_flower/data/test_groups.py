@@ -83,7 +83,17 @@ def test_no_split_divides_a_person(partition, seed):
 
 
 @pytest.mark.parametrize(
-    "heading", ["patient_id", "subject#", "PatientID", "Patient No.", "MRN", "subject", "user id"]
+    "heading",
+    [
+        "patient_id",
+        "subject#",
+        "PatientID",
+        "Patient No.",
+        "MRN",
+        "subject",
+        "user id",
+        "pseudonym",
+    ],
 )
 def test_a_person_is_recognised_and_is_no_feature(heading):
     config = config_of(saved(visits(heading=heading)))
@@ -103,6 +113,7 @@ def test_a_dropped_id_and_other_spellings_of_it_still_group():
     ("rows", "keys"),
     [
         (visits(heading="id"), {}),
+        (visits(heading="name", ids=[f"name{n}" for n in range(40)]), {}),
         (visits(heading="lesion_id"), {}),
         (visits(4, 40, "speaker", ["ann", "bo", "cy", "di"]), {}),
         (visits().assign(donor_id=lambda rows: rows.who // 4), {}),
@@ -122,6 +133,8 @@ def test_where_it_is_unclear_the_key_is_asked_for(rows, keys):
         visits(160, 1),
         visits(heading="patient_age"),
         visits(4, 40, "ward_id"),
+        visits(2, 80, "PID"),
+        visits(5, 32, "persons"),
         visits(2, 80, "patient", ["yes", "no"]),
         visits(160, 1, "id", np.arange(160) % 80).assign(site=np.arange(160) // 80),
     ],
@@ -163,6 +176,9 @@ def test_the_people_that_a_given_test_set_shares_are_counted():
         ("train/{c}/case {p}/images/{n}.png", {}),
         ("patient_{p}/{d}/{n}.png", {}),
         ("{c}/subject{p}_{n}.png", {}),
+        ("{c}/P{p:03}_{n}.png", {}),
+        ("{d}/TCGA-AB-{p}-01Z_tile{n}.png", {}),
+        ("{c}/MRN{p}_2024010{n}.png", {"group_column": "file-name"}),
         ("{d}/{p}/{n}.png", {"group_column": 1}),
         ("{c}/ward/x{p}/{n}.png", {"group_column": 2}),
         ("{p}/{d}/{n}.png", {"group_column": -1}),
@@ -180,6 +196,23 @@ def test_folders_that_may_be_people_are_asked_about():
     with pytest.raises(InputError, match="group-column=1 if they are"):
         make_shards(config_of("data", folders="classes"))
     assert make_shards(config_of("data", folders="classes", group_column="none"))
+
+
+def test_many_small_sites_may_be_people():
+    with pytest.raises(InputError, match="group-column=-1 if they are"):
+        fal_flower.run(dataset=pictures("6309{p}/{c}/{n}.png"), rho=0.1)
+
+
+def test_a_manifests_folders_name_people():
+    pictures("all/{p}/visit{n}/x.png")
+    files = [(f"all/{p}/visit{n}/x.png", p % 2) for p in range(1, 21) for n in range(3)]
+    saved(pd.DataFrame(files, columns=["path", "label"]), "data/list.csv")
+    assert nobody_is_divided(config_of("data/list.csv"))
+
+
+@pytest.mark.parametrize("pattern", ["{c}/img_{p}{n}.png", "{c}/{c}_{p}{n}.png", "{c}/{n}_{p}.png"])
+def test_ordinary_names_of_files_make_no_groups(pattern):
+    assert make_shards(config_of(pictures(pattern)))[0].train.groups is None
 
 
 def test_a_manifest_arrays_and_an_index_name_people(train):
@@ -225,6 +258,7 @@ def test_a_report_names_other_test_sets_and_the_true_number_of_clients(train):
     same = fal_flower.report(natural, pooled)
     assert same.settings["clients"].tolist() == [4, 1]
     assert "test sets" not in (same.path / "report.html").read_text()
+    assert "Over all the test examples together" in (same.path / "report.html").read_text()
     other = fal_flower.report(natural, train(dataset=data, partition="natural", seed=1, lr=0.1))
     assert "have different test sets" in (other.path / "report.html").read_text()
 

@@ -7,6 +7,7 @@ import pandas as pd
 
 from fal_flower.data import groups
 from fal_flower.data.missing import SPELLINGS
+from fal_flower.data.people_in_paths import FILE_NAME, FOLDER
 from fal_flower.data.readers.reading import Reading
 from fal_flower.data.readers.tables.fields import Field
 from fal_flower.data.readers.tables.sheet import Sheet
@@ -27,6 +28,11 @@ def sheet_of(frame: pd.DataFrame, name: str, reading: Reading) -> Sheet:
 def group_field(
     sheet: Sheet, special: Mapping[str, Field], sample: list[list[str]], reading: Reading
 ) -> Field | None:
+    if (
+        reading.config.group_column in (FILE_NAME, FOLDER)
+        and sheet.place(reading.config.group_column) is None
+    ):
+        return None
     taken = {field.place for field in special.values()}
     within = [special[purpose].place for purpose in ("site", "split") if purpose in special]
     places = {name: p for p, name in enumerate(sheet.headings) if name and p not in taken}

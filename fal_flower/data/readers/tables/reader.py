@@ -18,6 +18,7 @@ from fal_flower.data.labels import ONE_LABEL, Names, folded, text_label
 from fal_flower.data.limits import MAX_CLASSES
 from fal_flower.data.mapped import Inputs
 from fal_flower.data.missing import may_be_missing, missing_among
+from fal_flower.data.people_in_paths import people_in
 from fal_flower.data.public_facts import require_keys, stated_classes
 from fal_flower.data.readers.arrays import read_inputs
 from fal_flower.data.readers.example_files import decode_all, is_example
@@ -90,8 +91,11 @@ def read_sheet(sheet: Sheet, reading: Reading, label_column: str = "") -> Source
     people = texts.get("group")
     if "path" in special:
         files = texts["path"].tolist()
-        if people is None and (people := groups.people_in(files, reading.config)) is not None:
-            reading.grouped_by = "the files' paths"
+        may_ask, config = not reading.for_a_model, reading.config
+        if people is None and (
+            found := people_in(files, texts["label"], config, by_folder=True, may_ask=may_ask)
+        ):
+            people, reading.grouped_by = found
         files = files if paths else [nearby.path(file, sheet.name) for file in files]
         inputs = _images(sheet, files, texts["label"], reading)
     elif signals := reading.config.input_kind == "signal":
@@ -317,7 +321,7 @@ def _names(read: Field, codes: NDArray[np.int32], sheet: Sheet, purpose: str) ->
     if purpose == "label" and 2 * len(fractions) > len(texts) > 20:
         raise InputError(
             f"the column {read.name} of {sheet.name} holds quantities such as {fractions[0]}, not "
-            f"classes; check label-column"
+            f"classes; cut it into a few in a new column, or check label-column"
         )
     return np.array(texts, str)[codes]
 

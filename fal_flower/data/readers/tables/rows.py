@@ -80,8 +80,8 @@ def read_rows(
         if special and len(special["label"].texts) > MAX_CLASSES:
             raise InputError(
                 f"the column {special['label'].name} of {sheet.name} has over {MAX_CLASSES:,} "
-                f"different labels, which is the limit for classes. A quantity cannot be learnt; "
-                f"check label-column"
+                f"different labels, which is the limit for classes. Cut a quantity into a few "
+                f"classes, or check label-column"
             )
         rounding.add(exact[keep], block[keep])
         cells[used : used + keep.sum()] = block[keep]
