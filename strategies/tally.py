@@ -12,6 +12,9 @@ from strategies.sampling import quorum_count
 Failure: TypeAlias = Error | BadReplyError
 """A client's own error, or why its reply was rejected."""
 
+EXCUSED = 98
+"""The error code of a client that may not take part. A quorum is counted without it."""
+
 _Sound = TypeVar("_Sound")
 
 
@@ -31,9 +34,16 @@ class Tally(Generic[_Sound]):
     sound: dict[int, _Sound]
     failures: dict[int, Failure]
 
+    def needed(self, quorum: float, asked: int) -> int:
+        return quorum_count(asked - sum(map(is_excused, self.failures.values())), quorum)
+
     def require(self, quorum: float, asked: int) -> None:
-        if len(self.sound) < (needed := quorum_count(asked, quorum)):
+        if len(self.sound) < (needed := self.needed(quorum, asked)):
             raise QuorumError(len(self.sound), asked, needed, self.failures)
+
+
+def is_excused(failure: Failure) -> bool:
+    return isinstance(failure, Error) and failure.code == EXCUSED
 
 
 def tally(

@@ -32,6 +32,7 @@ def device(request):
 def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FAL_FLOWER_DATA", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("FLWR_TELEMETRY_ENABLED", "0")
     torch.manual_seed(0)
 

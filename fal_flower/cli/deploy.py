@@ -1,4 +1,4 @@
-"""`fal-flower deploy`."""
+"""`fal-flower deploy` and `fal-flower ledger`."""
 
 import shlex
 from pathlib import Path
@@ -11,6 +11,7 @@ from fal_flower.cli.common import Words, console, short
 from fal_flower.config import parse
 from fal_flower.support.errors import InputError
 from fal_flower.support.progress import note, warn
+from fal_flower.support.wording import counted
 
 
 def deploy(
@@ -76,10 +77,50 @@ def deploy(
     console.print(f"Wrote {short(target)}. Give the server and each site its own folder. Then:\n")
     console.print(f"  on {host}:  {path('server/start.sh')}")
     console.print(f"  here, once:  {path('operator/register.sh')}")
+    if config.private:
+        console.print("  at each site new to private runs:  fal-flower ledger DATA_PATH --new")
     for site in range(config.clients):
         console.print(f"  at site {site}:  {path(f'site-{site}/start.sh')} DATA_PATH")
     console.print(f"  here:  {path('operator/run.sh')}")
     console.print(f"\nKeep {path('operator/secret')} to yourself: it is what lets you start runs.")
+
+
+def ledger(
+    data: Annotated[Path, typer.Argument(help="The site's data, as given to its start.sh.")],
+    new: Annotated[
+        bool, typer.Option("--new", help="Create one, for data that no private run has ever used.")
+    ] = False,
+    old: Annotated[
+        Path | None,
+        typer.Option(
+            "--from",
+            metavar="FILE",
+            help="Move in a ledger from an earlier site folder, an earlier path of the data, or a "
+            "backup. Its charges are added to any that are here.",
+        ),
+    ] = None,
+) -> None:
+    """Show, create or move in the privacy ledger of a real site's data."""
+    from fal_flower.privacy.accounting import renyi_epsilon, shown
+    from fal_flower.runs.site_ledger import bring_ledger, create_ledger, ledger_path, load_ledger
+
+    if not data.exists():
+        raise InputError(f"there is no data at {data}")
+    if new and old:
+        raise InputError("give --new or --from, not both")
+    if new:
+        create_ledger(data)
+    if old:
+        bring_ledger(data, old)
+    if not (path := ledger_path(data)).exists():
+        raise InputError(f"there is no ledger at {path}; give --new, or --from FILE")
+    found = load_ledger(path)
+    console.print(f"The ledger is {path}. Back it up.")
+    console.print(
+        f"It holds {counted(len(found.runs), 'run')}, whose training comes to "
+        f"ε = {shown(renyi_epsilon(found.charges, 1e-5))} at δ = 1e-05. A cap may count "
+        f"somewhat more."
+    )
 
 
 def _public_keys(entries: list[str]) -> dict[int, Path]:

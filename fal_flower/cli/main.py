@@ -14,7 +14,7 @@ from fal_flower import __version__, plugins
 from fal_flower.cli.audit import audit
 from fal_flower.cli.certify import certify
 from fal_flower.cli.common import EPILOG
-from fal_flower.cli.deploy import deploy
+from fal_flower.cli.deploy import deploy, ledger
 from fal_flower.cli.partition import partition
 from fal_flower.cli.run import keys, run
 from fal_flower.cli.serving import export, predict
@@ -35,6 +35,7 @@ for command in (keys, audit, certify, export, predict, sweep, report):
     app.command()(command)
 for configured in (partition, stability, bounds, deploy):
     app.command(epilog=EPILOG)(configured)
+app.command()(ledger)
 
 
 def _show_version(wanted: bool) -> None:

@@ -4,7 +4,8 @@ from fal_flower.cli.common import console, print_table
 from fal_flower.config.schema import Config
 from fal_flower.data.examples import Splits
 from fal_flower.data.facts import combine, facts_of
-from fal_flower.privacy.guarantee import Guarantee, announcement, plan_guarantee, shown
+from fal_flower.privacy.accounting import shown
+from fal_flower.privacy.guarantee import Guarantee, announcement, plan_guarantee
 from fal_flower.support.progress import warn
 
 _MOST_ROWS = 50
@@ -13,8 +14,12 @@ _MOST_ROWS = 50
 def show_privacy(config: Config, shards: list[Splits], earlier: Guarantee | None) -> None:
     if config.privacy == "none":
         return
+    from fal_flower.runs.initial_weights import private_start
+
     sizes = {client: len(shard.train) for client, shard in enumerate(shards)}
-    found = plan_guarantee(config, combine(facts_of(shards), config).sites, sizes, earlier)
+    data = combine(facts_of(shards), config)
+    start = None if earlier else private_start(config, data)
+    found = plan_guarantee(config, data.sites, sizes, earlier, start=start)
     assert found
     cells = [["site", "rounds", "steps", "sampling rate", "noise", "ε"]]
     for site in found.sites[:_MOST_ROWS]:
@@ -26,15 +31,12 @@ def show_privacy(config: Config, shards: list[Splits], earlier: Guarantee | None
         print_table(cells)
     if len(found.sites) > _MOST_ROWS:
         console.print(f"and {len(found.sites) - _MOST_ROWS:,} more")
-    note, *warnings = announcement(found, sizes, earlier)
+    note, *warnings = announcement(found, earlier)
     console.print(note.text)
     warn(warning.text for warning in warnings)
 
 
 def conclude_privacy(found: Guarantee) -> None:
-    console.print(
-        f"\nPrivacy for each {found.unit}: ε = {shown(found.epsilon)} at δ = {found.delta:g}. "
-        f"It does not cover:"
-    )
+    console.print(f"\n{found.statement()}. It does not cover:")
     for text in found.not_covered:
         console.print(f"  - {text}")

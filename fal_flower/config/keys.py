@@ -166,6 +166,10 @@ class _Network(_Group):
     init: Annotated[str, BeforeValidator(values.init)] = _key(
         "", "Begin from a run folder, a `.safetensors` file, or `pretrained` for a `timm:` model"
     )
+    init_is_public: bool = _key(
+        False,
+        "Under `privacy`, declare that `init` owes nothing to the protected data",
+    )
     freeze: Headings = _key(
         "", "Layers that do not train: `all-but-head`, or names and patterns, separated by commas"
     )

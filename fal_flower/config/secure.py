@@ -49,6 +49,20 @@ def conflict(config: "Config") -> str:
     return ""
 
 
+def changing_roster(config: "Config") -> str:
+    """Say why the sums would give sites away (So et al., arXiv 2106.03328), or return nothing.
+
+    It is no `conflict`, since a stored run with these keys must still open and resume.
+    """
+    if config.secure_aggregation and config.fraction < 1 and not config.private:
+        return (
+            f"with secure-aggregation=true, fraction={config.fraction:g} gives the server sums "
+            f"over changing sets of sites, which it can solve for each site's mean update; a new "
+            f"run needs fraction=1, or privacy=example"
+        )
+    return ""
+
+
 def check_count(config: "Config", participants: int) -> None:
     """This waits until the sites are known, since the data may say how many there are."""
     from strategies.secure.limits import LEAST_SITES, MOST_SITES

@@ -12,6 +12,8 @@ _SILENCED: list[tuple[tuple[str, ...], str, Callable[[Config], object]]] = [
     (("best-by",), "validation-share", lambda c: not c.validation_share),
     (("clients",), "partition", lambda c: c.partition == "natural"),
     (DP_KEYS, "privacy", lambda c: c.privacy == "none"),
+    (("init-is-public",), "privacy", lambda c: c.privacy == "none"),
+    (("init-is-public",), "init", lambda c: not c.init),
     (("eval-train-size",), "privacy", lambda c: c.private),
     (
         ("attacker", "attacker-scale", "false-loss", "backdoor-class", "backdoor-share"),

@@ -13,7 +13,7 @@ import tomli_w
 from fal_flower import __version__, plugins
 from fal_flower.config.attackers import refuse_at_real_sites
 from fal_flower.config.schema import Config
-from fal_flower.config.secure import check_count
+from fal_flower.config.secure import changing_roster, check_count
 from fal_flower.deploy import credentials, scripts
 from fal_flower.deploy.gate import digest
 from fal_flower.deploy.operating import SECRET
@@ -36,6 +36,9 @@ def write_federation(
     """A site in `public_keys` keeps its private key to itself. The others get a new pair."""
     refuse_at_real_sites(config)
     check_count(config, participant_count(config.clients, config.fraction))
+    # With `out`, it may be a stored run. Only the server can tell, and it refuses a new one.
+    if not config.out and (danger := changing_roster(config)):
+        raise InputError(danger)
     if config.private and (config.dp_noise or config.dp_seed):
         raise InputError(
             "a real site caps its privacy budget as an ε, and keeps its noise secret; deploy "

@@ -3,6 +3,7 @@
 import logging
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -35,9 +36,10 @@ from fal_flower.federation.transport.messages import (
 from fal_flower.federation.transport.packing import STAMP, packed, unpacked
 from fal_flower.privacy.terms import NODE_KEY, PrivacyTerms, terms_of
 from fal_flower.runs.ledger import fix_split
+from fal_flower.runs.site_ledger import folder_ledger, holding_ledger, ledger_path
 from fal_flower.runs.stores import STORES, FolderStore, SiteStore, Store, simulated_store
 from fal_flower.support import internals
-from fal_flower.support.errors import InputError, PublicError, RunError
+from fal_flower.support.errors import BudgetSpentError, InputError, PublicError, RunError
 from fal_flower.support.wording import counted
 from strategies.secure.protocol import SECURE
 
@@ -61,7 +63,7 @@ def make_client_app(shard_of: LoadShard, store: Store | None = None) -> ClientAp
         client, shard = _client_number(node), shard_of(config, node)
         if real and config.private:
             terms.check_labels(shard.classes)
-            fix_split(_real_store(client), shard, config)
+            fix_split(_real_store(node), shard, config)
         if kind == MessageType.QUERY:
             return describing(_facts(shard, client, node, terms if config.private else None))
         known_by = shard.fingerprint
@@ -111,7 +113,9 @@ def make_client_app(shard_of: LoadShard, store: Store | None = None) -> ClientAp
         try:
             if linked := STAMP in message.content:
                 message.content = unpacked(message.content)
-            reply = answer(message, context, config := _config(*context.run_config.items()))
+            config = _config(*context.run_config.items())
+            with _own_ledger(config, context.node_config):
+                reply = answer(message, context, config)
             if linked and not isinstance(reply, Error):
                 reply = packed(reply)
         except (Exception, SystemExit) as error:  # Flower's own reply would lose the type and site
@@ -151,14 +155,20 @@ def _open_store(config: Config, node: UserConfig, run: RunBrief) -> FolderStore:
     if _holds_a_partition(node) and not run.store_id:
         return simulated_store(run_path(config, internals.flower_home()), _client_number(node))
     # A private run must not open what a run without noise has stored.
-    return _real_store(_client_number(node), "private-" * config.private + run.store_id)
+    return _real_store(node, "private-" * config.private + run.store_id)
 
 
-def _real_store(client: int, store_id: str = "") -> FolderStore:
-    home = internals.flower_home()
-    return FolderStore(
-        home / STORES / store_id / str(client), home / f"ledger-{client}.safetensors"
-    )
+def _real_store(node: UserConfig, store_id: str = "") -> FolderStore:
+    home, client, data = internals.flower_home(), _client_number(node), node.get("data-path")
+    ledger = ledger_path(str(data)) if data else folder_ledger(home, client)
+    return FolderStore(home / STORES / store_id / str(client), ledger)
+
+
+def _own_ledger(config: Config, node: UserConfig) -> AbstractContextManager[object]:
+    if not (config.private and node.get("data-path")):
+        return nullcontext()
+    data, capped = str(node["data-path"]), bool(terms_of(node).cap)
+    return holding_ledger(data, internals.flower_home(), _client_number(node), capped=capped)
 
 
 def _secure_site(config: Config, context: Context) -> "SecureSite":
@@ -196,6 +206,8 @@ def _client_number(node: UserConfig) -> int:
 
 
 def _report(error: BaseException, config: Config, node: UserConfig) -> Error:
+    if isinstance(error, BudgetSpentError):
+        return Error(Code.SPENT, str(error))
     ours = isinstance(error, InputError | RunError)
     reason = str(error).strip() if ours else plugins.blamed(config, error)
     if not _holds_a_partition(node):

@@ -14,6 +14,7 @@ from fal_flower.config.attackers import refuse_at_real_sites
 from fal_flower.config.identity import changed_keys, data_name, run_path
 from fal_flower.config.parse import paths, validate
 from fal_flower.config.schema import Config
+from fal_flower.config.secure import changing_roster
 from fal_flower.config.unused_keys import unused_key_warnings
 from fal_flower.data import facts
 from fal_flower.data.summary import summary
@@ -28,7 +29,7 @@ from fal_flower.federation.transport.roster import Nodes, Roster
 from fal_flower.privacy.guarantee import announcement, plan_guarantee
 from fal_flower.runs.checkpoint import CHECKPOINT
 from fal_flower.runs.folder import open_folder
-from fal_flower.runs.initial_weights import with_origin
+from fal_flower.runs.initial_weights import private_start, with_origin
 from fal_flower.runs.pending_sum import PendingSum
 from fal_flower.runs.resuming import check_resumable
 from fal_flower.support import internals
@@ -86,12 +87,16 @@ def _serve(grid: Nodes, config: Config, path: Path, show: Emit, *, simulated: bo
     for event in account:
         emit(event)
 
+    start = None if known else private_start(config, data)
     begun = known if (path / CHECKPOINT).exists() else None
     model, roles, remarks = first_model(config, data, roster, begun)
     sizes = {site.client: site.train_examples for site in sites}
     earlier = known.privacy if known else None
-    if privacy := plan_guarantee(config, data.sites, sizes, earlier):
-        remarks += announcement(privacy, sizes, earlier)
+    privacy = plan_guarantee(config, data.sites, sizes, earlier, start=start, simulated=simulated)
+    if privacy:
+        remarks += announcement(privacy, earlier)
+    if known and (danger := changing_roster(config)):
+        remarks.append(Event("warning", danger))
     for event in remarks:
         emit(event)
     strategy = build_strategy(config, model, roles, roster.quorum)

@@ -1,7 +1,8 @@
 """The guarantee that a run gives: each site's noise and epsilon, and what is not covered."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, partial
 from typing import Literal, NamedTuple, Self
 
@@ -11,8 +12,21 @@ from clients.private.plan import sample_rate, steps_per_round
 from fal_flower.config.schema import Config
 from fal_flower.config.sites import entries_by_client
 from fal_flower.data.holding_out import held_out_count
-from fal_flower.privacy.accounting import Charge, epsilon, noise_for
+from fal_flower.privacy.accounting import (
+    MOST_EXACT,
+    Accountant,
+    Charge,
+    chained_epsilon,
+    changed_epsilon,
+    epsilon,
+    noise_for,
+    renyi_epsilon,
+    shown,
+)
+from fal_flower.privacy.cap import Cap
+from fal_flower.support.errors import InputError, PublicError
 from fal_flower.support.events import Event
+from fal_flower.support.wording import counted
 from strategies.sampling import participants
 
 COUNTS_NOISE = 10
@@ -38,6 +52,8 @@ _NOT_COVERED = {
     ],
 }
 _VOID = "everything, since whoever knows dp-seed can remove the noise"
+_DECLARED = "whatever the starting weights owe to the data, which init-is-public=true denies"
+_ACCOUNTANTS: dict[str, Accountant] = {"prv": epsilon, "renyi": renyi_epsilon}
 
 
 class Workload(NamedTuple):
@@ -76,10 +92,21 @@ class Workload(NamedTuple):
 class SiteGuarantee(BaseModel):
     site: str
     epsilon: float
+    """Of this run's training alone."""
     noise: float
     rounds: int
     """Those in which it trains."""
     workload: Workload
+
+
+class Start(BaseModel):
+    """What a run's first weights owe to protected data."""
+
+    unit: str = ""
+    runs: list[list[list[Charge]]] = []
+    """The private runs that made them, oldest first, with the charges of each one's sites."""
+    declared_public: bool = False
+    """Whether the first of those runs, or else this one, rests on `init-is-public`."""
 
 
 class Guarantee(BaseModel):
@@ -87,76 +114,152 @@ class Guarantee(BaseModel):
 
     unit: Literal["example", "site"]
     epsilon: float
-    """Under `example`, the largest site's, since the sites hold different examples."""
+    """For a unit that is added or removed, with the `start`.
+
+    Under `example`, the largest site's, since the sites hold different examples.
+    """
+    changed_epsilon: float | None = None
+    """For a unit that is changed. Version 0.2 did not record it."""
     delta: float
     noise: float
     """Under `example`, the least of any site."""
     clip: float
     holds: bool
     """False if the noise is not secret."""
+    accountant: Literal["prv", "renyi"] = "prv"
+    start: Start = Start()
+    held_out: list[Charge] = []
+    """The most that the scores cost a held-out example."""
     sites: list[SiteGuarantee]
     not_covered: list[str]
 
     def spent(self, config: Config, number: int, charged: Mapping[str, int]) -> float:
-        """Return the epsilon after round `number`, given the rounds `charged` to each client."""
-        if self.unit == "site":
-            return epsilon([Charge(self.noise, config.fraction, number)], self.delta)
-        return max(site.epsilon for site in self._after(charged))
+        """Return the epsilon of training up to round `number`, given each client's `charged`."""
+        counts = [charged.get(str(client), 0) for client in range(len(self.sites))]
+        return self._with_start(self._training(config, number, counts))
 
-    def covering(self, charged: Mapping[str, int]) -> Self:
+    def covering(self, config: Config, charged: Mapping[str, int]) -> Self:
         """Allow for any site that has been asked for more rounds than were planned."""
-        rounds = {str(c): max(s.rounds, charged.get(str(c), 0)) for c, s in enumerate(self.sites)}
-        if not (sites := self._after(rounds)):
+        counts = [max(s.rounds, charged.get(str(c), 0)) for c, s in enumerate(self.sites)]
+        if counts == [site.rounds for site in self.sites]:
             return self
-        return self.model_copy(update={"sites": sites, "epsilon": max(s.epsilon for s in sites)})
-
-    def _after(self, charged: Mapping[str, int]) -> list[SiteGuarantee]:
-        return [
-            _site(site.site, site.workload, site.noise, charged.get(str(client), 0), self.delta)
-            for client, site in enumerate(self.sites)
+        sites = [
+            _site(site.site, site.workload, site.noise, count, self.delta, self.accountant)
+            for site, count in zip(self.sites, counts, strict=True)
         ]
+        return self.model_copy(update={"sites": sites}).totalled(config)
+
+    def totalled(self, config: Config) -> Self:
+        """Work out the run's epsilons from its other fields."""
+        places = self._planned(config)
+        if self.held_out:
+            places.append(self.held_out)
+        account = _ACCOUNTANTS[self.accountant]
+        changed = changed_epsilon([*self.start.runs, places], self.delta, account)
+        return self.model_copy(
+            update={"epsilon": self._with_start(places), "changed_epsilon": changed}
+        )
+
+    def as_start(self, config: Config) -> Start:
+        """Return what this run's weights pass on to a run that begins with them."""
+        runs = [*self.start.runs, self._planned(config)]
+        return self.start.model_copy(update={"unit": self.unit, "runs": runs})
+
+    def statement(self) -> str:
+        text = f"Privacy for each {self.unit}: ε = {shown(self.epsilon)} at δ = {self.delta:g}"
+        if self.changed_epsilon is None:
+            return text
+        changed = shown(self.changed_epsilon)
+        return f"{text} if one is added or removed, and {changed} if one is changed"
+
+    def _planned(self, config: Config) -> list[list[Charge]]:
+        return self._training(config, config.rounds, [site.rounds for site in self.sites])
+
+    def _training(self, config: Config, number: int, counts: Sequence[int]) -> list[list[Charge]]:
+        if self.unit == "site":
+            return [[Charge(self.noise, config.fraction, number)]]
+        return [s.workload.charges(s.noise, n) for s, n in zip(self.sites, counts, strict=True)]
+
+    def _with_start(self, places: list[list[Charge]]) -> float:
+        account = _ACCOUNTANTS[self.accountant]
+        if self.start.runs:
+            return chained_epsilon([*self.start.runs, places], self.delta, account)
+        return max(account(place, self.delta) for place in places)
 
 
 def plan_guarantee(
-    config: Config, names: Sequence[str], sizes: Mapping[int, int], earlier: Guarantee | None = None
+    config: Config,
+    names: Sequence[str],
+    sizes: Mapping[int, int],
+    earlier: Guarantee | None = None,
+    *,
+    start: Start | None = None,
+    held_out: Sequence[Charge] = (),
+    simulated: bool = True,
 ) -> Guarantee | None:
-    """`sizes` is each client's training examples. A resumed run keeps its `earlier` noise."""
+    """`sizes` is each client's training examples.
+
+    A resumed run keeps its `earlier` noise and start.
+    """
     if config.privacy == "none":
         return None
-    delta, sites = config.dp_delta, []
-    if config.privacy == "site":
+    unit: Literal["example", "site"] = "site" if config.privacy == "site" else "example"
+    start = earlier.start if earlier else start or Start()
+    if not earlier:
+        check_delta(config.dp_delta, len(names) if unit == "site" else sum(sizes.values()), unit)
+    if start.runs and start.unit != unit:
+        raise InputError(
+            f"the run in init protected each {start.unit}, and this one protects each {unit}, so "
+            f"their ε cannot be added; protect the same unit or, only if that run used none of "
+            f"this data, set init-is-public=true"
+        )
+    accountant: Literal["prv", "renyi"] = "prv"
+    sites: list[SiteGuarantee] = []
+    if unit == "site":
         charges = partial(_of_sampled_clients, config)
         noise = (
             earlier.noise
             if earlier
-            else config.dp_noise or noise_for(config.dp_epsilon, delta, charges)
+            else config.dp_noise or noise_for(config.dp_epsilon, config.dp_delta, charges)
         )
-        total = epsilon(charges(noise), delta)
     else:
-        sites = list(_sites(config, names, sizes, earlier))
-        noise, total = min(site.noise for site in sites), max(site.epsilon for site in sites)
+        sites, accountant = _sites(config, names, sizes, earlier, simulated=simulated)
+        noise = min(site.noise for site in sites)
+    not_covered = list(_NOT_COVERED[config.privacy])
+    if start.declared_public:
+        not_covered.append(_DECLARED)
     return Guarantee(
-        unit="site" if config.privacy == "site" else "example",
-        epsilon=total,
-        delta=delta,
+        unit=unit,
+        epsilon=math.inf,
+        delta=config.dp_delta,
         noise=noise,
         clip=config.dp_clip,
         holds=not config.dp_seed,
+        accountant=accountant,
+        start=start,
+        held_out=list(held_out),
         sites=sites,
-        not_covered=[_VOID] if config.dp_seed else _NOT_COVERED[config.privacy],
-    )
+        not_covered=[_VOID] if config.dp_seed else not_covered,
+    ).totalled(config)
 
 
-def announcement(
-    found: Guarantee, sizes: Mapping[int, int], earlier: Guarantee | None = None
-) -> list[Event]:
-    units = max(sizes.values()) if found.unit == "example" else len(sizes)
+def check_delta(delta: float, units: int, unit: str, key: str = "dp-delta") -> None:
+    if delta * units >= 1:
+        raise PublicError(
+            f"δ = {delta:g} would allow one {unit} of the {units:,} to be exposed outright; set "
+            f"{key} well below 1/{units}, such as {10.0 ** -len(str(10 * units)):g}"
+        )
+
+
+def announcement(found: Guarantee, earlier: Guarantee | None = None) -> list[Event]:
     noises = sorted({site.noise for site in found.sites} | {found.noise})
     noise = f"{noises[0]:g}" + f" to {noises[-1]:g}" * (len(noises) > 1)
     note = (
-        f"Privacy for each {found.unit}: ε = {shown(found.epsilon)} at δ = {found.delta:g} for the "
-        f"whole run, with a noise multiplier of {noise} and a clipping norm of {found.clip:g}"
+        f"{found.statement()}. That is for the whole run, with a noise multiplier of {noise} and a "
+        f"clipping norm of {found.clip:g}"
     )
+    if found.start.runs:
+        note += f". It includes the {counted(len(found.start.runs), 'private run')} behind init"
     if found.unit == "site":
         note += ". This trusts the server, which sees every update"
     warnings = []
@@ -168,11 +271,6 @@ def announcement(
             f"ε = {shown(found.epsilon)} is too large to mean much; below {_MEANINGLESS} needs "
             f"{fix}, or fewer rounds"
         )
-    if found.delta * units >= 1:
-        warnings.append(
-            f"dp-delta={found.delta:g} allows one {found.unit} in {units:,} to be exposed "
-            f"outright; set it well below 1/{units}"
-        )
     if earlier and found.epsilon > earlier.epsilon:
         warnings.append(
             f"Extending this run raises its ε from {shown(earlier.epsilon)} to "
@@ -181,43 +279,49 @@ def announcement(
     return [Event("note", note), *(Event("warning", text) for text in warnings)]
 
 
-def shown(value: float) -> str:
-    """Round up, so that a guarantee is never overstated.
-
-    >>> shown(0.8436), shown(3.0)
-    ('0.85', '3.00')
-    """
-    return f"{-(-round(value * 100, 6) // 1) / 100:.2f}"
-
-
 def _of_sampled_clients(config: Config, noise: float) -> list[Charge]:
     return [Charge(noise, config.fraction, config.rounds)]
 
 
 def _sites(
-    config: Config, names: Sequence[str], sizes: Mapping[int, int], earlier: Guarantee | None
-) -> Iterator[SiteGuarantee]:
+    config: Config,
+    names: Sequence[str],
+    sizes: Mapping[int, int],
+    earlier: Guarantee | None,
+    *,
+    simulated: bool,
+) -> tuple[list[SiteGuarantee], Literal["prv", "renyi"]]:
     """The server knows who trains, so a site is credited only for the rounds that it sits out."""
     draws = (
         participants(len(names), config.fraction, seed=config.seed, server_round=number + 1)
         for number in range(config.rounds)
     )
     rounds, entries = Counter(c for draw in draws for c in draw), entries_by_client(config, names)
+    if earlier:
+        works, accountant = [site.workload for site in earlier.sites], earlier.accountant
+    else:
+        works = [Workload.of(config, entries.get(c, ""), sizes[c]) for c in range(len(names))]
+        kinds = {(work, rounds[client]) for client, work in enumerate(works)}
+        accountant = "prv" if simulated and len(kinds) <= MOST_EXACT else "renyi"
+
+    def against_the_cap(charges: Iterable[Charge], delta: float) -> float:
+        return Cap(config.dp_epsilon, delta).spent(charges)
 
     @cache
     def calibrated(work: Workload, count: int) -> float:
         charges = partial(work.charges, rounds=max(1, count))
-        return config.dp_noise or noise_for(config.dp_epsilon, config.dp_delta, charges)
+        account = _ACCOUNTANTS[accountant] if simulated else against_the_cap
+        return config.dp_noise or noise_for(config.dp_epsilon, config.dp_delta, charges, account)
 
-    for client, name in enumerate(names):
-        if earlier:
-            work, noise = earlier.sites[client].workload, earlier.sites[client].noise
-        else:
-            work = Workload.of(config, entries.get(client, ""), sizes[client])
-            noise = calibrated(work, rounds[client])
-        yield _site(name, work, noise, rounds[client], config.dp_delta)
+    sites = []
+    for client, (name, work) in enumerate(zip(names, works, strict=True)):
+        noise = earlier.sites[client].noise if earlier else calibrated(work, rounds[client])
+        sites.append(_site(name, work, noise, rounds[client], config.dp_delta, accountant))
+    return sites, accountant
 
 
-def _site(name: str, work: Workload, noise: float, rounds: int, delta: float) -> SiteGuarantee:
-    spent = epsilon(work.charges(noise, rounds), delta)
+def _site(
+    name: str, work: Workload, noise: float, rounds: int, delta: float, accountant: str
+) -> SiteGuarantee:
+    spent = _ACCOUNTANTS[accountant](work.charges(noise, rounds), delta)
     return SiteGuarantee(site=name, epsilon=spent, noise=noise, rounds=rounds, workload=work)

@@ -9,6 +9,7 @@ from fal_flower.config.keys import Number
 from fal_flower.config.schema import Config
 from fal_flower.data.examples import Splits
 from fal_flower.data.inputs import Task
+from fal_flower.privacy.cap import Cap
 from fal_flower.support.errors import InputError, PublicError
 
 NODE_KEY = "privacy"
@@ -25,6 +26,10 @@ class PrivacyTerms(BaseModel):
     """Whether the scores of the held-out examples may leave."""
     classes: tuple[Annotated[str, BeforeValidator(str)], ...] = ()
     """The labels that the site admits to, in place of those that it really has."""
+
+    @property
+    def cap(self) -> Cap | None:
+        return Cap(self.epsilon, self.delta) if self.epsilon else None
 
     def admit(self, config: Config, *, required: bool) -> None:
         """Privacy is `required` wherever the site has written terms, even empty ones."""

@@ -11,6 +11,7 @@ from fal_flower.assembly.model import build_model
 from fal_flower.config.schema import Config
 from fal_flower.config.values import TIMM
 from fal_flower.data.facts import DataFacts
+from fal_flower.privacy.guarantee import Start
 from fal_flower.runs.checkpoint import WEIGHT_FILES
 from fal_flower.runs.manifest import MANIFEST, read_manifest
 from fal_flower.runs.resuming import init_file
@@ -25,6 +26,40 @@ def with_origin(data: DataFacts, config: Config) -> DataFacts:
     if path and path.name in WEIGHT_FILES.values() and (path.parent / MANIFEST).exists():
         pretrained = read_manifest(path.parent).pretrained
     return data.model_copy(update={"pretrained": pretrained})
+
+
+def private_start(config: Config, data: DataFacts) -> Start:
+    """Return what a new private run's first weights have cost, or refuse an unknown cost."""
+    path = init_file(config)
+    if config.privacy == "none" or path is None:  # published timm weights are public
+        return Start()
+    if config.init_is_public:
+        return Start(declared_public=True)
+    _require_file(path)
+
+    def refusal(why: str) -> InputError:
+        return InputError(
+            f"init={config.init} {why}, so no ε would hold for a run that begins with it. Begin "
+            f"from a private run, or without init. Only if those weights owe nothing to the "
+            f"protected data, set init-is-public=true"
+        )
+
+    if path.name not in WEIGHT_FILES.values() or not (path.parent / MANIFEST).exists():
+        raise refusal("holds weights of unknown origin")
+    earlier = read_manifest(path.parent)
+    if not earlier.privacy:
+        raise refusal("is from a run that states no privacy guarantee")
+    if not earlier.privacy.holds:
+        raise refusal("is from a run whose guarantee did not hold, as with dp-seed")
+    if earlier.config.run_format < 4:
+        raise refusal("is from a run of run-format 3, in which one record could move others")
+    if path.name == WEIGHT_FILES["best"]:
+        raise refusal("was chosen by its scores on validation examples")
+    if earlier.privacy.unit == config.privacy == "site" and (
+        sorted(earlier.fingerprints) != sorted(data.fingerprints)
+    ):
+        raise refusal("is from a run that protected other sites than these")
+    return earlier.privacy.as_start(earlier.config)
 
 
 def load_init(model: nn.Module, config: Config, data: DataFacts) -> list[str]:
@@ -79,9 +114,13 @@ def _finite(tensor: Tensor) -> bool:
     return bool(tensor.isfinite().all())
 
 
-def _read(path: Path) -> dict[str, Tensor]:
+def _require_file(path: Path) -> None:
     if not path.is_file():
         raise InputError(f"init: there is no {path}")
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    _require_file(path)
     try:
         return load_file(path)
     except (SafetensorError, OSError) as error:

@@ -15,6 +15,8 @@ from fal_flower.runs.stores import Store
 from fal_flower.support.errors import InputError, PublicError
 from strategies.arrays import Arrays
 
+_STORED = "stored/"
+
 
 class Account(BaseModel):
     """What one run has cost the site."""
@@ -41,14 +43,28 @@ class Ledger(BaseModel):
     """A hash of the last request to train."""
     reply_figures: dict[str, dict[str, Any]] = {}
     reply_arrays: dict[str, Any] = {}
+    stored: dict[str, Any] = {}
+    """The version of the store that the reply stands on."""
 
     @property
     def charges(self) -> list[Charge]:
         return [charge for account in self.runs.values() for charge in account.charges]
 
+    def joined(self, other: Self) -> Self:
+        """Return a ledger with the charges of both. All else is this one's, if it has been used."""
+        if not self.model_dump(exclude_defaults=True):
+            return other
+        runs = dict(self.runs)
+        for run, account in other.runs.items():
+            # A server chooses the names of its runs, so one name may stand for two.
+            while runs.setdefault(run, account) != account:
+                run += "+"
+        return self.model_copy(update={"runs": runs})
+
     def encode(self) -> bytes:
-        text = self.model_dump_json(exclude={"reply_arrays"}).encode()
-        arrays: Arrays = {name: np.asarray(a, order="C") for name, a in self.reply_arrays.items()}
+        text = self.model_dump_json(exclude={"reply_arrays", "stored"}).encode()
+        held = self.reply_arrays | {_STORED + name: a for name, a in self.stored.items()}
+        arrays: Arrays = {name: np.asarray(array, order="C") for name, array in held.items()}
         return save({**arrays, "ledger": np.frombuffer(text, np.uint8)})
 
     @classmethod
@@ -59,6 +75,8 @@ class Ledger(BaseModel):
             ledger = cls.model_validate_json(arrays.pop("ledger").tobytes())
         except (SafetensorError, KeyError, ValidationError) as error:
             raise ValueError(str(error)) from None
+        for name in [name for name in arrays if name.startswith(_STORED)]:
+            ledger.stored[name.removeprefix(_STORED)] = arrays.pop(name)
         ledger.reply_arrays = arrays
         return ledger
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from fal_flower import plugins
 from fal_flower.config.identity import compared_keys
 from fal_flower.config.schema import Config
+from fal_flower.config.secure import changing_roster
 from fal_flower.config.values import OBJECT
 from fal_flower.plugins.objects import UNREADABLE
 from fal_flower.runs.checkpoint import WEIGHT_FILES
@@ -38,10 +39,12 @@ def check_resumable(folder: Path, config: Config) -> Manifest | None:
     try:
         names = {path.name for path in folder.iterdir()} - _HARMLESS
     except FileNotFoundError:
-        return None
+        names = set()
     except OSError as error:
         raise InputError(f"cannot use {folder} as the run folder: {error.strerror}") from None
     if not names:
+        if danger := changing_roster(config):
+            raise InputError(danger)
         return None
     if MANIFEST not in names:
         raise InputError(f"{folder} holds {min(names)} and is not a run folder; choose another out")
@@ -68,8 +71,7 @@ def check_resumable(folder: Path, config: Config) -> Manifest | None:
     if edited:
         raise InputError(
             f"{' and '.join(f'{key}={now[key]}' for key in edited)} has been edited since {folder} "
-            f"was begun. To train the new version, choose another out or delete that folder; to "
-            f"resume, undo the edit"
+            f"was begun. To train the new version, choose another out; to resume, undo the edit"
         )
     if old.rounds != config.rounds and (key := config.depends_on_rounds):
         raise InputError(

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 from safetensors import SafetensorError
@@ -37,6 +37,21 @@ class Contents:
     """What plug-ins put in `current_site().state`."""
     moments: Arrays = field(default_factory=dict)
     """The optimiser's state, with `keep-moments`."""
+
+    def flat(self) -> Arrays:
+        return {
+            f"{group}/{name}": array
+            for group, arrays in vars(self).items()
+            for name, array in arrays.items()
+        }
+
+    @classmethod
+    def of(cls, flat: Arrays) -> Self:
+        groups: dict[str, Any] = {group: {} for group in vars(cls())}
+        for key, array in flat.items():
+            group, _, name = key.partition("/")
+            groups[group][name] = array
+        return cls(**groups)
 
 
 class Store(Protocol):
@@ -120,18 +135,10 @@ class SiteStore:
                 f"Restore that folder from a backup, or begin a new run from this one's shared "
                 f"weights, with init=THIS_RUN_FOLDER and another out"
             ) from None
-        groups: dict[str, Any] = {group: {} for group in vars(Contents())}
-        for key, array in tensors.items():
-            group, _, name = key.partition("/")
-            groups[group][name] = array
-        return Contents(**groups)
+        return Contents.of(tensors)
 
     def save(self, version: int, contents: Contents, keep: Collection[int]) -> None:
-        tensors = {
-            f"{group}/{name}": array
-            for group, arrays in vars(contents).items()
-            for name, array in arrays.items()
-        }
+        tensors = dict(contents.flat())
         tensors["checksum"] = np.frombuffer(self._checksum(version, tensors), np.uint8)
         self.store.write(version, encode(tensors), keep)
 

@@ -9,6 +9,10 @@ class PublicError(InputError):
     """One whose cause says nothing about the data, so that even a private site may send it."""
 
 
+class BudgetSpentError(PublicError):
+    """A site has no privacy budget left for this round. The run goes on without it."""
+
+
 class RunError(RuntimeError):
     """A run began and could not go on. The command exits with code 1."""
 

@@ -54,7 +54,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def creating_folder(path: Path) -> Iterator[Path]:
     """Yield a folder that becomes `path` once it is whole. Nothing is ever overwritten."""
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise InputError(f"{path} already exists; remove it, or choose another --out")
+        raise InputError(f"{path} already exists; choose another --out")
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(PARTIAL, f".{path.name}-", path.parent) as scratch:
         yield Path(scratch)

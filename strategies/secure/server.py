@@ -11,13 +11,12 @@ from numpy.typing import NDArray
 from strategies.arrays import Arrays, Untied
 from strategies.replies import BadReplyError, read_arrays, read_report, read_steps, to_record
 from strategies.rounds import Aggregate, Exchange, Rules, instructions
-from strategies.sampling import quorum_count
 from strategies.secure import primitives
 from strategies.secure.encoding import EncodingError, Layout
 from strategies.secure.limits import LEAST_SITES, fault_in
 from strategies.secure.protocol import MASKED, SECURE, Advert, Plan, Roster, Share, heard, saying
 from strategies.step import ServerState, ServerStep, StepError, Update
-from strategies.tally import Failure, QuorumError, tally
+from strategies.tally import Failure, QuorumError, Tally, tally
 from strategies.weighting import normalised, reads_loss
 
 _Read = TypeVar("_Read")
@@ -50,7 +49,6 @@ def secure_round(
 ) -> tuple[ServerState, Aggregate]:
     """Do what `train_round` does. A site that fails once its update is in still counts."""
     step, drawn = rules.step, rules.trainers(clients, number)
-    quorum = max(LEAST_SITES, quorum_count(len(drawn), rules.quorum))
     talk = _Talk(exchange, len(drawn))
 
     def read(client: int, reply: RecordDict) -> _Trained:
@@ -61,7 +59,9 @@ def secure_round(
     content = RecordDict({**instructions(to_record(state.model), number), **plan})
     if state.mean_state:
         content["mean-state"] = to_record(state.mean_state)
-    trained = talk.ask(MessageType.TRAIN, ((client, content) for client in drawn), read, quorum)
+    replies = tally(exchange(MessageType.TRAIN, ((client, content) for client in drawn)), read)
+    quorum = max(LEAST_SITES, replies.needed(rules.quorum, len(drawn)))
+    trained = talk.sound(replies, quorum)
 
     weights = _weights(step, trained, number, talk, log.read(number))
     roster = Roster(adverts={site: trained[site].advert for site in weights}, weights=weights)
@@ -106,7 +106,9 @@ class _Talk:
         read: Callable[[int, RecordDict], _Read],
         needed: int,
     ) -> dict[int, _Read]:
-        replies = tally(self.exchange(kind, contents), read)
+        return self.sound(tally(self.exchange(kind, contents), read), needed)
+
+    def sound(self, replies: Tally[_Read], needed: int) -> dict[int, _Read]:
         self.failures |= replies.failures
         if len(replies.sound) < needed:
             raise QuorumError(len(replies.sound), self.drawn, needed, self.failures)

@@ -7,9 +7,11 @@ import httpx
 from fal_flower.deploy.credentials import read_private_key
 from fal_flower.deploy.proxy import bypass_for_loopback
 from fal_flower.deploy.site.connection import joined, refusal
+from fal_flower.deploy.site.log import log
 from fal_flower.deploy.site.node import Node
 from fal_flower.deploy.site.terms import TERMS, read_terms
 from fal_flower.deploy.site.worker import Worker
+from fal_flower.runs.site_ledger import holding_ledger
 from fal_flower.support.errors import InputError, RunError
 from fal_flower.support.files import locked
 from fal_flower.support.internals.fleet import Fleet
@@ -22,6 +24,9 @@ def serve(data: str) -> None:
     key = read_private_key(Path("key"))
     fleet = Fleet(terms.superlink, Path("ca.crt"), key)
     own = {**terms.node_config(), **terms.secure.node_config(terms.site, key, Path("key"))}
+    if terms.privacy:
+        with holding_ledger(data, Path.cwd(), terms.site, capped=bool(terms.privacy.cap)) as ledger:
+            log(f"The privacy ledger is {ledger}. Back it up")
     with (
         locked(Path.cwd(), "this site is running already"),
         closing(Worker({"partition-id": terms.site, "data-path": data, **own})) as worker,

@@ -7,7 +7,7 @@ from flwr.app import Error
 from fal_flower.federation.transport.messages import Code
 from fal_flower.support.errors import InputError, RunError
 from strategies.replies import NonFiniteError
-from strategies.tally import Failure, QuorumError
+from strategies.tally import Failure, QuorumError, is_excused
 
 
 def status(failure: Failure) -> str:
@@ -34,10 +34,9 @@ def explained(
     attacked: bool,
 ) -> Exception:
     """Return the error that ends a run whose round has too few sound replies."""
-    failures, told = (
-        list(error.failures.values()),
-        lines(error.failures, names, simulated=simulated),
-    )
+    faults = {client: why for client, why in error.failures.items() if not is_excused(why)}
+    faults = faults or dict(error.failures)
+    failures, told = list(faults.values()), lines(faults, names, simulated=simulated)
     if any(isinstance(failure, NonFiniteError) for failure in failures) and (
         simulated or not any(isinstance(failure, Error) for failure in failures)
     ):

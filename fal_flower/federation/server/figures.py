@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fal_flower.config.schema import Config
-from fal_flower.privacy.guarantee import shown
+from fal_flower.privacy.accounting import shown
 from fal_flower.runs.folder import RunFolder
 from fal_flower.runs.page import write_page
 from fal_flower.runs.tables import (

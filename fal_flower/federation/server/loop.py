@@ -14,7 +14,7 @@ from fal_flower.federation.server.diagnostics import Diagnostics
 from fal_flower.federation.server.rounds import Federation, Outcome
 from fal_flower.federation.transport.messages import site_record
 from fal_flower.federation.transport.roster import Roster
-from fal_flower.privacy.guarantee import shown
+from fal_flower.privacy.accounting import shown
 from fal_flower.runs.checkpoint import Checkpoint
 from fal_flower.runs.folder import RunFolder
 from fal_flower.runs.tables import (
@@ -64,6 +64,8 @@ class Loop:
         if held := self._folder.held():
             return held, {CLIENTS: records.withheld_rows(held.round, self._run.data.sites)}
         state, outcome = self._play(rounds.train, "training", before.round + 1, before)
+        if self._run.config.private and not outcome.notes:
+            self._emit(Event("warning", f"Round {state.round} had too few sites, and was skipped"))
         self._diagnostics.devices(state.round, before.device, state.device or "")
         if self._run.config.privacy == "site" and self._run.config.evaluates(state.round):
             # The sites are about to see this model. Drawing it again would cost privacy again.

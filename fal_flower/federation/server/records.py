@@ -54,7 +54,7 @@ def findings(
     """Return the fields of `run.json` that depend on the method."""
     norm, perturbs_all = state.weight_norm, config.smoothing == "rsa" and not config.local_layers
     return {
-        "privacy": privacy and privacy.covering(state.charged),
+        "privacy": privacy and privacy.covering(config, state.charged),
         "flops_per_example": state.flops_per_example,
         "gamma_over_weight_norm": config.gamma / norm if norm and perturbs_all else None,
         "resolved": config.resolved()

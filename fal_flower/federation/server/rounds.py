@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Error, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Error, MessageType, RecordDict
 
 from fal_flower.assembly.attacker import build_attacker
 from fal_flower.config.schema import Config
@@ -33,10 +33,10 @@ from fal_flower.support.errors import RunError
 from strategies.arrays import weighted_mean
 from strategies.fedavg import WeightedFedAvg
 from strategies.replies import to_record
-from strategies.rounds import Aggregate, Exchange, instructions, mean_scores
+from strategies.rounds import Aggregate, Exchange, Hold, instructions, mean_scores
 from strategies.secure.server import SumLog
-from strategies.step import ServerState
-from strategies.tally import Failure
+from strategies.step import ServerState, StepError
+from strategies.tally import Failure, QuorumError, is_excused
 from strategies.weighting import Slack
 
 
@@ -79,12 +79,8 @@ def train(run: Federation, before: Checkpoint, exchange: Exchange) -> tuple[Chec
                 config, noise, step, state, number, run.clients, exchange, hold
             )
             result = Aggregate(state.model, [], [], failed)
-        elif config.secure_aggregation:
-            state, result = run.strategy.secure_round(
-                state, number, run.clients, exchange, run.sums
-            )
         else:
-            state, result = run.strategy.train_round(state, number, run.clients, exchange, hold)
+            state, result = _round(run, state, number, exchange, hold)
         if config.attackers and result.reports:  # privacy=site withholds who took part
             logged.add(ATTACKER_WEIGHT, liars.attacker_weight(config, result))
     if broken := [name for name, array in state.model.items() if not np.isfinite(array).all()]:
@@ -107,7 +103,7 @@ def train(run: Federation, before: Checkpoint, exchange: Exchange) -> tuple[Chec
         mean_state=state.mean_state,
         averaged=averaged if config.ema_decay else {},
         alpha=rule.alpha_for(believed) if isinstance(rule, Slack) else None,
-        charged=_charged(before, notes, result.rejected) if config.private else {},
+        charged=_charged(run, before, notes, result.rejected) if config.private else {},
         device=", ".join(sorted(devices)) or before.device,
         flops_per_example=before.flops_per_example or flops,
         weight_norm=float(np.sqrt(sum(squares))),
@@ -169,19 +165,56 @@ def deliver(run: Federation, state: Checkpoint, exchange: Exchange) -> dict[int,
     return {client: reply for client, reply in replies if isinstance(reply, Error)}
 
 
+def _round(
+    run: Federation, state: ServerState, number: int, exchange: Exchange, hold: Hold
+) -> tuple[ServerState, Aggregate]:
+    """A round that cannot be made without the sites whose budgets are spent changes nothing.
+
+    Those sites will never be back, so to stop the run would be to end it for good.
+    """
+    untrained: dict[int, Failure] = {}
+
+    def watched(
+        kind: str, contents: Iterable[tuple[int, RecordDict]]
+    ) -> Iterator[tuple[int, RecordDict | Error]]:
+        for client, reply in exchange(kind, contents):
+            if kind == MessageType.TRAIN and isinstance(reply, Error):
+                untrained[client] = reply
+            yield client, reply
+
+    try:
+        if run.config.secure_aggregation:
+            return run.strategy.secure_round(state, number, run.clients, watched, run.sums)
+        return run.strategy.train_round(state, number, run.clients, watched, hold)
+    except (QuorumError, StepError) as error:
+        if not (run.config.private and untrained and all(map(is_excused, untrained.values()))):
+            raise
+        failures = error.failures if isinstance(error, QuorumError) else untrained
+        return state, Aggregate(state.model, [], [], dict(failures))
+
+
 def _charged(
-    before: Checkpoint, replied: Mapping[int, RecordDict], failed: Mapping[int, Failure]
+    run: Federation,
+    before: Checkpoint,
+    replied: Mapping[int, RecordDict],
+    failed: Mapping[int, Failure],
 ) -> dict[str, int]:
     """Count the rounds that each site has paid for. One that failed may have paid too.
 
     A site's own count is the higher after a round that was never committed.
     """
+    assert run.privacy
     absent = {c for c, why in failed.items() if isinstance(why, Error) and why.code == Code.ABSENT}
     charged = dict(before.charged)
     for client in {*replied, *failed} - absent:
         own = site_record(replied[client]).get("charged") if client in replied else None
-        least = charged.get(str(client), 0) + 1
-        charged[str(client)] = max(least, own) if isinstance(own, int) else least
+        so_far, planned = charged.get(str(client), 0), run.privacy.sites[client].rounds
+        least = so_far + 1
+        if run.config.dp_epsilon:  # a site then pays for no more rounds than were planned
+            least = (
+                planned if client in failed and is_excused(failed[client]) else min(least, planned)
+            )
+        charged[str(client)] = max(so_far, least, own if isinstance(own, int) else 0)
     return charged
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
@@ -11,17 +10,20 @@ from clients.private.mechanism import DPSGD, noisy_counts
 from fal_flower.assembly.client import Noise
 from fal_flower.config.identity import changed_keys
 from fal_flower.config.privacy import LEAST_NOISE, MOST_NOISE, noise_secret
+from fal_flower.config.schema import Config
 from fal_flower.data.splitting import take_validation
 from fal_flower.federation.site import work
 from fal_flower.federation.site.gate import NOISED, released
 from fal_flower.federation.site.work import Request
 from fal_flower.federation.transport.messages import read_arrays, site_record
-from fal_flower.privacy.accounting import Charge, epsilon
-from fal_flower.privacy.guarantee import COUNTS_NOISE, Workload, shown
+from fal_flower.privacy.accounting import Charge, epsilon, renyi_epsilon, shown
+from fal_flower.privacy.cap import check_cap, within_cap
+from fal_flower.privacy.guarantee import COUNTS_NOISE, Workload, check_delta
 from fal_flower.privacy.terms import PrivacyTerms
 from fal_flower.runs.checkpoint import checksum
 from fal_flower.runs.ledger import Account, Ledger, read_ledger
-from fal_flower.support.errors import PublicError
+from fal_flower.runs.stores import Contents
+from fal_flower.support.errors import BudgetSpentError, PublicError
 from strategies.replies import records_of, to_arrays, to_record
 
 
@@ -30,6 +32,8 @@ def train(request: Request, terms: PrivacyTerms) -> RecordDict:
     config, site, store = request.config, request.site, request.store.store
     ledger, asked = read_ledger(store), _hash_of(request)
     if ledger.request == asked:
+        if ledger.stored:
+            request.save(Contents.of(ledger.stored))
         return _kept_reply(ledger)
     if not LEAST_NOISE <= site.noise <= 2 * MOST_NOISE or site.noise != (
         config.dp_noise or site.noise
@@ -39,46 +43,65 @@ def train(request: Request, terms: PrivacyTerms) -> RecordDict:
     load = Workload.of(config, site.keys, len(request.shard.train))
     counts = load.counts_classes and account.labels != request.run.task.labels
     once = [Charge(COUNTS_NOISE * site.noise, 1.0, 1)] * counts
-    rounds_left = max(1, site.rounds - account.rounds)
-    ahead = [*once, Charge(site.noise, load.rate, rounds_left * load.uses)]
-    _check_budget(config.dp_epsilon, config.dp_delta, account.charges, ahead, "dp-epsilon")
-    _check_budget(terms.epsilon, terms.delta, ledger.charges, ahead, "the cap in its site.toml")
-    if terms.epsilon and not account.rounds:
-        total = shown(epsilon([*ledger.charges, *ahead], terms.delta))
-        logging.getLogger("flwr").info(
-            "This run takes ε to %s, of %g allowed", total, terms.epsilon
-        )
+    this_round = [*once, Charge(site.noise, load.rate, load.uses)]
+    if config.dp_epsilon and account.rounds:
+        # A round that failed was paid for too, so the budget can end before the run does.
+        if not (
+            account.rounds < site.rounds
+            and _within_budget(config, [*account.charges, *this_round])
+            and within_cap(ledger.charges, this_round, terms.cap)
+        ):
+            raise BudgetSpentError("it sits this round out, since its privacy budget is spent")
+    else:
+        rounds_left = max(1, site.rounds - account.rounds)
+        ahead = [*once, Charge(site.noise, load.rate, rounds_left * load.uses)]
+        _check_ahead(request, terms, ledger, ahead)
     request.kept()  # a lost store is found before anything is charged
     if counts:
         account.labels, account.class_counts = request.run.task.labels, _noisy_counts(request)
     mechanism = DPSGD(site.noise, config.dp_clip, noise_secret(config))
-    account.charge([*once, Charge(site.noise, load.rate, load.uses)])
-
-    def pay() -> None:
-        store.write_ledger(ledger.encode())
-
+    account.charge(this_round)
+    new: list[Contents] = []
     try:
-        # What the store holds can leave in a later round, so it is paid for before it is written.
-        reply = work.train(request, Noise(mechanism, account.class_counts, load.figures), pay)
+        reply = work.train(
+            request, Noise(mechanism, account.class_counts, load.figures), new.append
+        )
     except (Exception, SystemExit):  # that the noised weights overflowed also says something
-        pay()
+        store.write_ledger(ledger.encode())
         raise
     site_record(reply)["charged"] = account.rounds
     _keep_reply(ledger, asked, reply)
-    pay()
+    # What the store holds can leave in a later round, so it is paid for before it is written.
+    # The ledger keeps a copy, so that a failure to write it wastes nothing.
+    ledger.stored = dict(new[0].flat()) if new else {}
+    store.write_ledger(ledger.encode())
+    if new:
+        request.save(new[0])
     return reply
 
 
-def _check_budget(
-    budget: float | None, delta: float, spent: Sequence[Charge], ahead: list[Charge], name: str
+def _check_ahead(
+    request: Request, terms: PrivacyTerms, ledger: Ledger, ahead: list[Charge]
 ) -> None:
     """Judge by the rest of the run, so that a site begins only what it can finish."""
-    if budget and (total := epsilon([*spent, *ahead], delta)) > budget:
+    config, account = request.config, ledger.runs[request.run.store_id]
+    if config.dp_epsilon and not _within_budget(config, ahead):
         raise PublicError(
-            f"it has spent ε = {shown(epsilon(spent, delta))}, and this run would take it to "
-            f"{shown(total)} at δ = {delta:g}, above {name}, which is {budget:g}; train "
-            f"with a smaller dp-epsilon, or ask the site's owner"
+            f"the server's noise would take this run above dp-epsilon={config.dp_epsilon:g}"
         )
+    check_cap(ledger.charges, ahead, terms.cap)
+    if terms.cap and not account.rounds:
+        check_delta(terms.delta, len(request.shard.train), "example", "delta in its site.toml")
+        total = shown(terms.cap.spent([*ledger.charges, *ahead]))
+        logging.getLogger("flwr").info(
+            "This run takes ε to %s, of %g allowed", total, terms.epsilon
+        )
+
+
+def _within_budget(config: Config, charges: list[Charge]) -> bool:
+    """The slow accountant is asked only if the quick one does not settle it."""
+    accounts = (renyi_epsilon, epsilon)
+    return any(account(charges, config.dp_delta) <= config.dp_epsilon for account in accounts)
 
 
 def _noisy_counts(request: Request) -> list[float]:

@@ -65,6 +65,9 @@ class Request:
             return self.store.load(self.site.version)
         return Contents(*(read_arrays(self.content, n) for n in (STARTING_LOCAL, STARTING_STATE)))
 
+    def save(self, new: Contents) -> None:
+        self.store.save(self.round, new, keep=(self.site.version, self.site.best))
+
     def weights(self, model: nn.Module, local: Arrays) -> dict[str, NDArray[Any]]:
         """A site that has no local tensors yet begins with those of a fresh `model`."""
         own = set(
@@ -100,8 +103,9 @@ def take_over(request: Request) -> RecordDict:
 
 
 def train(
-    request: Request, noise: Noise | None = None, before_storing: Callable[[], None] = lambda: None
+    request: Request, noise: Noise | None = None, save: Callable[[Contents], None] | None = None
 ) -> RecordDict:
+    """`save` takes the new version of the store, in place of the store itself."""
     config, task, roles = request.config, request.run.task, request.run.roles
     own, kept = config.for_site(request.site.keys), request.kept()
     mean_state = read_arrays(request.content, "mean-state")
@@ -153,8 +157,7 @@ def train(
         base = mean_state if config.defends else state
         reply["state-change"] = to_record({n: new.state[n] - base[n] for n in state})
     if any(vars(new).values()) or request.site.version:
-        before_storing()
-        request.store.save(request.round, new, keep=(request.site.version, request.site.best))
+        (save or request.save)(new)
         notes["stored"] = True
     if request.round == 1 and not noise and plugins.imports_code(config):
         from fal_flower.assembly.cost import flops_per_example

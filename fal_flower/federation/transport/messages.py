@@ -14,6 +14,7 @@ from fal_flower.plugins.logged_metrics import MAX_NAMES, is_name
 from strategies.arrays import Arrays
 from strategies.replies import records_of, to_arrays
 from strategies.secure.protocol import SECURE
+from strategies.tally import EXCUSED
 
 TRIAL, HANDOVER, DELIVERY = (f"{MessageType.QUERY}.{n}" for n in ("trial", "handover", "delivery"))
 QUERIES = (TRIAL, HANDOVER, DELIVERY, SECURE)
@@ -27,6 +28,7 @@ FROZEN = "frozen"
 class Code(IntEnum):
     """Of error replies, clear of Flower's own. From `ABSENT` on, they come from the roster."""
 
+    SPENT = EXCUSED
     FORGOTTEN = 99
     BAD_INPUT = 100
     FAILED = 101

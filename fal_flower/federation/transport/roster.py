@@ -197,7 +197,7 @@ _LATE = Error(Code.TIMEOUT, "it did not reply in time")
 
 
 def _as_ours(error: Error, node: int) -> Error:
-    if error.code in (Code.FORGOTTEN, Code.BAD_INPUT, Code.FAILED):
+    if error.code in (Code.SPENT, Code.FORGOTTEN, Code.BAD_INPUT, Code.FAILED):
         return error
     if error.code == NODE_GONE:
         return Error(Code.TIMEOUT, "it went offline before it replied")

@@ -38,7 +38,9 @@ CHANGES = {
     "objective=trades": "beta=1",
     "optimizer=muon": "momentum=0 weight-decay=0.1 keep-moments=true",
     "augment=crop": "crop-padding=1/4",
-    "model=mlp privacy=example dp-noise=1 dp-seed=0": "dp-noise=2 dp-clip=2 dp-delta=0.1 dp-seed=1",
+    "model=mlp privacy=example dp-noise=1 dp-seed=0": """
+        dp-noise=2 dp-clip=2 dp-delta=1e-3 dp-seed=1
+    """,
     "attackers=1 attacker=backdoor": """
         attackers=2 attacker=ipm attacker-scale=2 false-loss=true backdoor-class=1 backdoor-share=1
     """,
@@ -58,6 +60,7 @@ EXEMPT = {
     **dict.fromkeys(("init", "upsample"), "test_starting"),
     **dict.fromkeys(("label-column", "site-column", "drop-columns"), "test_tables"),
     **dict.fromkeys(("category-columns", "fixed-columns"), "test_tables"),
+    "init-is-public": "test_start",
     "threads": "it changes the rounding on some processors only",
     "device": "it needs a GPU",
     "plugin-options": "the examples of extending.md use it",

@@ -9,6 +9,7 @@ from flwr.app import ArrayRecord
 from safetensors.numpy import load_file
 
 from fal_flower.config.parse import load, split_words
+from fal_flower.deploy.bundle import write_federation
 from fal_flower.federation.server import rounds
 from fal_flower.runs.checkpoint import read_checkpoint
 from fal_flower.support.errors import InputError, RunError
@@ -18,6 +19,7 @@ from tests.helpers import outcome, rows
 
 pytestmark = pytest.mark.usefixtures("messages")
 
+PRIVATE = {"privacy": "example", "dp-noise": 1, "normalization": "group"}
 SCAFFOLD = {"correction": "scaffold", "strategy": "vfal", "local-steps": 2}
 
 
@@ -51,7 +53,7 @@ def assert_alike(secure, plain):
         {"alpha": 0.6},
         SCAFFOLD | {"rounds": 2, "attack": "none"},  # an attack's signs magnify any rounding
         {"strategy": "fedavg", "partition": "dirichlet", "concentration": 5, "clip-norm": 0.01},
-        {"clients": 4, "fraction": 0.75, "server-optimizer": "momentum", "freeze": "0"},
+        {"clients": 4, "server-optimizer": "momentum", "freeze": "0"},
     ],
 )
 def test_it_gives_the_plain_result(train, keys):
@@ -66,7 +68,8 @@ def test_the_bytes_depend_on_neither_the_masks_nor_an_interruption(train):
 
 
 def test_sites_with_and_without_local_layers_of_their_own_are_told_the_same(train):
-    keys = {"init": train(rounds=1), "local-layers": "head", "clients": 4, "fraction": 0.75}
+    keys = PRIVATE | {"init": train(rounds=1, **PRIVATE), "local-layers": "head"}
+    keys |= {"clients": 4, "fraction": 0.75}
     folder = train(secure_aggregation=True, rounds=3, **keys)
     assert len(read_checkpoint(folder).versions) == 4
 
@@ -195,8 +198,22 @@ def test_what_would_undo_it_is_refused(line, reason):
 
 def test_two_clients_a_round_are_refused_before_round_one(train):
     with pytest.raises(InputError, match="from 3 to 256 clients a round, and has 2"):
-        train(secure_aggregation=True, fraction=0.67, out="out")
+        train(secure_aggregation=True, fraction=0.67, out="out", **PRIVATE)
     assert not Path("out").exists()
+
+
+def test_sums_over_changing_sites_need_noise_unless_the_run_is_stored(train, tiny, capsys):
+    keys = {"secure-aggregation": True, "clients": 4, "fraction": 0.75}
+    with pytest.raises(InputError, match="needs fraction=1, or privacy=example"):
+        train(**keys, out="out")
+    with pytest.raises(InputError, match="needs fraction=1"):
+        write_federation(load(None, tiny | keys), Path("out").absolute(), "host", 8000, {})
+    assert not Path("out").exists()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fal_flower.runs.resuming.changing_roster", lambda _: "")
+        stored = train(**keys, rounds=1)
+    assert read_checkpoint(train(**keys, out=stored)).round == 2
+    assert "each site's mean update" in capsys.readouterr().err
 
 
 def test_it_masks_the_noised_update_of_a_private_site(train):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import numpy as np
 import pytest
@@ -82,6 +83,7 @@ def test_a_budget_gives_each_site_its_own_noise(digit_arrays, capsys):
     assert 2.9 < large["epsilon"] <= 3
     assert 2.9 < small["epsilon"] <= 3
     assert found["holds"]
+    assert 4 < found["changed_epsilon"] < 7
     assert "number of examples" in found["not_covered"][0]
 
 
@@ -89,7 +91,9 @@ def test_a_dry_run_shows_each_sites_noise_and_epsilon(tiny, capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["run", "demo", *words(tiny | EXAMPLE), "--dry-run"])
     spent = math.ceil(100 * epsilon([Charge(2, 0.25, 10)], 1e-5)) / 100
-    shown = [line.split() for line in capsys.readouterr().out.splitlines()]
+    said = capsys.readouterr().out
+    assert re.search(rf"ε = {spent:.2f} .* and \d+\.\d\d if one is changed", " ".join(said.split()))
+    shown = [line.split() for line in said.splitlines()]
     assert ["2", "2", "8", "0.25", "2", f"{spent:.2f}"] in shown
 
 
@@ -125,6 +129,8 @@ def test_extending_a_run_never_passes_its_budget_in_silence(train, capsys):
         (EXAMPLE, "dp-epsilon=1", "exactly one of"),
         (EXAMPLE, "dp-clip=1e-32", "dp-clip.*0.0001"),
         (EXAMPLE, "dp-noise=1e-154", "dp-noise must be from"),
+        (EXAMPLE, "dp-delta=0.01", "one example of the 120 .* such as 0.0001"),
+        (SITE, "dp-delta=0.34", "one site of the 3 "),
         (EXAMPLE, "dp-noise=0", "exactly one of"),
         (EXAMPLE, "privacy=none", "add privacy=example"),
         (EXAMPLE, "epsilon=1", "rho.*dp-epsilon"),

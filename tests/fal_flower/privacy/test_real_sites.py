@@ -19,6 +19,7 @@ from fal_flower.federation.transport.messages import read_run_brief
 from fal_flower.models.roles import Roles
 from fal_flower.privacy.terms import PrivacyTerms
 from fal_flower.runs.ledger import Ledger, read_ledger
+from fal_flower.runs.site_ledger import create_ledger, ledger_path
 from fal_flower.runs.stores import FolderStore
 from fal_flower.support.errors import InputError, RunError
 from tests.fal_flower.federation.test_sites import Sites
@@ -39,6 +40,8 @@ class PrivateSites(Sites):
     def demand(self, **terms):
         for node in self.nodes.values():
             node["privacy"] = json.dumps(terms)
+            if "epsilon" in terms and not ledger_path(node["data-path"]).exists():
+                create_ledger(node["data-path"])
 
     def send_and_receive(self, messages, timeout):
         for reply in super().send_and_receive(messages, timeout):
@@ -53,7 +56,7 @@ def sites(tiny, digit_arrays, monkeypatch):
 
 
 def ledger(site=0):
-    return Ledger.decode(Path(f"flower/ledger-{site}.safetensors").read_bytes())
+    return Ledger.decode(ledger_path(f"{site}.npz").read_bytes())
 
 
 def test_the_gate_keeps_back_whatever_it_does_not_list():
@@ -86,7 +89,7 @@ def test_nothing_but_what_is_noised_depends_on_the_training_examples(sites, scor
             np.savez(
                 f"{site}.npz", x_train=rng.random((20, 8, 8)) / 2**world, y_train=labels, **test
             )
-            Path(f"flower/ledger-{site}.safetensors").unlink(missing_ok=True)
+            ledger_path(f"{site}.npz").unlink(missing_ok=True)
         sites.heard, sites.out = [], Path(f"out-{world}").absolute()
         # The model cannot move, so that its test scores must be the same too.
         sites.run(lr=1e-30, objective="balanced", strategy="sfal")
@@ -105,7 +108,7 @@ def test_nothing_but_what_is_noised_depends_on_the_training_examples(sites, scor
 
 
 def test_a_cap_holds_across_runs(sites):
-    sites.demand(epsilon=4)
+    sites.demand(epsilon=3.3)
     sites.run()
     spent = ledger().charges
     with pytest.raises((InputError, RunError), match=r"spent ε = (2\.9\d|3\.00).*above the cap"):
@@ -123,7 +126,7 @@ def test_a_cap_holds_across_runs(sites):
         ({"privacy": "site", "strategy": "vfal"}, "a run needs privacy=example"),
         ({"dp-epsilon": 5}, "above the cap of 4"),
         ({"dp-epsilon": 0, "dp-noise": 0.3}, "above the cap"),
-        ({"dp-delta": 0.5}, "above the cap"),
+        ({"dp-delta": 0.01}, "above the cap"),
         ({"dp-seed": 1}, "refuses dp-seed"),
     ],
 )
@@ -218,7 +221,7 @@ def test_a_description_does_not_show_the_label_of_a_row_that_stands_alone(paymen
 
 def test_a_damaged_ledger_stops_the_site(sites):
     sites.run()
-    Path("flower/ledger-1.safetensors").write_bytes(b"")
+    ledger_path("1.npz").write_bytes(b"")
     with pytest.raises((InputError, RunError), match="safetensors, is damaged"):
         sites.run(out="second")
 
