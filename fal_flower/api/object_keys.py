@@ -7,6 +7,7 @@ from os import PathLike
 from typing import Any
 
 from fal_flower.config.parse import known_key
+from fal_flower.config.schema import Config
 from fal_flower.config.values import OBJECT, PLUGIN_KEYS
 from fal_flower.plugins.objects import UNREADABLE
 from fal_flower.support.errors import InputError
@@ -30,6 +31,16 @@ def with_references(keys: Mapping[str, Any], held: dict[str, Any]) -> dict[str, 
             if key == "dataset" and names_sites(value) and not given & {"partition", "folders"}:
                 result["partition"] = "natural"
     return result
+
+
+def without_data_hash(config: Config, held: dict[str, Any]) -> Config:
+    """A private run records no hash of its data, so that goes by a number, which `held` gains."""
+    if config.privacy == "none" or config.dataset not in held:
+        return config
+    number = [name for name in held if name.startswith(f"{OBJECT}data_")].index(config.dataset)
+    reference = f"{OBJECT}data{number + 1}"
+    held[reference] = held[config.dataset]
+    return config.model_copy(update={"dataset": reference})
 
 
 def _reference(key: str, label: str, value: Any, held: Mapping[str, Any]) -> str:

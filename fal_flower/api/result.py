@@ -281,7 +281,8 @@ def open_run(
     Pass `model` and `dataset` again if the run was given them as Python objects. `trust=True`
     allows importing the run's plug-in model, which runs its code.
     """
-    read_manifest(path := run_folder(Path(absolute(folder))))
+    path = run_folder(Path(absolute(folder)))
+    warn(read_manifest(path).privacy_warnings)
     if dataset is not None:
         from fal_flower.data.readers.in_memory import gathered
 

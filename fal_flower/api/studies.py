@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from fal_flower.api.object_keys import with_references
+from fal_flower.api.object_keys import with_references, without_data_hash
 from fal_flower.config.parse import absolute
 from fal_flower.launch.placement import Placement
 from fal_flower.plugins.objects import holding
@@ -97,7 +98,7 @@ def swept(
     entries = _study_with_references(source, held) if isinstance(source, Mapping) else None
     path = Path("study") if isinstance(source, Mapping) else Path(absolute(source))
     with holding(held):
-        study = plan_study(path, keys, out, entries)
+        study = plan_study(path, keys, out, entries, partial(without_data_hash, held=held))
     note(study.choices)
     warn(study.warnings)
     from fal_flower.studies import sweep as running

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fal_flower.config.schema import Config
 from fal_flower.data import sources
 from fal_flower.data.examples import Labelled, Source, Splits, joined
 from fal_flower.data.facts import fingerprints_of
@@ -15,6 +16,7 @@ from fal_flower.data.labels import alike, first_spellings, folded, renamed
 from fal_flower.data.shards import make_shards, site_shard
 from fal_flower.data.splitting import shared_people, take_validation
 from fal_flower.runs.manifest import Manifest
+from fal_flower.runs.site_ledger import ledger_path, load_ledger
 from fal_flower.support.errors import InputError
 from fal_flower.support.wording import listed
 
@@ -105,10 +107,20 @@ def _recognise(manifest: Manifest, data: str | None) -> dict[int, Splits]:
         ):
             return dict(enumerate(shards))
     with suppress(InputError):
-        site = site_shard(name, config, None if config.partition == "natural" else source)
-        for own in fingerprints_of(site, config).intersection(manifest.fingerprints):
-            return {manifest.fingerprints.index(own): manifest.relabelled(site)}
+        for secret in _secrets(name, config):
+            site = site_shard(
+                name, config, None if config.partition == "natural" else source, secret
+            )
+            for own in fingerprints_of(site, config).intersection(manifest.fingerprints):
+                return {manifest.fingerprints.index(own): manifest.relabelled(site)}
     return {}
+
+
+def _secrets(data: str, config: Config) -> list[bytes]:
+    """A private real site's split can be found again only on its machine, with its ledger."""
+    if config.private and config.protects_data and (path := ledger_path(data)).exists():
+        return [bytes.fromhex(load_ledger(path).secret), b""]
+    return [b""]
 
 
 def read_other(manifest: Manifest, name: str) -> Source:

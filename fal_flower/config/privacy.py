@@ -45,6 +45,8 @@ def _for_examples(config: "Config") -> Iterator[str]:
         )
     if config.dp_noise and not LEAST_NOISE <= config.dp_noise <= MOST_NOISE:
         yield f"dp-noise must be from {LEAST_NOISE} to {MOST_NOISE:,}"
+    if config.noises_scores and config.validation_share and not config.best_by.endswith("accuracy"):
+        yield "only accuracies are scored, so choose best-by among those"
     if config.adversarial_penalty:
         yield "adversarial-penalty trains a second model without noise; set it to 0"
     if config.precision != "fp32":

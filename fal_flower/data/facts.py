@@ -1,6 +1,7 @@
 """What a node tells the server about its data. The server holds none itself."""
 
 import hashlib
+import hmac
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -36,6 +37,7 @@ from fal_flower.data.public_facts import stated_classes
 from fal_flower.data.shards import check_class_count
 from fal_flower.data.signal_arrays import agreed_range, kind_of
 from fal_flower.data.sound import Sound, agreed_sound
+from fal_flower.data.splitting import people_trained_on
 from fal_flower.support.errors import InputError
 
 
@@ -160,16 +162,43 @@ class DataFacts(Task):
         return list(map(str, self.classes))
 
 
+def public_facts(
+    shard: Splits, config: Config, client: int, *, exact: bool, scored: bool = True
+) -> SiteFacts:
+    """Describe a private site afresh, so that a field that is added to the facts stays behind."""
+    about, columns, shape = shard.about, shard.train.columns, shard.train.shape
+    name = about.site or str(client)
+    if columns:
+        columns = tuple(column.unobserved() for column in columns if column.kind != "id")
+        shape = (len(columns),)
+    return SiteFacts(
+        client=client,
+        name=name,
+        shape=shape,
+        columns=columns,
+        sound=about.sound,
+        grouped_by=about.grouped_by,
+        train_labels=stated_classes(config) or shard.classes,
+        private_examples=people_trained_on(shard, config, client),
+        exact_scores=exact,
+        test_labels=[],
+        test_examples=shard.test.people_count,
+        test_origin=about.test_origin,
+        class_names={},
+        warnings=() if scored else (f"Site {name} withholds its test scores",),
+        fingerprint=private_fingerprint(shard, config, scored=scored),
+    )
+
+
 def private_fingerprint(shard: Splits, config: Config, *, scored: bool) -> str:
     """A hash of any example would confirm a guess at it, so this covers only the public sizes.
 
     The site's ledger has the exact hash. A run of format 3 knew a site by its `scored` test set.
     """
-    known: list[object] = [shard.train.people_count, shard.train.shape]
     if config.protects_data:
-        known[1] = shard.test.people_count
-    else:
-        known.append(scored and shard.test_fingerprint)
+        known = [shard.about.site, shard.train.people_count, shard.test.people_count]
+        return hmac.digest(shard.about.secret, repr(known).encode(), "sha256").hex()[:32]
+    known = [len(shard.train), shard.train.shape, scored and shard.test_fingerprint]
     return hashlib.sha256(repr(known).encode()).hexdigest()[:32]
 
 

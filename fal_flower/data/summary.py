@@ -37,8 +37,8 @@ def summary(sites: Sequence[SiteFacts], data: DataFacts, config: Config) -> list
         *_radius_lines(data.input, config),
         f"Training examples in {len(classes):,} classes: {listed}",
         f"Training examples at {counted(len(sizes), noun)}: {_counts(sizes)}",
-        f"Test set: {counted(sum(s.test_examples for s in sites), 'example')}, {_origins(sites)}",
         *_group_lines(sites, config),
+        f"Test set: {counted(sum(s.test_examples for s in sites), 'example')}, {_origins(sites)}",
     ]
     if liars := [data.sites[client] for client in config.liars]:
         lines.append(f"Lying, and not scored: {noun}{'s' * (len(liars) > 1)} {joined(liars)}")

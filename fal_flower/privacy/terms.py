@@ -1,15 +1,19 @@
 """What a real site demands of every run: `[privacy]` in its `site.toml`."""
 
-from collections.abc import Collection, Mapping
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Literal, TypeAlias
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from fal_flower.config.keys import Number
 from fal_flower.config.schema import Config
 from fal_flower.data.examples import Splits
 from fal_flower.data.inputs import Task
-from fal_flower.support.errors import InputError, PublicError
+from fal_flower.data.public_facts import stated_classes
+from fal_flower.privacy.cap import Cap
+from fal_flower.support.errors import PublicError
+
+Scores: TypeAlias = Literal["noised", "exact", "none"]
 
 NODE_KEY = "privacy"
 """The entry of a node's config that holds the terms, as JSON."""
@@ -21,10 +25,12 @@ class PrivacyTerms(BaseModel):
     epsilon: Number | None = Field(default=None, gt=0)
     """The cap on all runs together."""
     delta: Number = Field(default=1e-5, gt=0, lt=1)
-    scores: bool = True
-    """Whether the scores of the held-out examples may leave."""
-    classes: tuple[Annotated[str, BeforeValidator(str)], ...] = ()
-    """The labels that the site admits to, in place of those that it really has."""
+    scores: Scores = "noised"
+    """How the scores of the held-out examples may leave."""
+
+    @property
+    def cap(self) -> Cap | None:
+        return Cap(self.epsilon, self.delta) if self.epsilon else None
 
     def admit(self, config: Config, *, required: bool) -> None:
         """Privacy is `required` wherever the site has written terms, even empty ones."""
@@ -32,26 +38,30 @@ class PrivacyTerms(BaseModel):
             raise PublicError("its site.toml has [privacy] terms, so a run needs privacy=example")
         if config.privacy == "example" and config.dp_seed:
             raise PublicError("a real site refuses dp-seed, with which the noise could be removed")
+        if config.private and config.exact_scores and self.scores == "noised":
+            raise PublicError('exact-scores=true needs scores = "exact" in its site.toml')
         if self.epsilon and config.dp_epsilon > self.epsilon:
             raise PublicError(
                 f"dp-epsilon={config.dp_epsilon:g} is above the cap of {self.epsilon:g} in its "
                 f"site.toml"
             )
 
-    def check_labels(self, own: Collection[str]) -> None:
-        if self.classes and (odd := sorted({*own} - {*self.classes})):
-            raise InputError(f"its data has the label {odd[0]}; add it to classes in its site.toml")
+    def scoring(self, config: Config, *, real: bool) -> Scores:
+        """A real site's owner decides, and in a simulation the run's keys do."""
+        if not real:
+            return "noised" if config.noises_scores else "exact"
+        # A run of format 3 has planned no noise for them.
+        return "none" if self.scores == "noised" and not config.protects_data else self.scores
 
-    def check_task(self, task: Task, shard: Splits, config: Config) -> None:
-        """Leaving out a class would show who has it. Renaming one would move the held-out rows."""
-        if shard.train.columns and not task.input.columns:  # raw codes depend on every row
-            raise PublicError("its data is a table, and the run does not say how to encode one")
-        if self.classes and (task.spellings or not {*self.classes} <= {*task.labels}):
-            raise PublicError(
-                "the run's classes are not spelt as those that its site.toml declares"
-            )
-        if config.validation_share and task.renaming(shard.about.label_groups):
-            raise PublicError("with validation-share, private sites must spell their classes alike")
+
+def check_task(task: Task, shard: Splits, config: Config) -> None:
+    """Leaving out a class would show who has it. Renaming one would move the held-out rows."""
+    if shard.train.columns and not task.input.columns:  # raw codes depend on every row
+        raise PublicError("its data is a table, and the run does not say how to encode one")
+    if (classes := stated_classes(config)) and (task.spellings or task.labels != classes):
+        raise PublicError("the server's classes are not those that the run's keys list")
+    if config.validation_share and task.renaming(shard.about.label_groups):
+        raise PublicError("with validation-share, private sites must spell their classes alike")
 
 
 def terms_of(node: Mapping[str, object]) -> PrivacyTerms:

@@ -28,9 +28,9 @@ _GROUPS = ("model", "averaged", "best", "optimizer", "mean_state", "initial_stat
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`run` identifies the keys and the data. Whatever is not kept is empty.
+    """`run` is a hash of the keys and the data, or random in a private run.
 
-    A model's local tensors are those that the run began with.
+    Whatever is not kept is empty. A model's local tensors are those that the run began with.
     """
 
     run: str
@@ -53,6 +53,8 @@ class Checkpoint:
     """Tells this run's store from others' at a real site, even if they have the same keys."""
     client_states: dict[str, str] = field(default_factory=dict)
     """The hash of each client's file in `state/`, until that is handed over."""
+    subject: str = ""
+    """That hash, if `run` is random. Unlike `run`, it is never sent to a site."""
     round: int = 0
     elapsed_seconds: float = 0.0
     best_round: int | None = None

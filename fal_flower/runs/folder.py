@@ -5,6 +5,7 @@ is replaced. Everything else is derived from those, and rebuilt when the folder 
 """
 
 import hashlib
+import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
@@ -149,9 +150,12 @@ class RunFolder:
         if not (self.path / CHECKPOINT).exists():
             if (self.path / CLIENTS).exists():
                 raise InputError(f"{self.path} has lost its {CHECKPOINT}; restore it to resume")
-            return Checkpoint(run, initial.model, mean_state=state, initial_state=first)
+            fresh = Checkpoint(run, initial.model, mean_state=state, initial_state=first)
+            if self._config.privacy == "none" or self._config.dp_seed:  # which must be repeatable
+                return fresh
+            return replace(fresh, run=secrets.token_hex(16), subject=run)
         checkpoint = read_checkpoint(self.path)
-        if checkpoint.run != run:
+        if (checkpoint.subject or checkpoint.run) != run:
             raise InputError(f"{self.path / CHECKPOINT} belongs to other keys or other data")
         if _layout(checkpoint.model) != _layout(initial.model):
             raise InputError(f"the model's layers have changed since {self.path} was begun")

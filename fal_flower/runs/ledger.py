@@ -1,5 +1,7 @@
 """A site's record of the privacy that it has spent. It never goes back."""
 
+import hashlib
+import secrets
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -15,12 +17,18 @@ from fal_flower.runs.stores import Store
 from fal_flower.support.errors import InputError, PublicError
 from strategies.arrays import Arrays
 
+_STORED = "stored/"
+
 
 class Account(BaseModel):
     """What one run has cost the site."""
 
     charges: tuple[Charge, ...] = ()
     rounds: int = 0
+    score_charges: tuple[Charge, ...] = ()
+    """What it has cost the held-out examples."""
+    split: str = ""
+    """Runs with the same one held the same people out."""
     labels: list[str] = []
     class_counts: list[float] = []
     """With noise, for these `labels`. They are drawn once, and so are charged once."""
@@ -35,20 +43,62 @@ class Ledger(BaseModel):
     model_config = ConfigDict(arbitrary_types_allowed=True)
 
     runs: dict[str, Account] = {}
+    secret: str = ""
+    """At a real site: the key of the hashes that decide who is held out."""
+    data: str = ""
+    """The `validation-share` and an exact hash of the site's data, which never leaves it."""
     split: str = ""
-    """At a real site: which examples are for training, and which are held out."""
+    """The same for the runs of format 3, which read and split the data otherwise."""
+    scores_request: str = ""
+    scores: dict[str, list[int]] = {}
+    """A hash of the last request to evaluate, and the noised counts that answered it."""
     request: str = ""
     """A hash of the last request to train."""
     reply_figures: dict[str, dict[str, Any]] = {}
     reply_arrays: dict[str, Any] = {}
+    stored: dict[str, Any] = {}
+    """The version of the store that the reply stands on."""
 
     @property
     def charges(self) -> list[Charge]:
         return [charge for account in self.runs.values() for charge in account.charges]
 
+    def account(self, run: str, shard: Splits) -> Account:
+        """Return a run's account, which is begun if it is new."""
+        split = hashlib.sha256(shard.about.secret).hexdigest()[:16] if shard.about.secret else ""
+        if (found := self.runs.setdefault(run, Account(split=split))).split != split:
+            raise PublicError("its ledger has this run under another split; begin a new run")
+        if not (self.data or self.split):  # a simulated site, since a real one has `fix_split`
+            self.data = shard.fingerprint
+        return found
+
+    def borne_by(self, own: Account, *, scores: bool = False) -> list[Charge]:
+        """Return what the people whom this run trains on, or else scores, may have borne.
+
+        In a run with another split, they may have been on either side.
+        """
+        found: list[Charge] = []
+        for account in self.runs.values():
+            other = account.split != own.split
+            found += account.charges if other or not scores else ()
+            found += account.score_charges if other or scores else ()
+        return found
+
+    def joined(self, other: Self) -> Self:
+        """Return a ledger with the charges of both. All else is this one's, if it has been used."""
+        if not self.model_dump(exclude_defaults=True):
+            return other
+        runs = dict(self.runs)
+        for run, account in other.runs.items():
+            # A server chooses the names of its runs, so one name may stand for two.
+            while runs.setdefault(run, account) != account:
+                run += "+"
+        return self.model_copy(update={"runs": runs})
+
     def encode(self) -> bytes:
-        text = self.model_dump_json(exclude={"reply_arrays"}).encode()
-        arrays: Arrays = {name: np.asarray(a, order="C") for name, a in self.reply_arrays.items()}
+        text = self.model_dump_json(exclude={"reply_arrays", "stored"}).encode()
+        held = self.reply_arrays | {_STORED + name: a for name, a in self.stored.items()}
+        arrays: Arrays = {name: np.asarray(array, order="C") for name, array in held.items()}
         return save({**arrays, "ledger": np.frombuffer(text, np.uint8)})
 
     @classmethod
@@ -59,6 +109,8 @@ class Ledger(BaseModel):
             ledger = cls.model_validate_json(arrays.pop("ledger").tobytes())
         except (SafetensorError, KeyError, ValidationError) as error:
             raise ValueError(str(error)) from None
+        for name in [name for name in arrays if name.startswith(_STORED)]:
+            ledger.stored[name.removeprefix(_STORED)] = arrays.pop(name)
         ledger.reply_arrays = arrays
         return ledger
 
@@ -73,19 +125,42 @@ def read_ledger(store: Store) -> Ledger:
         ) from None
 
 
-def fix_split(store: Store, shard: Splits, config: Config) -> None:
-    """Held-out examples are scored exactly, so no run may turn training examples into them."""
-    ledger, split = read_ledger(store), f"validation-share={config.validation_share!r}"
-    if not ledger.split:
-        ledger.split = f"{split} {shard.fingerprint}"
+def site_secret(store: Store) -> bytes:
+    """Return a real site's secret, which its first private run draws."""
+    if not (ledger := read_ledger(store)).secret:
+        ledger.secret = secrets.token_hex(32)
         store.write_ledger(ledger.encode())
-    elif (then := ledger.split.partition(" ")[0]) != split:
+    return bytes.fromhex(ledger.secret)
+
+
+def fix_split(store: Store, shard: Splits, config: Config) -> None:
+    """Training and scoring each have a budget, so no run may move a real site's people across."""
+    ledger, share = read_ledger(store), f"validation-share={config.validation_share!r}"
+    known, now = (
+        ledger.data if config.protects_data else ledger.split,
+        f"{share} {shard.fingerprint}",
+    )
+    if not (known or config.protects_data):
+        raise PublicError("it takes run-format=3 only to resume a run that it has been part of")
+    if not known:
+        ledger.data = now
+        store.write_ledger(ledger.encode())
+    elif (then := known.partition(" ")[0]) != share:
         raise PublicError(
             f"its first private run had {then}, and every later one must have the same"
         )
-    elif ledger.split != f"{split} {shard.fingerprint}":
+    elif known != now:
         raise InputError(
             f"its data, or the keys that read it, differ from those that {store.ledger} was begun "
-            f"with. Restore them. Only for data that shares no example with that, move the ledger "
-            f"away"
+            f"with. Restore them. Only for data that shares no person with that, put it at another "
+            f"path, and give it a ledger with `fal-flower ledger DATA_PATH --new`"
+        )
+
+
+def check_simulated_data(store: Store, shard: Splits) -> None:
+    """The server is sent no hash of a private site's data, so the site itself notices a change."""
+    if read_ledger(store).data not in ("", shard.fingerprint):
+        raise InputError(
+            "the data differs from the data that this run began with; restore it, or choose "
+            "another out"
         )

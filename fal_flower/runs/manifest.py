@@ -15,6 +15,7 @@ from fal_flower.config.keys import RUN_FORMAT
 from fal_flower.config.parse import validate
 from fal_flower.config.schema import Config
 from fal_flower.data.facts import DataFacts
+from fal_flower.privacy.earlier_runs import lapse_warnings
 from fal_flower.privacy.guarantee import Guarantee
 from fal_flower.support.errors import InputError
 from fal_flower.support.files import replace_json
@@ -49,6 +50,10 @@ class Manifest(DataFacts):
     @property
     def config(self) -> Config:
         return validate({"run-format": 3} | self.keys)
+
+    @property
+    def privacy_warnings(self) -> list[str]:
+        return lapse_warnings(self.config, table=self.input.kind == "table")
 
     def site_label(self, client: int) -> str:
         """Name a site in a file's name."""

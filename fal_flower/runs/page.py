@@ -45,6 +45,11 @@ def sections(folder: Path, manifest: Manifest, number: int) -> Iterator[str]:
         * bool(manifest.local),
     )
     yield pages.warnings(["The model predicts one class."] * manifest.collapsed)
+    yield pages.warnings(manifest.privacy_warnings)
+    if manifest.privacy and manifest.privacy.held_out:
+        noise = manifest.privacy.held_out[0].noise
+        told = f"For privacy, each of a site's counts has noise of about {noise:.2g} people."
+        yield pages.warnings([f"{told} fal-flower audit gives exact figures where the data is."])
     if liars := [manifest.sites[client] for client in config.liars]:
         told = f"This run simulates lies by {listed('site', liars)}. Only honest sites are scored."
         yield pages.warnings([told])

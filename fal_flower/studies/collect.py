@@ -165,6 +165,7 @@ def _results(index: Index, root: Path) -> Results:
                 continue
             if manifest.collapsed:
                 notes.append(f"{name} predicts one class, so its gap means nothing")
+            notes += [f"{name}: {text}" for text in manifest.privacy_warnings]
             config = manifest.config
             evaluated = filter(config.evaluates, range(1, config.rounds + 1))
             metrics_table(folder, config).committed(dict.fromkeys(evaluated, 1))

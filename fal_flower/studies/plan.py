@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -57,11 +57,15 @@ class Study:
 
 
 def plan_study(
-    path: Path, overrides: Mapping[str, Any], out: Path, entries: Mapping[str, Any] | None = None
+    path: Path,
+    overrides: Mapping[str, Any],
+    out: Path,
+    entries: Mapping[str, Any] | None = None,
+    finish: Callable[[Config], Config] = lambda config: config,
 ) -> Study:
     """Check every config. `overrides` lie over the study's `[keys]`, and under its arms.
 
-    `entries` stand for the file's content.
+    `entries` stand for the file's content, and `finish` has the last word on each config.
     """
     study = _checked(parse.read_toml(path) if entries is None else entries, path)
     arms = list(_arms(study))
@@ -79,7 +83,7 @@ def plan_study(
     for seed, (arm, keys) in itertools.product(dict.fromkeys(study.seeds), arms):
         own = common | keys | {"seed": seed}
         try:
-            config = parse.load(base, chosen.under(own) if chosen else own)
+            config = finish(parse.load(base, chosen.under(own) if chosen else own))
         except InputError as error:
             raise InputError(f"arm {arm.name}: {error}") from None
         folder = run_folder(config)

@@ -42,8 +42,8 @@ def groups_of(entries: Sequence[Entry], root: Path, reading: Reading) -> Names |
         if not re.fullmatch(r"-?[1-9]", level):
             raise InputError(
                 f"{root} is folders, so group-column={asked} must be a level: 1 for the folders in "
-                f"each class, 2 for those within them, or -1 for those that hold the classes. Or give "
-                f"{FILE_NAME}, for the start of each file's name"
+                f"each class, 2 for those within them, or -1 for those that hold the classes. "
+                f"Or give {FILE_NAME}, for the start of each file's name"
             )
         names = [_folder_at(entry, int(level), root) for entry in entries]
         if not any(names) and not reading.for_a_model:

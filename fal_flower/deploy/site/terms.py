@@ -24,7 +24,10 @@ CLIENT_APP = "fal_flower.federation.client_app:app"
 
 _MOST_BYTES = 2**20
 # With these a server could make a plug-in read a path, or a site name the values of any column.
-_PINNED = ("plugin-options", "label-column", "site-column", "drop-columns", "category-columns")
+_PINNED = (
+    *("plugin-options", "label-column", "site-column", "group-column"),
+    *("drop-columns", "category-columns"),
+)
 # With these it could have training examples scored exactly, or learn from what a site refuses.
 _PINNED_IF_PRIVATE = (
     "validation-share",
@@ -33,12 +36,16 @@ _PINNED_IF_PRIVATE = (
     "folders",
     "input-kind",
     "value-range",
+    "channels",
+    "classes",
+    "column-ranges",
+    "fixed-columns",
 )
 _PRIVACY_HEADING = """
-# All runs together may spend this much privacy on this site's training examples. While this table
+# All runs together may spend this much privacy on each person at this site. While this table
 # is here, the site joins only runs with privacy=example. Set the cap that your own rules require.
-# Test examples are not protected: scores = false keeps their scores here. To keep back which
-# classes this site has, list all that it could have, as in classes = ["ill", "well"].
+# Test examples get as large a budget of their own, and their scores get noise. scores = "none"
+# keeps those here, and scores = "exact" sends them without noise, and so without protection.
 """
 _HEADING = """\
 # A run may name only the plug-ins under [allowed], and must match the other keys there.
@@ -92,7 +99,8 @@ def terms_text(config: Config, site: int, address: str) -> str:
     text = _HEADING + tomli_w.dumps({"site": site, "superlink": address, "allowed": allowed})
     if not config.private:
         return text
-    cap = {"epsilon": config.dp_epsilon, "delta": config.dp_delta, "scores": True}
+    scores = "exact" if config.exact_scores else "noised"
+    cap = {"epsilon": config.dp_epsilon, "delta": config.dp_delta, "scores": scores}
     return text + _PRIVACY_HEADING + tomli_w.dumps({"privacy": cap})
 
 

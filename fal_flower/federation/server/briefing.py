@@ -93,6 +93,8 @@ class Briefing:
             site = site._replace(
                 noise=privacy.sites[client].noise, rounds=privacy.sites[client].rounds
             )
+        for noise, _, count in privacy.held_out if privacy else ():
+            site = site._replace(score_noise=noise, evaluations=count)
         content = RecordDict({**content, "run": brief, "site": site.record()})
         if self._frozen and client not in self._have_frozen:
             content[FROZEN] = self._frozen

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
@@ -11,87 +11,115 @@ from clients.private.mechanism import DPSGD, noisy_counts
 from fal_flower.assembly.client import Noise
 from fal_flower.config.identity import changed_keys
 from fal_flower.config.privacy import LEAST_NOISE, MOST_NOISE, noise_secret
-from fal_flower.data.splitting import take_validation
+from fal_flower.config.schema import Config
+from fal_flower.data.splitting import people_trained_on, take_validation
 from fal_flower.federation.site import work
 from fal_flower.federation.site.gate import NOISED, released
 from fal_flower.federation.site.work import Request
 from fal_flower.federation.transport.messages import NOISY_COUNTS, read_arrays, site_record
-from fal_flower.privacy.accounting import Charge, epsilon
-from fal_flower.privacy.guarantee import COUNTS_NOISE, Workload, shown
+from fal_flower.privacy.accounting import Charge, epsilon, renyi_epsilon, shown
+from fal_flower.privacy.cap import check_cap, within_cap
+from fal_flower.privacy.guarantee import COUNTS_NOISE, Workload, check_delta
 from fal_flower.privacy.terms import PrivacyTerms
 from fal_flower.runs.checkpoint import checksum
-from fal_flower.runs.ledger import Account, Ledger, read_ledger
-from fal_flower.support.errors import PublicError
+from fal_flower.runs.ledger import Ledger, read_ledger
+from fal_flower.runs.stores import Contents
+from fal_flower.support.errors import BudgetSpentError, PublicError
 from strategies.replies import records_of, to_arrays, to_record
 
 
 def train(request: Request, terms: PrivacyTerms) -> RecordDict:
     """A request that comes again gets the same reply, so that an interruption costs nothing."""
     config, site, store = request.config, request.site, request.store.store
-    ledger, asked = read_ledger(store), _hash_of(request)
+    ledger, asked = read_ledger(store), hash_of(request)
     if ledger.request == asked:
+        if ledger.stored:
+            request.save(Contents.of(ledger.stored))
         return _kept_reply(ledger)
     if not LEAST_NOISE <= site.noise <= 2 * MOST_NOISE or site.noise != (
         config.dp_noise or site.noise
     ):
         raise PublicError("the server's instruction does not have the noise that the run needs")
-    account = ledger.runs.setdefault(request.run.store_id, Account())
-    load = Workload.of(config, site.keys, len(request.shard.train))
+    account = ledger.account(request.run.store_id, request.shard)
+    load = Workload.of(config, site.keys, people_trained_on(request.shard, config, request.client))
     counts = load.counts_classes and account.labels != request.run.task.labels
     once = [Charge(COUNTS_NOISE * site.noise, 1.0, 1)] * counts
-    rounds_left = max(1, site.rounds - account.rounds)
-    ahead = [*once, Charge(site.noise, load.rate, rounds_left * load.uses)]
-    _check_budget(config.dp_epsilon, config.dp_delta, account.charges, ahead, "dp-epsilon")
-    _check_budget(terms.epsilon, terms.delta, ledger.charges, ahead, "the cap in its site.toml")
-    if terms.epsilon and not account.rounds:
-        total = shown(epsilon([*ledger.charges, *ahead], terms.delta))
-        logging.getLogger("flwr").info(
-            "This run takes ε to %s, of %g allowed", total, terms.epsilon
-        )
+    this_round = [*once, Charge(site.noise, load.rate, load.uses)]
+    if config.dp_epsilon and account.rounds:
+        # A round that failed was paid for too, so the budget can end before the run does.
+        if not (
+            account.rounds < site.rounds
+            and within_budget(config, [*account.charges, *this_round])
+            and within_cap(ledger.borne_by(account), this_round, terms.cap)
+        ):
+            raise BudgetSpentError("it sits this round out, since its privacy budget is spent")
+    else:
+        rounds_left = max(1, site.rounds - account.rounds)
+        ahead = [*once, Charge(site.noise, load.rate, rounds_left * load.uses)]
+        _check_ahead(request, terms, ledger, ahead)
     request.kept()  # a lost store is found before anything is charged
     if counts:
         account.labels, account.class_counts = request.run.task.labels, _noisy_counts(request)
     mechanism = DPSGD(site.noise, config.dp_clip, noise_secret(config))
-    account.charge([*once, Charge(site.noise, load.rate, load.uses)])
-
-    def pay() -> None:
-        store.write_ledger(ledger.encode())
-
+    account.charge(this_round)
+    new: list[Contents] = []
     try:
-        # What the store holds can leave in a later round, so it is paid for before it is written.
-        reply = work.train(request, Noise(mechanism, account.class_counts, load.figures), pay)
+        reply = work.train(
+            request, Noise(mechanism, account.class_counts, load.figures), new.append
+        )
     except (Exception, SystemExit):  # that the noised weights overflowed also says something
-        pay()
+        store.write_ledger(ledger.encode())
         raise
     site_record(reply)["charged"] = account.rounds
     if load.counts_classes:
         site_record(reply)[NOISY_COUNTS] = list(account.class_counts)
     _keep_reply(ledger, asked, reply)
-    pay()
+    # What the store holds can leave in a later round, so it is paid for before it is written.
+    # The ledger keeps a copy, so that a failure to write it wastes nothing.
+    ledger.stored = dict(new[0].flat()) if new else {}
+    store.write_ledger(ledger.encode())
+    if new:
+        request.save(new[0])
     return reply
 
 
-def _check_budget(
-    budget: float | None, delta: float, spent: Sequence[Charge], ahead: list[Charge], name: str
+def _check_ahead(
+    request: Request, terms: PrivacyTerms, ledger: Ledger, ahead: list[Charge]
 ) -> None:
     """Judge by the rest of the run, so that a site begins only what it can finish."""
-    if budget and (total := epsilon([*spent, *ahead], delta)) > budget:
+    config, account = request.config, ledger.runs[request.run.store_id]
+    if config.dp_epsilon and not within_budget(config, ahead):
         raise PublicError(
-            f"it has spent ε = {shown(epsilon(spent, delta))}, and this run would take it to "
-            f"{shown(total)} at δ = {delta:g}, above {name}, which is {budget:g}; train "
-            f"with a smaller dp-epsilon, or ask the site's owner"
+            f"the server's noise would take this run above dp-epsilon={config.dp_epsilon:g}"
         )
+    spent = ledger.borne_by(account)
+    check_cap(spent, ahead, terms.cap)
+    if terms.cap and not account.rounds:
+        check_delta(
+            terms.delta, request.shard.train.people_count, "example", "delta in its site.toml"
+        )
+        total = shown(terms.cap.spent([*spent, *ahead]))
+        logging.getLogger("flwr").info(
+            "This run takes ε to %s, of %g allowed", total, terms.epsilon
+        )
+
+
+def within_budget(config: Config, charges: list[Charge]) -> bool:
+    """The slow accountant is asked only if the quick one does not settle it."""
+    accounts = (renyi_epsilon, epsilon)
+    return any(account(charges, config.dp_delta) <= config.dp_epsilon for account in accounts)
 
 
 def _noisy_counts(request: Request) -> list[float]:
     config, task = request.config, request.run.task
     kept, _ = take_validation(task.relabelled(request.shard), config, request.client)
-    exact = torch.from_numpy(kept.indices(task.labels)).bincount(minlength=len(task.labels))
+    each = replace(kept, labels=kept.people()[1]).indices(task.labels)  # a person counts once
+    exact = torch.from_numpy(each).bincount(minlength=len(task.labels))
     secret = hashlib.sha256(noise_secret(config) + str(request.client).encode()).digest()
     return noisy_counts(exact, COUNTS_NOISE * request.site.noise, secret).tolist()
 
 
-def _hash_of(request: Request) -> str:
+def hash_of(request: Request) -> str:
     """Cover all that the reply depends on, but for the noise.
 
     Keys at their defaults are left out, so that a later version's new keys change nothing.
@@ -99,12 +127,13 @@ def _hash_of(request: Request) -> str:
     records = [key for key in records_of(request.content, ArrayRecord) if key != "frozen"]
     arrays = {f"{k}/{n}": a for k in records for n, a in read_arrays(request.content, k).items()}
     site = request.site.keys, request.site.version, request.site.noise
-    facts = [changed_keys(request.config), request.run.model_dump(), site, request.round]
+    run = request.run.model_dump(exclude={"task": {"input": {"sound"}}})  # stored hashes lack it
+    facts = [changed_keys(request.config), run, site, request.round]
     return checksum(facts, {**arrays, **request.frozen})
 
 
 def _keep_reply(ledger: Ledger, asked: str, reply: RecordDict) -> None:
-    safe = released(reply, PrivacyTerms())
+    safe = released(reply)
     ledger.request, arrays = asked, records_of(safe, ArrayRecord)
     ledger.reply_arrays = {f"{k}/{n}": a for k in arrays for n, a in to_arrays(arrays[k]).items()}
     ledger.reply_figures = {key: dict(safe[key]) for key in ("metrics", "site")}

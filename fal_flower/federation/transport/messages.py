@@ -15,6 +15,7 @@ from fal_flower.plugins.logged_metrics import MAX_NAMES, is_name
 from strategies.arrays import Arrays
 from strategies.replies import records_of, to_arrays
 from strategies.secure.protocol import SECURE
+from strategies.tally import EXCUSED
 
 TRIAL, HANDOVER, DELIVERY = (f"{MessageType.QUERY}.{n}" for n in ("trial", "handover", "delivery"))
 RECOUNT = f"{MessageType.QUERY}.recount"
@@ -31,6 +32,7 @@ NOISY_COUNTS = "noisy-class-counts"
 class Code(IntEnum):
     """Of error replies, clear of Flower's own. From `ABSENT` on, they come from the roster."""
 
+    SPENT = EXCUSED
     FORGOTTEN = 99
     BAD_INPUT = 100
     FAILED = 101
@@ -64,6 +66,9 @@ class SiteBrief(NamedTuple):
     noise: float = 0.0
     rounds: int = 0
     """Under `privacy=example`: its noise multiplier, and the rounds planned for it."""
+    score_noise: float = 0.0
+    evaluations: int = 0
+    """The same for its scores."""
     offsets: Sequence[float] = ()
     pooled_offsets: Sequence[float] = ()
     """What turns its model's logits into log-probabilities, and the same for all sites together."""

@@ -192,7 +192,7 @@ def test_folders_name_people(pattern, keys):
 
 
 def test_folders_that_may_be_people_are_asked_about():
-    pictures("{c}/batch{n}/{p}.png")
+    pictures("{c}/batch{n}/{p}{n}.png")
     with pytest.raises(InputError, match="group-column=1 if they are"):
         make_shards(config_of("data", folders="classes"))
     assert make_shards(config_of("data", folders="classes", group_column="none"))

@@ -275,7 +275,7 @@ def _connect() -> duckdb.DuckDBPyConnection:
     return connection.execute("SET enable_progress_bar = false")
 
 
-def _read_csv(pattern: str, **options: str) -> tuple[duckdb.DuckDBPyRelation, int, pa.Table]:
+def _read_csv(pattern: str, **options: Any) -> tuple[duckdb.DuckDBPyRelation, int, pa.Table]:
     """Return all the rows, with any title and the header, their number, and the first of them."""
     read = partial(
         _connect().read_csv,

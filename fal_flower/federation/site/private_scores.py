@@ -1,0 +1,101 @@
+"""A site's evaluation under `privacy=example`: with noise, and charged to the held-out examples."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from flwr.app import ConfigRecord, MetricRecord, RecordDict
+
+from clients.private.streams import SecretStreams
+from fal_flower.config.privacy import LEAST_NOISE, noise_secret
+from fal_flower.config.schema import Config
+from fal_flower.federation.site.gate import HELD_OUT, NOISED, NOISED_COUNTS
+from fal_flower.federation.site.private import hash_of, within_budget
+from fal_flower.federation.site.work import Request
+from fal_flower.federation.transport.counts import read_counts
+from fal_flower.privacy.accounting import Charge, merged
+from fal_flower.privacy.cap import within_cap
+from fal_flower.privacy.terms import PrivacyTerms, Scores
+from fal_flower.runs.classification import Counts
+from fal_flower.runs.ledger import read_ledger
+
+
+def evaluate(
+    request: Request,
+    score: Callable[[Request], RecordDict],
+    scores: Scores,
+    terms: PrivacyTerms,
+) -> RecordDict:
+    """`score` gives the exact reply. A site whose budget is spent withholds its scores."""
+    if scores == "exact":
+        return score(_asking(request, exact=True))
+    tables = _paid_for(request, score, terms) if scores == "noised" else {}
+    reply = RecordDict({"metrics": MetricRecord({"num-examples": request.shard.test.people_count})})
+    figures: dict[str, Any] = {}
+    for split, table in tables.items():
+        examples, clean, robust = np.reshape(table, (-1, 3)).sum(0).tolist()
+        figures[f"{split}-clean-accuracy"] = clean / examples
+        figures[f"{split}-robust-accuracy"] = robust / examples
+    reply[NOISED], reply[NOISED_COUNTS] = MetricRecord(figures), ConfigRecord({**tables})
+    return reply
+
+
+def noised_counts(counts: Counts, noise: Callable[[torch.Tensor], torch.Tensor]) -> Counts:
+    """Take each class's examples, clean successes and robust successes, and return the like.
+
+    A person is in one cell alone of class and outcome: wrong, right only when clean, or robust.
+    The noised cells are then made into whole numbers with the same total, which is public.
+
+    >>> noised_counts(np.array([[5, 4, 1], [3, 3, 3]]), lambda cells: cells + 0.1).tolist()
+    [[5, 4, 1], [3, 3, 3]]
+    """
+    cells, total = -np.diff(counts, append=0), int(counts[:, 0].sum())
+    noisy = noise(torch.from_numpy(cells)).double().numpy().ravel()
+    # The nearest cells that are not negative, and sum to the total.
+    shift = ((np.sort(noisy)[::-1].cumsum() - total) / np.arange(1, len(noisy) + 1)).max()
+    whole = np.diff(np.rint(np.maximum(noisy - shift, 0).cumsum()), prepend=0).astype(np.int64)
+    return np.asarray(whole.reshape(cells.shape)[:, ::-1].cumsum(1)[:, ::-1])
+
+
+def _paid_for(
+    request: Request, score: Callable[[Request], RecordDict], terms: PrivacyTerms
+) -> dict[str, list[int]]:
+    """A request that comes again gets the same counts, so that an interruption costs nothing."""
+    config, site, store = request.config, request.site, request.store.store
+    ledger, asked = read_ledger(store), hash_of(request)
+    if ledger.scores_request == asked:
+        return ledger.scores
+    account = ledger.account(request.run.store_id, request.shard)
+    charge = Charge(site.score_noise, 1.0, 1)
+    charges = merged([*account.score_charges, charge])
+    if not (
+        LEAST_NOISE <= site.score_noise < math.inf
+        and sum(each.count for each in charges) <= site.evaluations
+        and (not config.dp_epsilon or within_budget(config, list(charges)))
+        and within_cap(ledger.borne_by(account, scores=True), [charge], terms.cap)
+    ):
+        return {}
+    account.score_charges = charges
+    try:
+        exact = score(_asking(request, exact=False))
+    except (Exception, SystemExit):  # a failure may also say something of the examples
+        store.write_ledger(ledger.encode())
+        raise
+    streams = SecretStreams(secret=noise_secret(config), client=request.client, round=request.round)
+    ledger.scores_request, ledger.scores = asked, {}
+    for split in HELD_OUT:
+        if (counts := read_counts(exact, split, len(request.run.task.labels))) is not None:
+            noise = partial(streams.noised, f"{split} scores", deviation=site.score_noise)
+            ledger.scores[split] = noised_counts(counts, noise).ravel().tolist()
+    store.write_ledger(ledger.encode())
+    return ledger.scores
+
+
+def _asking(request: Request, *, exact: bool) -> Request:
+    """A real site's owner decides how it is scored, whatever the run's key says."""
+    config: Config = request.config.model_copy(update={"exact_scores": exact})
+    return replace(request, config=config)
