@@ -32,6 +32,8 @@ TINY = {
     "gamma": 0.2,
     "device": "cpu",
 }
+DIGITS = {"classes": "0,1,2,3,4,5,6,7,8,9"}
+"""What a private run must be told of the tiny data."""
 STATEFUL = {"correction": "scaffold", "server-optimizer": "adam"}
 
 

@@ -130,7 +130,7 @@ class Guarantee(BaseModel):
     held_out: list[Charge] = []
     """The most that the scores cost a held-out example."""
     ends: list[int] = []
-    """The rounds at which the run has been meant to end, each of which is scored."""
+    """The rounds off the schedule at which the run has been meant to end, and so is scored."""
     sites: list[SiteGuarantee]
     not_covered: list[str]
 
@@ -232,7 +232,8 @@ def plan_guarantee(
     # A site that is absent now may have sent exact scores before.
     before = [text for text in earlier.not_covered if text.startswith(_EXACT)] if earlier else []
     not_covered += [text for text in before if config.protects_data and text not in not_covered]
-    ends = sorted({config.rounds, *(earlier.ends if earlier else ())})
+    last = [config.rounds] if config.rounds % config.eval_every else []
+    ends = sorted({*last, *(earlier.ends if earlier else ())})
     held_out = []
     if (
         config.private
@@ -307,9 +308,10 @@ def _scoring(
     simulated: bool,
 ) -> Charge:
     """Held-out examples are other records than the training ones, and get a budget as large."""
-    count = max(ends) // config.eval_every + sum(bool(end % config.eval_every) for end in ends)
+    count = config.rounds // config.eval_every + len(ends)
     if earlier:
-        return Charge(earlier.held_out[0].noise, 1.0, count)
+        (before,) = earlier.held_out
+        return before._replace(count=max(count, before.count))
     if config.dp_noise:
         # To first order, an evaluation then costs half of what the rounds before it did.
         uses = max(site.workload.rate**2 * site.workload.uses for site in sites)

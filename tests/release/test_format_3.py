@@ -132,3 +132,11 @@ def test_a_table_of_people_resumes_with_its_own_features_and_split(people, by):
     assert chances_of_illness(result).tolist() == pytest.approx(expected, abs=1e-3)
     assert result.metrics["test_robust_loss"].iloc[-1] == pytest.approx(0.154683, abs=1e-3)
     assert result.audit(quick=True).fingerprint == PEOPLE_TEST_SET
+
+
+def test_a_private_run_says_where_its_guarantee_did_not_hold(capsys):
+    folder = copied("version-3")
+    ff.open_run(folder)
+    assert "its stated ε does not hold: in a simulation, one example" in capsys.readouterr().err
+    assert "does not hold" in (ff.report(folder).path / "report.html").read_text()
+    assert not read_manifest(resume(folder).path).privacy.holds

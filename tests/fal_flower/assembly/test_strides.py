@@ -14,6 +14,7 @@ from fal_flower.config.parse import load
 from fal_flower.data.cache import THRESHOLD
 from fal_flower.data.shards import make_shards
 from fal_flower.runs.manifest import read_manifest
+from tests.helpers import DIGITS
 
 Y = np.arange(24) % 2
 
@@ -72,7 +73,7 @@ class Untraceable(Viewing):
     [
         (Viewing, {}),
         (Viewing, {"objective": "ibp", "augment": "crop"}),
-        (Viewing, {"privacy": "example", "dp_noise": 1, "augment": "crop"}),
+        (Viewing, {"privacy": "example", "dp_noise": 1, "augment": "crop"} | DIGITS),
         (Untraceable, {}),
         (Untraceable, {"augment": "crop"}),
     ],

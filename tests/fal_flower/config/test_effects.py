@@ -38,7 +38,7 @@ CHANGES = {
     "objective=trades": "beta=1",
     "optimizer=muon": "momentum=0 weight-decay=0.1 keep-moments=true",
     "augment=crop": "crop-padding=1/4",
-    "model=mlp privacy=example dp-noise=1 dp-seed=0": """
+    "model=mlp privacy=example dp-noise=1 dp-seed=0 classes=0,1,2,3,4,5,6,7,8,9": """
         dp-noise=2 dp-clip=2 dp-delta=1e-3 dp-seed=1
     """,
     "attackers=1 attacker=backdoor": """
@@ -55,7 +55,7 @@ EXEMPT = {
     "folders": "test_layouts",
     "group-column": "test_groups",
     "task": "test_other_tasks",
-    **dict.fromkeys(("classes", "channels", "exact-scores"), "test_neighbours"),
+    **dict.fromkeys(("channels", "exact-scores"), "test_neighbours"),
     "best-by": "test_breakdown",
     **dict.fromkeys(("dp-epsilon", "column-ranges"), "test_privacy"),
     **dict.fromkeys(("init", "upsample"), "test_starting"),

@@ -15,7 +15,7 @@ from fal_flower.runs.checkpoint import read_checkpoint
 from fal_flower.runs.manifest import read_manifest
 from fal_flower.runs.tables import read_attacker_weights, read_metrics
 from tests.fal_flower.federation.test_sites import Sites
-from tests.helpers import ROOT, STATEFUL, cli, outcome, rows, stores, words
+from tests.helpers import DIGITS, ROOT, STATEFUL, cli, outcome, rows, stores, words
 
 QUICK = {"model": "mlp", "smoothing": "ssa", "attack": "fast", "strategy": "vfal", "rounds": 1}
 PLUGINS = """
@@ -156,7 +156,7 @@ def test_the_same_bytes_on_ray_and_after_an_interruption(run, tiny):
 
 
 def test_privacy_for_sites_withholds_the_liars_weight(run):
-    folder = run(attacker="label-flip", privacy="site", dp_noise=1)
+    folder = run(attacker="label-flip", privacy="site", dp_noise=1, **DIGITS)
     assert read_attacker_weights(folder, 1) == {}
     assert fal_flower.report(folder).results["attacker_weight"].isna().all()
 

@@ -15,11 +15,11 @@ from fal_flower.runs.checkpoint import read_checkpoint
 from fal_flower.support.errors import InputError, RunError
 from strategies.secure import primitives, protocol
 from tests.fal_flower.federation.secure_sites import STAGES, SecureSites, stage_of
-from tests.helpers import outcome, rows
+from tests.helpers import DIGITS, outcome, rows
 
 pytestmark = pytest.mark.usefixtures("messages")
 
-PRIVATE = {"privacy": "example", "dp-noise": 1, "normalization": "group"}
+PRIVATE = {"privacy": "example", "dp-noise": 1, "normalization": "group"} | DIGITS
 SCAFFOLD = {"correction": "scaffold", "strategy": "vfal", "local-steps": 2}
 
 
@@ -217,6 +217,6 @@ def test_sums_over_changing_sites_need_noise_unless_the_run_is_stored(train, tin
 
 
 def test_it_masks_the_noised_update_of_a_private_site(train):
-    keys = {"privacy": "example", "dp-noise": 1, "dp-seed": 1, "normalization": "group"}
+    keys = PRIVATE | {"dp-seed": 1}
     keys |= {"rounds": 1}
     assert_alike(train(secure_aggregation=True, **keys), train(**keys))

@@ -3,6 +3,7 @@
 import math
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -89,7 +90,7 @@ def test_the_renyi_divergences_are_those_of_opacus(noise, rate):
 @pytest.mark.parametrize(("account", "slack"), [(epsilon, 1.01), (renyi_epsilon, 1.15)])
 def test_without_sampling_a_change_doubles_the_shift(account, slack):
     exact = gaussian_epsilon(2 * math.sqrt(9) / 5, 1e-5)
-    assert exact <= changed_epsilon([[[Charge(5, 1, 9)]]], 1e-5, account) < slack * exact
+    assert exact <= changed_epsilon([[[Charge(5, 1, 9)]]], [], 1e-5, account) < slack * exact
 
 
 @pytest.mark.parametrize("account", [epsilon, renyi_epsilon])
@@ -103,7 +104,7 @@ def test_a_changed_record_costs_no_more_than_is_stated(account, moves):
         places, one, other = [[Charge(1, rate, 1)]] * 2, np.outer(up, base), np.outer(base, up)
     else:
         places, one, other = [[Charge(1, rate, 2)]], np.outer(up, up), np.outer(down, down)
-    found = changed_epsilon([places], 1e-5, account)
+    found = changed_epsilon([places], [], 1e-5, account)
     assert np.maximum(0, one - math.exp(found) * other).sum() <= 1e-5
     if account is epsilon and not moves:
         assert np.maximum(0, one - math.exp(found - 0.03) * other).sum() > 1e-5
@@ -111,13 +112,21 @@ def test_a_changed_record_costs_no_more_than_is_stated(account, moves):
 
 def planned(sizes, keys, **options):
     config = load(None, {"privacy": "example", "dp-delta": 1e-7, "batch-size": 32} | keys)
-    return plan_guarantee(config, [*map(str, sizes)], dict(enumerate(sizes)), **options)
+    data = SimpleNamespace(sites=[*map(str, sizes)], input=SimpleNamespace(kind="image"))
+    sites = [
+        SimpleNamespace(client=client, train_examples=size, grouped_by="", exact_scores=False)
+        for client, size in enumerate(sizes)
+    ]
+    return plan_guarantee(config, data, sites, **options)
 
 
 def test_the_scores_of_held_out_records_count_in_both_epsilons():
-    found = planned([500], {"dp-noise": 50, "rounds": 1}, held_out=[Charge(2, 1, 1)])
+    keys = {"dp-noise": 50, "rounds": 1, "dp-delta": 1e-7}
+    found = planned([500], keys).model_copy(update={"held_out": [Charge(2, 1, 1)]})
+    found = found.totalled(load(None, keys | {"privacy": "example"}))
     assert found.epsilon == pytest.approx(gaussian_epsilon(1 / 2, 1e-7), abs=0.02)
-    assert found.changed_epsilon == pytest.approx(gaussian_epsilon(1, 1e-7), abs=0.02)
+    changed = gaussian_epsilon(math.sqrt(2) / 2, 1e-7)  # it leaves one cell, and enters another
+    assert changed <= found.changed_epsilon < 1.1 * changed
 
 
 def test_many_unequal_sites_are_planned_without_the_slow_accountant(monkeypatch):

@@ -18,9 +18,10 @@ from fal_flower.runs.manifest import read_manifest
 from fal_flower.runs.stores import simulated_store
 from fal_flower.support import files
 from tests.fal_flower.privacy.test_real_sites import PrivateSites, ledger
-from tests.helpers import cli, kill_tree, log_has, outcome, rows, start, wait_for, words
+from tests.helpers import DIGITS, cli, kill_tree, log_has, outcome, rows, start, wait_for, words
 
 KEYS = {"model": "mlp", "privacy": "example", "dp-epsilon": 3, "batch-size": 20, "rounds": 3}
+KEYS |= DIGITS
 STORE = {"correction": "scaffold", "local-layers": "head"}
 FULL_DISK = OSError(errno.ENOSPC, "No space left on device")
 

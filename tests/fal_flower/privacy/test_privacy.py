@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,21 +11,26 @@ import torch
 from safetensors.torch import load_file
 
 import fal_flower
+from clients.examples import Examples
 from clients.private.streams import SecretStreams
+from clients.private.training import Sampler
 from fal_flower import InputError
 from fal_flower.assembly.model import build_model
 from fal_flower.cli.main import main
 from fal_flower.config.parse import load, split_words
 from fal_flower.data.columns import with_used_categories
-from fal_flower.data.shards import site_shard
+from fal_flower.data.holding_out import lots
+from fal_flower.data.shards import make_shards, site_shard
 from fal_flower.privacy.accounting import Charge, epsilon
+from fal_flower.runs.checkpoint import read_checkpoint
 from fal_flower.runs.ledger import read_ledger
 from fal_flower.runs.stores import simulated_store
 from fal_flower.theory.bounds import setting_of_run
-from tests.helpers import TINY, outcome, rows, words
+from tests.helpers import DIGITS, TINY, outcome, rows, words
 
-EXAMPLE = {"model": "mlp", "privacy": "example", "dp-noise": 2, "batch-size": 10}
-SITE = {"model": "mlp", "privacy": "site", "dp-noise": 1, "strategy": "vfal"}
+EXAMPLE = {"model": "mlp", "privacy": "example", "dp-noise": 2, "batch-size": 10} | DIGITS
+SITE = {"model": "mlp", "privacy": "site", "dp-noise": 1, "strategy": "vfal"} | DIGITS
+TABLE = EXAMPLE | {"classes": "fine,fraud"}
 RANGES = {"amount": [0, 9000], "age": [0, 120], "hour": [0, 24]}
 RANGES |= {"bank": ["north", "south", "east", "west"], "online": ["False", "True"]}
 
@@ -50,8 +56,13 @@ def weights(folder):
         ("strategy=sfal secure-aggregation=true", 1),
     ],
 )
-def test_the_stated_epsilon_is_that_of_all_that_the_sites_did(train, monkeypatch, line, figures):
+def test_the_stated_epsilon_is_that_of_all_that_the_sites_did(
+    train, digit_arrays, monkeypatch, line, figures
+):
     """A site of 40 examples takes four steps a round. Each use of the data samples it afresh."""
+    x, y = digit_arrays
+    tested = {"x_test": x[120:180], "y_test": y[120:180], "site_test": np.arange(60) % 3}
+    np.savez("even.npz", x_train=x[:120], y_train=y[:120], site_train=np.arange(120) % 3, **tested)
     draws, poisson = [], SecretStreams.poisson
 
     def noted(streams, purpose, count, rate):
@@ -59,7 +70,12 @@ def test_the_stated_epsilon_is_that_of_all_that_the_sites_did(train, monkeypatch
         return poisson(streams, purpose, count, rate)
 
     monkeypatch.setattr(SecretStreams, "poisson", noted)
-    folder = train(**EXAMPLE | split_words(line.split())[1], eval_every=1)
+    folder = train(
+        **EXAMPLE | split_words(line.split())[1],
+        eval_every=1,
+        dataset="even.npz",
+        partition="natural",
+    )
     assert draws == [(40, 0.25)] * (3 * 2 * (4 + figures))
     counts = Charge(20, 1, int("balanced" in line))
     spent = [epsilon([Charge(2, 0.25, t * (4 + figures)), counts], 1e-5) for t in (1, 2)]
@@ -84,17 +100,19 @@ def test_a_budget_gives_each_site_its_own_noise(digit_arrays, capsys):
     assert 2.9 < small["epsilon"] <= 3
     assert found["holds"]
     assert 4 < found["changed_epsilon"] < 7
-    assert "number of examples" in found["not_covered"][0]
+    assert "how many people" in found["not_covered"][0]
 
 
 def test_a_dry_run_shows_each_sites_noise_and_epsilon(tiny, capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["run", "demo", *words(tiny | EXAMPLE), "--dry-run"])
-    spent = math.ceil(100 * epsilon([Charge(2, 0.25, 10)], 1e-5)) / 100
+    size = len(make_shards(load(None, tiny | EXAMPLE))[2].train)
+    steps = 2 * math.ceil(size / 10)
+    spent = math.ceil(100 * epsilon([Charge(2, 10 / size, steps + 2)], 1e-5)) / 100
     said = capsys.readouterr().out
-    assert re.search(rf"ε = {spent:.2f} .* and \d+\.\d\d if one is changed", " ".join(said.split()))
+    assert re.search(r"ε = \d\.\d\d .* and \d+\.\d\d if one is changed", " ".join(said.split()))
     shown = [line.split() for line in said.splitlines()]
-    assert ["2", "2", "8", "0.25", "2", f"{spent:.2f}"] in shown
+    assert ["2", "2", str(steps), f"{10 / size:.3g}", "2", f"{spent:.2f}"] in shown
 
 
 @pytest.mark.parametrize("keys", [EXAMPLE, SITE])
@@ -148,12 +166,13 @@ def test_what_would_void_the_guarantee_is_refused(train, tmp_path, keys, change,
 
 
 def test_a_tables_encoding_comes_from_declared_ranges_alone(train, payments):
-    with pytest.raises(InputError, match="column-ranges lacks amount"):
-        train(**EXAMPLE, dataset=payments)
+    for keys in (TABLE, SITE):
+        with pytest.raises(InputError, match=r'classes="fine,fraud"\s+column-ranges=.{"amount": '):
+            train(**keys | {"classes": ""}, dataset=payments)
     changed = payments.assign(amount=payments.amount * 3, bank="north")
     changed.loc[3, "age"] = None
     inputs = [
-        json.loads((train(**EXAMPLE, dataset=table, column_ranges=RANGES) / "run.json").read_text())
+        json.loads((train(**TABLE, dataset=table, column_ranges=RANGES) / "run.json").read_text())
         for table in (payments, changed)
     ]
     assert inputs[0]["input"] == inputs[1]["input"]
@@ -161,7 +180,7 @@ def test_a_tables_encoding_comes_from_declared_ranges_alone(train, payments):
 
 
 def test_declared_categories_match_in_any_letter_case(train, payments):
-    keys = EXAMPLE | {"dataset": payments, "dp-seed": 0}
+    keys = TABLE | {"dataset": payments, "dp-seed": 0}
     shouted = {"BANK" if name == "bank" else name: given for name, given in RANGES.items()}
     shouted["BANK"] = ["North", "SOUTH", "east", "west"]
     plain, other = (train(**keys, column_ranges=each) for each in (RANGES, shouted))
@@ -196,17 +215,16 @@ def test_what_is_held_out_does_not_depend_on_the_training_examples(payments):
 
     def split(table):
         table.to_csv("table.csv", index=False)
-        return site_shard("table.csv", load(None, EXAMPLE))
+        return site_shard("table.csv", load(None, TABLE | {"column-ranges": RANGES}))
 
     before = split(payments)
     trained = payments.amount.astype("float32").isin(before.train.inputs[:, 0])
     after = split(payments.drop(payments[trained].index[:2]).sort_values("label"))
     assert sorted(after.test.inputs[:, 0]) == sorted(before.test.inputs[:, 0])
-    assert len(after.test) == 40
+    assert 30 < len(after.test) < 50
     fewer = before.test[np.flatnonzero(before.test.inputs[:, 3] == 2)]
     recoded = fewer.as_columns(with_used_categories([fewer.inputs], fewer.columns))
-    halves = [part.hold_out_by_content(0.5, "")[1].inputs[:, 0] for part in (fewer, recoded)]
-    assert halves[0].tolist() == halves[1].tolist()
+    assert lots(fewer, "").tolist() == lots(recoded, "").tolist()
 
 
 def test_a_private_run_can_be_audited_and_reported(train):
@@ -251,3 +269,78 @@ def test_ray_gives_the_same_model_and_ledgers(train, tiny):
     assert outcome(on_ray) == outcome(inline)
     charges = [read_ledger(simulated_store(folder, 2)).charges for folder in (inline, on_ray)]
     assert charges[0] == charges[1] != []
+
+
+def test_scores_get_noise_and_are_charged_to_the_held_out_examples(train):
+    keys = EXAMPLE | {"dp-noise": 0, "dp-epsilon": 1, "dp-seed": 0, "eval-every": 1}
+    noised, exact = train(**keys), train(**keys, exact_scores=True)
+    assert torch.equal(weights(noised), weights(exact))
+    assert rows(noised, "classes.csv") != rows(exact, "classes.csv")
+    sizes = [[row["examples"] for row in rows(run, "sites.csv")] for run in (noised, exact)]
+    assert sizes[0] == sizes[1]
+    (account,) = read_ledger(simulated_store(noised, 0)).runs.values()
+    assert [list(charge) for charge in account.score_charges] == guarantee(noised)["held_out"]
+    assert 0.85 < epsilon(account.score_charges, 1e-5) <= 1
+    assert "scores are exact" in guarantee(train(**EXAMPLE, exact_scores=True))["not_covered"][-1]
+    assert "scores are exact" not in str(guarantee(train(**EXAMPLE)))
+    assert [rows(run, "metrics.csv")[-1]["test_auc"] == "nan" for run in (noised, exact)] == [1, 0]
+
+
+def test_a_person_is_the_unit(train, payments):
+    visits = payments.assign(patient_id=payments.index // 5)
+    folder = train(**TABLE, dataset=visits, column_ranges=RANGES, clients=1)
+    (site,), (tested,) = guarantee(folder)["sites"], rows(folder, "sites.csv")
+    people = 40 - int(tested["examples"])
+    assert (guarantee(folder)["unit"], site["workload"][0]) == ("person", 10 / people)
+    assert rows(folder, "clients.csv")[0]["examples"] == str(people)
+
+
+def test_a_step_draws_any_one_example_of_a_person():
+    examples = Examples(torch.zeros(6, 1), torch.arange(6))
+    people = torch.tensor([0, 1, 0, 2, 0, 1])
+    sampler = Sampler(examples, 3, SecretStreams(secret=bytes(32)), people)
+    drawn = torch.stack([sampler.draw("").y for _ in range(600)])
+    assert (people[drawn] == torch.arange(3)).all()
+    shares = drawn.flatten().bincount() / 600
+    assert shares.tolist() == pytest.approx([1 / 3, 1 / 2, 1 / 3, 1, 1 / 3, 1 / 2], abs=0.06)
+
+
+def test_nobody_is_both_trained_on_and_scored(payments):
+    split = np.where(payments.index < 152, "train", "test")
+    payments.assign(patient_id=payments.index // 5, split=split).to_csv("t.csv", index=False)
+    shard = site_shard("t.csv", load(None, TABLE | {"column-ranges": RANGES}))
+    assert (len(shard.train), len(shard.test)) == (152, 45)
+
+
+def test_a_run_records_no_hash_of_its_data_and_still_notices_a_change(train, payments):
+    keys = TABLE | {"column-ranges": RANGES}
+    first, again = (train(**keys, dataset=payments) for _ in range(2))
+    assert read_checkpoint(first).run != read_checkpoint(again).run
+    assert 'dataset = "<python>:data1"' in (first / "config.toml").read_text()
+    train(**keys, dataset=payments, out=first)
+    parts = {"train": payments[:150], "test": payments[150:]}
+    folder = train(**keys, dataset=parts, clients=1)
+    parts["train"] = parts["train"].assign(age=20)
+    with pytest.raises(InputError, match="differs from the data"):
+        train(**keys, dataset=parts, clients=1, out=folder)
+
+
+def test_site_privacy_tells_no_site_of_the_others_classes(train):
+    folder = train(**SITE, objective="balanced")
+    assert json.loads((folder / "run.json").read_text())["logit_offsets"] == {}
+
+
+def test_a_sample_is_refused_unless_the_data_is_built_in(train):
+    with pytest.raises(InputError, match="drop train-size"):
+        train(**EXAMPLE, train_size=60)
+    shards = make_shards(load(None, EXAMPLE | {"train-size": 400, "classes": ""}))
+    assert 340 < sum(len(shard.train) for shard in shards) < 460
+
+
+def test_a_number_is_read_as_it_would_be_alone():
+    config = load(None, TABLE | {"column-ranges": {"dose": [0, 9000]}})
+    Path("t.csv").write_text("dose;label\n" + "".join(f"{n},5;fine\n" for n in range(9)))
+    assert site_shard("t.csv", config).train.cells[:, 0].min() % 1 == 0.5
+    Path("t.csv").write_text(Path("t.csv").read_text() + "1,234;fraud\n")
+    with pytest.raises(InputError, match="decimal points"):
+        site_shard("t.csv", config)

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
+import fal_flower
 from fal_flower.config.parse import load
 from fal_flower.config.schema import Config
+from fal_flower.data.facts import public_facts
 from fal_flower.data.inputs import Input, Task
 from fal_flower.data.shards import site_shard
 from fal_flower.deploy.bundle import write_federation
@@ -18,17 +20,20 @@ from fal_flower.federation.server.priors import Priors
 from fal_flower.federation.site import gate
 from fal_flower.federation.transport.messages import read_run_brief
 from fal_flower.models.roles import Roles
-from fal_flower.privacy.terms import PrivacyTerms
-from fal_flower.runs.ledger import Ledger, read_ledger
+from fal_flower.privacy.terms import check_task
+from fal_flower.runs.ledger import Account, Ledger, read_ledger
 from fal_flower.runs.site_ledger import create_ledger, ledger_path
 from fal_flower.runs.stores import FolderStore
 from fal_flower.support.errors import InputError, RunError
 from tests.fal_flower.federation.test_sites import Sites
-from tests.helpers import rows
+from tests.fal_flower.privacy.test_privacy import RANGES
+from tests.helpers import DIGITS, rows
 
 pytestmark = pytest.mark.usefixtures("messages")
 
 KEYS = {"model": "mlp", "privacy": "example", "dp-epsilon": 3, "batch-size": 8, "eval-every": 1}
+KEYS |= DIGITS
+TABLE = {"rho": 0.1, "classes": "fine,fraud", "column-ranges": RANGES}
 
 
 class PrivateSites(Sites):
@@ -71,19 +76,20 @@ def test_the_gate_keeps_back_whatever_it_does_not_list():
             "counts": ConfigRecord({"train": "exact", "test": "exact"}),
         }
     )
-    out = gate.released(reply, PrivacyTerms())
-    assert {key: [*record] for key, record in out.items()} == {
-        "arrays": [],
-        "metrics": ["steps"],
-        "counts": ["test"],
-    }
+    for exact, counts in ((False, []), (True, ["test"])):
+        out = gate.released(reply, exact_scores=exact)
+        assert {key: [*record] for key, record in out.items()} == {
+            "arrays": [],
+            "metrics": ["steps"],
+            "counts": counts,
+        }
 
 
 @pytest.mark.parametrize("scores", [True, False])
 def test_nothing_but_what_is_noised_depends_on_the_training_examples(sites, scores, monkeypatch):
     """Other examples and other class counts, with a test set and a size that stay the same."""
     rng, heard = np.random.default_rng(0), []
-    sites.demand(scores=scores, classes=[0, 1, 2])
+    sites.demand(scores="exact" if scores else "none")
     monkeypatch.setattr(Priors, "offsets_at", lambda *_: {})  # or the noise would move the scores
     test = {"x_test": rng.random((6, 8, 8)), "y_test": np.arange(6) % 3}
     for world, labels in enumerate([np.arange(20) % 3, np.arange(20) % 7 // 6]):
@@ -91,7 +97,8 @@ def test_nothing_but_what_is_noised_depends_on_the_training_examples(sites, scor
             np.savez(
                 f"{site}.npz", x_train=rng.random((20, 8, 8)) / 2**world, y_train=labels, **test
             )
-            ledger_path(f"{site}.npz").unlink(missing_ok=True)
+            (path := ledger_path(f"{site}.npz")).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(Ledger(secret="00" * 32).encode())
         sites.heard, sites.out = [], Path(f"out-{world}").absolute()
         # The model cannot move, so that its test scores must be the same too.
         sites.run(lr=1e-30, objective="balanced", strategy="sfal")
@@ -208,10 +215,10 @@ def test_no_encoding_is_accepted_that_would_fail_on_some_rows_only(column):
 
 def test_a_table_is_never_used_unencoded(payments):
     payments.to_csv("site.csv", index=False)
-    config = load(None, KEYS | {"rho": 0.1})
+    config = load(None, KEYS | TABLE)
     task = Task(input=Input(kind="table", shape=(5,)), labels=["fine", "fraud"])
     with pytest.raises(InputError, match="how to encode"):
-        PrivacyTerms().check_task(task, site_shard("site.csv", config), config)
+        check_task(task, site_shard("site.csv", config), config)
 
 
 def test_a_description_does_not_show_the_label_of_a_row_that_stands_alone(payments):
@@ -219,9 +226,9 @@ def test_a_description_does_not_show_the_label_of_a_row_that_stands_alone(paymen
     for label in ("fine", "fraud"):
         payments.loc[0, "label"] = label
         payments.assign(site=np.where(payments.index, "main", "annex")).to_csv("a.csv", index=False)
-        shard = site_shard("a.csv", load(None, KEYS | {"rho": 0.1}))
-        told.append(gate.described(shard, 0, PrivacyTerms(scores=False)))
-        assert told[-1].label_groups == shard.about.label_groups
+        shard = site_shard("a.csv", config := load(None, KEYS | TABLE))
+        facts = public_facts(shard, config, 0, exact=False)
+        told.append(facts.model_dump(exclude={"private_examples", "test_examples", "fingerprint"}))
     assert told[0] == told[1]
 
 
@@ -241,11 +248,10 @@ def test_a_later_run_cannot_score_what_an_earlier_one_protected(sites):
 
 
 def test_an_errors_text_stays_at_the_site(sites, caplog):
-    sites.demand(classes=[0, 1])
     with pytest.raises(InputError, match="The cause is in its own log") as refusal:
-        sites.run()
+        sites.run(classes="0,1")
     assert "label" not in str(refusal.value)
-    assert "its data has the label 2" in caplog.text
+    assert "the data has the label '2'" in caplog.text
 
 
 def test_deploy_writes_the_cap_and_pins_how_the_data_is_read(tiny):
@@ -254,8 +260,56 @@ def test_deploy_writes_the_cap_and_pins_how_the_data_is_read(tiny):
     terms = read_terms(Path("federation/site-0/site.toml"))
     assert json.loads(terms.node_config()["privacy"])["epsilon"] == 3
     assert terms.admit(config.flat()) == config
-    for change in ({"validation-share": 0.9}, {"pixel-max": 3}, {"dp-epsilon": 9}):
+    for change in (
+        {"validation-share": 0.9},
+        {"pixel-max": 3},
+        {"dp-epsilon": 9},
+        {"classes": "0,1"},
+        {"exact-scores": True},
+    ):
         with pytest.raises(InputError, match=r"site\.toml"):
             terms.admit(config.flat() | change)
     with pytest.raises(InputError, match="deploy with dp-epsilon"):
         write_federation(load(None, tiny | KEYS | {"dp-seed": 1}), Path("other"), "host", 8000, {})
+
+
+def test_a_site_holds_people_out_by_a_secret_that_it_keeps(sites, digit_arrays):
+    x, y = digit_arrays
+    for site in range(3):
+        np.savez(f"{site}.npz", x=x[:100], y=y[:100])
+    sites.run()
+    secrets = [ledger(site).secret for site in range(3)]
+    config = load(None, sites.keys)
+    tested = [site_shard("0.npz", config, secret=bytes.fromhex(s)).test for s in secrets]
+    assert len({part.inputs.tobytes() for part in tested}) == 3
+    assert not any(secret in str(sites.heard) for secret in secrets)
+    audit = fal_flower.open_run(sites.out).audit(data="0.npz", quick=True)
+    assert [(entry["client"], entry["examples"]) for entry in audit.by_client] == [
+        (0, len(tested[0]))
+    ]
+
+
+def test_a_server_gets_no_more_scores_than_the_cap_pays_for(sites, monkeypatch):
+    briefed = Briefing._briefed
+
+    def greedy(*arguments):
+        content = briefed(*arguments)
+        content["site"]["score_noise"] *= 0.75
+        return content
+
+    sites.demand(epsilon=3)
+    monkeypatch.setattr(Briefing, "_briefed", greedy)
+    sites.run()
+    assert [float(row["clients_evaluated"]) for row in rows(sites.out, "metrics.csv")] == [3, 0]
+
+
+def test_a_run_under_another_split_counts_against_both_sides():
+    old, own = Account(charges=[(1, 0.1, 5)]), Account(split="new", score_charges=[(9, 1, 2)])
+    both = Ledger(runs={"old": old, "own": own})
+    assert both.borne_by(own) == [*old.charges]
+    assert both.borne_by(own, scores=True) == [*old.charges, *own.score_charges]
+
+
+def test_no_server_brings_back_the_old_rules(sites):
+    with pytest.raises(InputError, match="run-format=3 only to resume"):
+        sites.run(**{"run-format": 3})

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import tests
 from fal_flower import InputError
 from fal_flower.cli.main import main
 from fal_flower.privacy.accounting import Charge, epsilon
@@ -55,7 +56,6 @@ def test_site_privacy_adds_up_for_the_same_sites_alone(train):
     [
         ({"model": "mlp"}, "", "states no privacy guarantee"),
         (EXAMPLE | {"dp-seed": 1}, "", "did not hold"),
-        (EXAMPLE | {"run-format": 3}, "", "did not hold|run-format 3"),
         (EXAMPLE | {"validation-share": 0.2}, "best.safetensors", "validation examples"),
         (EXAMPLE, "../copy.safetensors", "unknown origin"),
         (SITE, "", "protected each site"),
@@ -82,8 +82,13 @@ def test_a_dry_run_refuses_the_same(train, tiny, capsys):
     assert "init-is-public" in capsys.readouterr().err
 
 
+def test_an_earlier_releases_run_is_no_start_of_known_cost(train):
+    with pytest.raises(InputError, match=r"(did not hold|run-format 3).*init-is-public=true"):
+        train(**EXAMPLE, init=Path(tests.__file__).parent / "release/version-3")
+
+
 def test_a_stored_run_resumes_whatever_it_began_with(train, monkeypatch):
-    keys = EXAMPLE | {"init": train(model="mlp"), "run-format": 3}
+    keys = EXAMPLE | {"init": train(model="mlp")}
     with monkeypatch.context() as patch:
         patch.setattr("fal_flower.federation.server_app.private_start", lambda *_: None)
         stored = train(**keys, rounds=1)
