@@ -12,20 +12,20 @@ from flwr.common import NDArray, NDArrays, Scalar
 from torch import Tensor, nn
 
 from clients.attacks import PGD, Attack
-from clients.batch_growth import batch_growth
-from clients.examples import Examples, made_up
+from clients.evaluation import evaluate, sample, scoring_batch_size
+from clients.examples import Examples
+from clients.model_state import load_arrays
 from clients.objectives import CrossEntropy
 from clients.private.checks import require_per_example, require_private
 from clients.private.mechanism import DPSGD
 from clients.private.streams import SecretStreams
 from clients.private.training import Sampler, noisy_figure, train_privately
-from clients.scoring import DETAILED, EVALUATORS, Score, count, sum_drift, sum_robust_loss
+from clients.scoring import Score, count, sum_drift, sum_robust_loss
 from clients.smoothing import RandomizedSmoothing, SurrogateSmoothing
 from clients.streams import Streams
 from clients.training import NO_STATES, Outcome, Recipe, States, train
 
 _ROUND_KEYS = ("server-round", "server_round")
-_SCORING_VALUES = 64 * 3 * 32 * 32  # a scoring batch holds at least this many, to spread overheads
 _COMPARED = 128  # examples; few, since a weak site must attack them too
 
 
@@ -69,7 +69,6 @@ class AdversarialClient(NumPyClient):
         )
         self._eval_train_size = eval_train_size
         self.scores: dict[str, Score] = {}
-        self.details: dict[str, dict[str, NDArray]] = {}
         self.frozen: Mapping[str, NDArray] = {}
         self.outcome = Outcome(math.nan, None, {}, 0)
         self._states = NO_STATES
@@ -129,26 +128,13 @@ class AdversarialClient(NumPyClient):
     ) -> tuple[float, int, dict[str, Scalar]]:
         """Return the robust test loss, the number of test examples, and every split's scores."""
         streams = self._begin(parameters, config)
-        batch_size = max(self.recipe.sgd.batch_size, self._scoring_batch_size())
-        batch_size *= batch_growth(self.model, made_up(self._splits["train"]), batch_size)
-        scored = self._splits | {"train": self._sample(self._eval_train_size, self._streams)}
+        splits = dict(self._splits)
         if self._privacy:
-            del scored["train"]
-        metrics: dict[str, Scalar] = {}
-        for name, examples in scored.items():
-            with streams.as_global(f"score {name} dropout"):
-                rng = streams.generator(f"score {name}")
-                evaluators = EVALUATORS if name == "train" else {**EVALUATORS, **DETAILED}
-                counts = count(self.model, examples, self._eval_attack, rng, batch_size, evaluators)
-            self.scores[name] = result = Score.of(counts)
-            if name != "train":
-                self.details[name] = counts | {"labels": examples.labels.long().cpu().numpy()}
-            metrics[f"{name}-clean-accuracy"] = result.clean_accuracy
-            metrics[f"{name}-robust-accuracy"] = result.robust_accuracy
-            metrics[f"{name}-robust-loss"] = result.robust_loss
-            if name == "train":
-                metrics["top-class"] = result.top_class
-                metrics["top-class-share"] = result.top_class_share
+            del splits["train"]
+        else:
+            splits["train"] = sample(splits["train"], self._eval_train_size, self._streams)
+        size = self.recipe.sgd.batch_size
+        metrics, self.scores, _ = evaluate(self.model, splits, self._eval_attack, streams, size)
         loss = float(metrics.get("test-robust-loss", math.nan))
         return loss, len(self._splits.get("test", ())), metrics
 
@@ -161,12 +147,15 @@ class AdversarialClient(NumPyClient):
         if self._privacy:
             raise ValueError("exact figures would void the privacy guarantee; use private_figure")
         streams = replace(self._streams, round=round_number)
-        examples, rng = self._sample(_COMPARED, streams), streams.generator("compared")
+        examples, rng = (
+            sample(self._splits["train"], _COMPARED, streams),
+            streams.generator("compared"),
+        )
         evaluators = {"adversarial-loss": sum_robust_loss, "drift": sum_drift}
         if not self.recipe.measure_drift:
             del evaluators["drift"]
         with streams.as_global("compared dropout"):
-            size = self._scoring_batch_size()
+            size = scoring_batch_size(examples)
             sums = count(self.model, examples, self._eval_attack, rng, size, evaluators)
         return {name: float(total) / len(examples) for name, total in sums.items()}
 
@@ -213,19 +202,8 @@ class AdversarialClient(NumPyClient):
         streams = replace(self._secret, round=round_number)
         return Sampler(train, self.recipe.sgd.batch_size, streams, self._people)
 
-    def _scoring_batch_size(self) -> int:
-        return max(1, _SCORING_VALUES // self._splits["train"].values)
-
-    def _sample(self, size: int, streams: Streams) -> Examples:
-        train, rng = self._splits["train"], streams.generator("scored")
-        if not 0 < size < len(train):
-            return train
-        rows = torch.randperm(len(train), generator=rng, device=rng.device)[:size]
-        return train.subset(rows)
-
     def _begin(self, parameters: NDArrays, config: dict[str, Scalar]) -> Streams:
-        state = zip(self.model.state_dict(), map(torch.as_tensor, parameters), strict=True)
-        self.model.load_state_dict(dict(state))
+        load_arrays(self.model, parameters)
         for key in _ROUND_KEYS:
             if key in config:
                 return replace(self._streams, round=int(config[key]))
@@ -252,7 +230,8 @@ class RSAClient(AdversarialClient):
     """An `AdversarialClient` that adds random noise to the weights in each step.
 
     This is randomized smoothness approximation (RSA, Eq. 6). Each step averages the gradient over
-    `noise_samples` draws of noise, each of L2 norm `gamma`.
+    `noise_samples` draws of noise, each of L2 norm `gamma`. With `shared_attack`, they share one
+    attack.
     """
 
     def __init__(
@@ -264,9 +243,10 @@ class RSAClient(AdversarialClient):
         *,
         gamma: float,
         noise_samples: int = 1,
+        shared_attack: bool = False,
         **options: Any,
     ) -> None:
-        recipe = replace(recipe, smoothing=RandomizedSmoothing(gamma, noise_samples))
+        recipe = replace(recipe, smoothing=RandomizedSmoothing(gamma, noise_samples, shared_attack))
         super().__init__(model, recipe, train, test, **options)
 
 

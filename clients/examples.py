@@ -91,8 +91,11 @@ class Examples:
         return len(self.labels)
 
     def __getitem__(self, rows: Tensor | slice) -> Batch:
-        x = row_major(self.images[rows])
-        return Batch(x / 255 if x.dtype == torch.uint8 else x, self.labels[rows].long())
+        """Return a copy, which a model or an attack may change in place."""
+        x, y = row_major(self.images[rows]), self.labels[rows].long()
+        if isinstance(rows, slice):
+            x, y = x.clone(), y.clone()
+        return Batch(x / 255 if x.dtype == torch.uint8 else x, y)
 
     @property
     def values(self) -> int:
@@ -105,6 +108,8 @@ class Examples:
         return Examples(self.images[rows], self.labels[rows])
 
     def to(self, device: torch.device) -> "Examples":
+        if self.images.device == self.labels.device == device:
+            return self
         return Examples(self.images.to(device), self.labels.to(device))
 
 

@@ -5,9 +5,11 @@ import random
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
@@ -116,10 +118,16 @@ def frozen_layers(model: nn.Module) -> list[nn.Module]:
     return [layer for child in model.children() for layer in frozen_layers(child)]
 
 
+def load_arrays(model: nn.Module, arrays: Iterable[NDArray[Any]]) -> None:
+    """Copy parameters and buffers into the model, in `state_dict` order."""
+    model.load_state_dict(dict(zip(model.state_dict(), map(torch.as_tensor, arrays), strict=True)))
+
+
 def set_training_modes(model: nn.Module) -> None:
     model.train()
-    for layer in frozen_layers(model):
-        layer.eval()
+    if not all(weight.requires_grad for weight in model.parameters()):
+        for layer in frozen_layers(model):
+            layer.eval()
 
 
 def clone(model: nn.Module) -> nn.Module:

@@ -1,99 +1,72 @@
-"""The client that a config makes of a shard."""
+"""The examples and the client that a config makes of a shard."""
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from clients.attacks import PGD, confined
-from clients.client import AdversarialClient
+from clients.attacks import confined
+from clients.client import AdversarialClient, OPSAClient, RSAClient, SSAClient
 from clients.examples import Examples, LazyInputs
-from clients.private.checks import require_private
-from clients.private.mechanism import DPSGD
-from clients.sgd import LocalSGD
-from clients.training import Recipe
-from fal_flower.assembly.model import model_for
 from fal_flower.assembly.recipe import build_eval_attack, build_recipe
 from fal_flower.config.schema import Config
 from fal_flower.data.examples import Labelled, Splits
-from fal_flower.data.holding_out import one_example_each
 from fal_flower.data.inputs import Task
 from fal_flower.data.mapped import Mapped
 from fal_flower.data.splitting import take_validation
 from fal_flower.support.compute import pick_device
-from fal_flower.support.errors import InputError, RunError
+from fal_flower.support.errors import InputError
 
 
-class Noise(NamedTuple):
-    """What a private client trains with."""
+class ClientData(NamedTuple):
+    """All that a client needs of its shard, on its device. It is the same in every round."""
 
-    mechanism: DPSGD
-    class_counts: Sequence[float] = ()
-    """With noise, if the objective reads them."""
-    figures: tuple[str, ...] = ()
-    """Those that it has been charged for, and so may report."""
+    train: Examples
+    held_out: Mapping[str, Examples]
+    """The `test` and the `validation` examples, where there are any."""
+    class_counts: Tensor
+    options: Mapping[str, Any] = MappingProxyType({})
+    """Further arguments for the client."""
 
 
-def build_client(
-    config: Config,
-    shard: Splits,
-    task: Task,
-    client: int,
-    round_number: int | None,
-    model: nn.Module | None = None,
-    noise: Noise | None = None,
-    poison: Callable[[Examples], Examples] | None = None,
-) -> AdversarialClient:
-    """Without a round the client only scores, and none of the training parts is made."""
+def client_splits(config: Config, shard: Splits, task: Task, client: int) -> dict[str, Labelled]:
     shard = task.relabelled(shard)
     if unknown := set(shard.classes) - set(task.labels):
         raise InputError(f"its data has changed, and now has the label {min(unknown)}")
+    train, validation = take_validation(shard, config, client)
+    splits = {"train": train, "test": shard.test, "validation": validation}
+    return {name: part for name, part in splits.items() if part}
+
+
+def client_data(config: Config, splits: Mapping[str, Labelled], task: Task) -> ClientData:
+    device = pick_device(config.device)
+    held_out = {name: to_examples(part, task).to(device) for name, part in splits.items()}
+    train = held_out.pop("train")
+    return ClientData(train, held_out, train.labels.bincount(minlength=len(task.labels)))
+
+
+def build_client(
+    config: Config, data: ClientData, task: Task, client: int, round_number: int, model: nn.Module
+) -> AdversarialClient:
+    """A client is made for each round, as its recipe is. It copies nothing, so that is quick."""
     device, movable = pick_device(config.device), task.input.movable
-    kept, held_out = take_validation(shard, config, client)
-    test, people = shard.test, None
-    if config.private and kept.groups is not None:
-        people = torch.from_numpy(kept.people()[0])
-    if config.private and round_number is None:  # nothing is charged, so no example may be read
-        people = None
-        if config.noises_scores:
-            test = one_example_each(test, shard.about.secret)
-            held_out = held_out and one_example_each(held_out, shard.about.secret)
-        kept = replace(
-            kept[:1], inputs=np.zeros_like(kept.inputs[:1]), labels=np.array(task.labels[:1])
-        )
-    train = to_examples(kept, task)
-    if poison:
-        train = poison(train)
-    model = model_for(config, task) if model is None else model
-    if next(model.parameters()).device != device:
-        model.to(device)
-    recipe = Recipe(PGD(0), sgd=LocalSGD(batch_size=config.batch_size))
-    if round_number is not None:
-        counts = train.labels.bincount(minlength=len(task.labels))
-        if config.private:
-            if noise is None:
-                raise RunError("a private run never trains without noise")
-            counts = torch.tensor(noise.class_counts or [1.0] * len(task.labels)).clamp(min=0)
-        recipe = build_recipe(config, round_number, counts.to(device), movable)
-    elif config.private:
-        noise = Noise(DPSGD(1, 1, os.urandom(32)))  # so that it scores no training example
-        require_private(model, task.input.shape, recipe)  # or one example could move others' scores
-    return AdversarialClient(
+    recipe = build_recipe(config, round_number, data.class_counts.to(device, copy=True), movable)
+    return _client_class(config)(
         model,
         replace(recipe, attack=confined(recipe.attack, movable, device)),
-        train,
-        to_examples(test, task) if test else None,
-        validation=to_examples(held_out, task) if held_out else None,
+        data.train,
+        data.held_out.get("test"),
+        validation=data.held_out.get("validation"),
         client=client,
         seed=config.seed,
         eval_attack=confined(build_eval_attack(config), movable, device),
         eval_train_size=config.eval_train_size,
-        privacy=noise.mechanism if noise else None,
-        people=people,
+        **data.options,
     )
 
 
@@ -104,3 +77,14 @@ def to_examples(data: Labelled, task: Task) -> Examples:
         return Examples(LazyInputs(values), labels)
     # A copy, since Ray's arrays are read-only and torch has no read-only tensors.
     return Examples(torch.from_numpy(np.array(values, order="C")), labels)
+
+
+def _client_class(config: Config) -> Callable[..., AdversarialClient]:
+    if config.smoothing == "rsa":
+        return partial(
+            RSAClient,
+            gamma=config.value("gamma"),
+            noise_samples=config.noise_samples,
+            shared_attack=config.shared_attack,
+        )
+    return {"ssa": SSAClient, "opsa": OPSAClient}.get(config.smoothing, AdversarialClient)

@@ -134,6 +134,10 @@ class About:
     """For signals and volumes: the raw values that became 0 and 1."""
     sound: Sound | None = None
 
+    @property
+    def remarks(self) -> list[str]:
+        return [*(f"Not read: {text}" for text in self.unread), *self.warnings]
+
 
 class Source(NamedTuple):
     """What a reader found. Not all data comes with a test set."""

@@ -13,7 +13,7 @@ from clients.fast.batch import FEWEST
 from clients.fast.freezer import Freezer
 from clients.private.mechanism import DPSGD
 from fal_flower import plugins
-from fal_flower.assembly.client import Noise, build_client, to_examples
+from fal_flower.assembly.client import build_client, client_data, to_examples
 from fal_flower.assembly.layers import roles_of
 from fal_flower.assembly.model_checks import build_checked_model
 from fal_flower.assembly.strategy import check_method, initial_state
@@ -24,7 +24,6 @@ from fal_flower.data.examples import Splits
 from fal_flower.data.facts import combine, facts_of
 from fal_flower.data.inputs import Task
 from fal_flower.data.shards import with_clients
-from fal_flower.federation.site.models import forget_model, lent_model
 from fal_flower.launch.placement import Placement
 from fal_flower.plugins.site import rehearsing
 from fal_flower.runs.initial_weights import load_init, with_origin
@@ -107,21 +106,22 @@ class _Clock:
         initial = initial_state(config, model, roles)
         self._batch = batch = max(2, min(own.batch_size, len(largest)))
         scored = min(2 * batch, len(largest))
-        keys = dict.fromkeys(("validation_share", "local_steps", "eval_train_size"), 0)
+        keys = dict.fromkeys(("local_steps", "eval_train_size"), 0)
         timed = own.model_copy(update=keys | {"local_epochs": 1, "batch_size": batch})
+        options = {"privacy": DPSGD(1, 1, bytes(32))} if config.private else {}
+        weights = [tensor.numpy().copy() for tensor in model.state_dict().values()]
+        model.to(pick_device(own.device))
 
         def seconds(work: str, examples: int) -> float:
             rows = np.arange(examples) % len(largest)
-            sample = Splits(largest[rows], largest[rows])
+            part = task.relabelled(Splits(largest[rows], largest[:0])).train
+            data = client_data(timed, {"train": part, "test": part}, task)._replace(options=options)
 
             def call() -> Any:
-                noise = Noise(DPSGD(1, 1, bytes(32)))
-                with lent_model(config, task) as model, rehearsing(model):
-                    client = build_client(
-                        timed, sample, task, 0, 1, model, noise if config.private else None
-                    )
+                with rehearsing(model):
+                    client = build_client(timed, data, task, 0, 1, model)
                     client.take_states(initial, initial, roles.local)
-                    return getattr(client, work)(client.get_parameters({}), {"server-round": 1})
+                    return getattr(client, work)(weights, {"server-round": 1})
 
             return _mean_seconds(call)
 
@@ -129,7 +129,6 @@ class _Clock:
             seconds("fit", 2)  # the first call loads kernels
             tiny, one, three = (seconds("fit", count) for count in (2, batch, 3 * batch))
             scoring = seconds("evaluate", scored)
-        forget_model()
         self._message = min(max(0, one - (three - one) / 2), tiny)
         self._steps = [tiny - self._message, (three - self._message) / 3]
         self._per_scored = (scoring - self._message) / (2 * scored)

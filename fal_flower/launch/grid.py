@@ -11,7 +11,7 @@ from fal_flower.config.identity import run_path
 from fal_flower.config.schema import Config
 from fal_flower.data.examples import Splits
 from fal_flower.data.shards import make_shards, with_clients
-from fal_flower.federation.site.models import forget_model
+from fal_flower.federation.site.answers import forget_run
 from fal_flower.federation.transport.messages import FROZEN
 from fal_flower.launch.node_states import NodeStates
 from fal_flower.launch.worker import Job, answer
@@ -109,8 +109,7 @@ def simulate(config: Config, pool: Pool, emit: Emit, shards: list[Splits] | None
     shards = shards or make_shards(config)
     if config.private:  # the sites withhold these, and they must stay out of the run's log
         for shard in shards:
-            remarks = (*(f"Not read: {text}" for text in shard.about.unread), *shard.about.warnings)
-            for remark in remarks:
+            for remark in shard.about.remarks:
                 emit(Event("warning", remark))
     grid = VirtualGrid(config, pool, shards)
     try:
@@ -118,4 +117,4 @@ def simulate(config: Config, pool: Pool, emit: Emit, shards: list[Splits] | None
             make_server_app(emit, simulated=True)(grid, grid.context())
     finally:
         grid.states.close()
-        forget_model()
+        forget_run()

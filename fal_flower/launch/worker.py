@@ -31,12 +31,12 @@ class Job(NamedTuple):
 
 
 def answer(job: Job) -> Message:
-    from fal_flower.federation.client_app import make_client_app
+    from fal_flower.federation.client_app import reply_to
     from fal_flower.federation.transport.messages import FROZEN
 
     if job.frozen:
         job.context.state[FROZEN] = job.frozen
-    return make_client_app(lambda *_: job.shard, job.store)(job.message, job.context)
+    return reply_to(job.message, job.context, lambda *_: job.shard, job.store)
 
 
 @dataclass

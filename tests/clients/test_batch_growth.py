@@ -34,7 +34,7 @@ def test_a_model_that_cannot_be_measured_keeps_its_batch(monkeypatch):
 
 
 def test_larger_batches_score_and_audit_the_same_examples(monkeypatch, train):
-    monkeypatch.setattr("clients.client._SCORING_VALUES", 1)
+    monkeypatch.setattr("clients.evaluation._SCORING_VALUES", 1)
 
     def figures():
         folder = train(batch_size=4)

@@ -8,7 +8,6 @@ import torch
 import fal_flower
 from clients.model_state import named_trainable
 from clients.streams import Streams
-from fal_flower.assembly.client import build_client
 from fal_flower.assembly.model import build_model
 from fal_flower.assembly.recipe import build_correction
 from fal_flower.audit.attacks.autoattack import autoattacks
@@ -18,6 +17,7 @@ from fal_flower.audit.attacks.target import Target
 from fal_flower.config.parse import load
 from fal_flower.data.facts import combine, facts_of
 from fal_flower.data.shards import make_shards
+from tests.helpers import first_client
 from tests.methods import METHODS
 from tests.pretend_gpu import DEVICE, PretendGPU
 
@@ -38,7 +38,7 @@ def a_round(keys):
     task = combine(facts_of(shards), config)
     weights = named_trainable(build_model(config, task.input.shape, len(task.labels)))
     state = {k: v.numpy() for k, v in build_correction(config).initial_state(weights).items()}
-    client = build_client(config, shards[0], task, 0, 1)
+    client = first_client(config, shards[0], task)
     client.take_states(state, state)
     trained, _, report = client.fit(client.get_parameters({}), {"server-round": 1})
     return report | client.evaluate(trained, {"server-round": 1})[2]

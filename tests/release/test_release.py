@@ -16,7 +16,7 @@ from torch.nn.functional import cross_entropy
 import fal_flower as ff
 from fal_flower.config.identity import run_path
 from fal_flower.config.parse import load, split_words
-from fal_flower.federation.site.work import Request
+from fal_flower.federation.site.request import Request
 from tests.helpers import outcome, rows
 
 VERSION_1, VERSION_2 = (Path(__file__).with_name(f"version-{number}") for number in (1, 2))

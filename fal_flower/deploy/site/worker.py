@@ -60,7 +60,8 @@ def _serve(pipe: Connection, node: UserConfig) -> None:
     threading.Thread(target=_end_with_the_site, daemon=True).start()
     siblings.pin()
     plugins.search_in([str(Path(PLUGINS).absolute())])
-    from fal_flower.federation.client_app import load_shard, make_client_app
+    from fal_flower.federation.client_app import make_client_app
+    from fal_flower.federation.site.node import load_shard
 
     importlib.import_module("fal_flower.federation.site.work")  # and torch, before any message
     shard = lru_cache(maxsize=1)(lambda config: load_shard(config, node))

@@ -1,10 +1,16 @@
 """The gate that all replies pass under `privacy=example`. What it does not list stays behind."""
 
-from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
+from collections.abc import Callable
 
-from fal_flower.federation.transport.messages import NOISY_COUNTS
+from flwr.app import ArrayRecord, ConfigRecord, Error, MessageType, MetricRecord, RecordDict
+
+from fal_flower.data.facts import private_fingerprint, public_facts
+from fal_flower.federation.site.request import Request
+from fal_flower.federation.transport.messages import NOISY_COUNTS, RECOUNT, describing
+from fal_flower.privacy.terms import check_task, terms_of
+from fal_flower.runs.ledger import check_simulated_data, fix_split
 from strategies.replies import records_of
-from strategies.secure.protocol import MASKED, RECORD
+from strategies.secure.protocol import MASKED, RECORD, SECURE
 
 NOISED, NOISED_COUNTS = "noised", "noised-counts"
 """The records of the figures that have had noise added, and have been charged for."""
@@ -19,7 +25,7 @@ _NOISED_ARRAYS = ("arrays", "state-change")
 # What the keys and the number of examples decide, and a trial's findings on made-up inputs.
 _PUBLIC = {
     "metrics": {"num-examples", "steps"},
-    "site": {"device", "stored", "findings", "charged"},
+    "site": {"device", "stored", "findings", "charged", "fingerprint"},
 }
 # What had noise added, and was charged for, before the site first trained.
 _NOISED_ONCE = {"site": {NOISY_COUNTS}}
@@ -33,6 +39,27 @@ _EXACT = {
         *(split + part for split in HELD_OUT for part in _COUNTS),
     },
 }
+
+
+def answer(
+    request: Request, inner: Callable[[Request, str], RecordDict | Error]
+) -> RecordDict | Error:
+    """Return what may leave of the `inner` answer, which is told the site's public hash."""
+    config, node, shard = request.config, request.node, request.shard
+    terms = terms_of(node.settings)
+    exact = terms.scoring(config, real=not node.simulated) == "exact"
+    scored = terms.scores != "none"
+    if not node.simulated:
+        fix_split(node.store(config), shard, config)
+    if request.kind == MessageType.QUERY:
+        if node.simulated:
+            check_simulated_data(node.store(config), shard)
+        return describing(public_facts(shard, config, node.client, exact=exact, scored=scored))
+    if request.kind not in (SECURE, RECOUNT):
+        check_task(request.run.task, shard, config)
+    fingerprint = private_fingerprint(shard, config, scored=scored)
+    reply = inner(request, fingerprint)
+    return reply if isinstance(reply, Error) else released(reply, exact_scores=exact)
 
 
 def released(reply: RecordDict, *, exact_scores: bool = False) -> RecordDict:

@@ -1,32 +1,114 @@
-"""The module that a worker trains. A small client takes less time to train than to build one."""
+"""The one model that a worker keeps, and loads with each site's weights."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import BuiltinFunctionType, FunctionType
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fal_flower import plugins
+from fal_flower.assembly.layers import roles_of
 from fal_flower.assembly.model import model_for
-from fal_flower.config.schema import Config
-from fal_flower.data.inputs import Task
+from fal_flower.federation.site.request import Request
+from fal_flower.federation.transport.messages import read_arrays
+from fal_flower.support.compute import pick_device
+from fal_flower.support.errors import PublicError
+from strategies.arrays import Arrays
 
-_SPARE: dict[object, nn.Module] = {}
+_SEE_THE_MODEL = {"model", "attack", "objective", "smoothing", "optimizer", "correction"}
+_CONSTANTS = (type(None), int, float, str, bytes, type, BuiltinFunctionType, torch.dtype)
+_COMPARED_APART = {"training", "_parameters", "_buffers", "_modules"}
+
+
+class KeptModel:
+    """A user's code may leave anything on a module. One that it has changed is made again."""
+
+    def __init__(self, request: Request) -> None:
+        config, self.purpose = request.config, _purpose(request)
+        self.module = model_for(config, request.run.task)
+        local = roles_of(self.module, config, request.run.roles.frozen).local
+        tensors = self.module.state_dict()
+        self._names = list(tensors)
+        self._first_local = {name: tensors[name].numpy().copy() for name in local}
+        self.module.to(pick_device(request.own_config.device))
+        self._exposed = bool(_SEE_THE_MODEL & plugins.references(config).keys())
+        self._made = _appearance(self.module) if self._exposed else None
+
+    @property
+    def is_as_made(self) -> bool:
+        return not self._exposed or _appearance(self.module) == self._made
+
+    def weights(self, request: Request, local: Arrays) -> Arrays:
+        """Return all of them, in order. A site that has no `local` ones yet gets a new model's."""
+        own = self._first_local.keys()
+        given = {**read_arrays(request.content, "arrays"), **request.frozen, **local}
+        # Or a server could have a stored tensor, or the last one trained, pass for a shared one.
+        if (
+            own != {*request.run.roles.local}
+            or local.keys() - own
+            or self._names - own - given.keys()
+        ):
+            raise PublicError(
+                "the server's shared and local tensors are not those of the run's config"
+            )
+        return {name: (given if name in given else self._first_local)[name] for name in self._names}
+
+
+_spare: list[KeptModel] = []
 
 
 @contextmanager
-def lent_model(config: Config, task: Task, *, fresh: bool = False) -> Iterator[nn.Module]:
-    """Yield the run's model. Unless it is `fresh`, its weights may be another client's.
-
-    A user's code may leave anything on a module, so with a plug-in each message gets a new one.
-    """
-    wanted = config, task.input.shape, len(task.labels), task.pretrained
-    model = _SPARE.pop(wanted, None)
-    forget_model()
-    model = model_for(config, task) if fresh or model is None else model
+def lent_model(request: Request) -> Iterator[KeptModel]:
+    """Yield the run's model. Its weights may be another client's, until they are loaded."""
+    if _spare and _spare[0].purpose != _purpose(request):
+        forget_model()
+    model = _spare.pop() if _spare else KeptModel(request)
     yield model
-    if not plugins.references(config):
-        _SPARE[wanted] = model
+    if model.is_as_made:
+        _spare[:] = [model]
 
 
 def forget_model() -> None:
-    _SPARE.clear()
+    _spare.clear()
+
+
+def _purpose(request: Request) -> object:
+    return request.config, request.run, request.own_config.device
+
+
+def _appearance(model: nn.Module) -> object:
+    """Describe all but the values that are loaded, and the modes that each round sets."""
+    loaded = model.state_dict(keep_vars=True)
+    known = {*map(id, loaded.values()), *map(id, model.modules())}
+    layers = [
+        (
+            name,
+            type(layer),
+            {k: _contents(v, known) for k, v in vars(layer).items() if k not in _COMPARED_APART},
+            [_contents(buffer, known) for buffer in layer.buffers(recurse=False)],
+        )
+        for name, layer in model.named_modules()
+    ]
+    tensors = [
+        (name, tensor.shape, tensor.dtype, tensor.requires_grad, _contents(vars(tensor), known))
+        for name, tensor in loaded.items()
+        if isinstance(tensor, Tensor)
+    ]
+    hooks = [(w._backward_hooks, w._post_accumulate_grad_hooks) for w in model.parameters()]
+    return layers, tensors, _contents(hooks, known)
+
+
+def _contents(value: object, known: set[int]) -> object:
+    """What could hold state that does not show, such as a closure, equals nothing."""
+    if isinstance(value, _CONSTANTS) or (isinstance(value, FunctionType) and not value.__closure__):
+        return value
+    if id(value) in known:
+        return "loaded"
+    if isinstance(value, Tensor):
+        return value.dtype, value.shape, value.detach().cpu().flatten().tolist()
+    if isinstance(value, dict):
+        return [(key, _contents(each, known)) for key, each in value.items()]
+    if isinstance(value, list | tuple | set):
+        return [_contents(each, known) for each in value]
+    return object()

@@ -2,25 +2,28 @@
 
 import hashlib
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
+from clients.client import AdversarialClient
 from clients.private.mechanism import DPSGD, noisy_counts
-from fal_flower.assembly.client import Noise
+from fal_flower.assembly.client import ClientData, client_data, client_splits
 from fal_flower.config.identity import changed_keys
 from fal_flower.config.privacy import LEAST_NOISE, MOST_NOISE, noise_secret
 from fal_flower.config.schema import Config
-from fal_flower.data.splitting import people_trained_on, take_validation
+from fal_flower.data.splitting import people_trained_on
 from fal_flower.federation.site import work
+from fal_flower.federation.site.examples import DataOf
 from fal_flower.federation.site.gate import NOISED, released
-from fal_flower.federation.site.work import Request
+from fal_flower.federation.site.request import Request
 from fal_flower.federation.transport.messages import NOISY_COUNTS, read_arrays, site_record
 from fal_flower.privacy.accounting import Charge, epsilon, renyi_epsilon, shown
 from fal_flower.privacy.cap import check_cap, within_cap
 from fal_flower.privacy.guarantee import COUNTS_NOISE, Workload, check_delta
-from fal_flower.privacy.terms import PrivacyTerms
+from fal_flower.privacy.terms import PrivacyTerms, terms_of
 from fal_flower.runs.checkpoint import checksum
 from fal_flower.runs.ledger import Ledger, read_ledger
 from fal_flower.runs.stores import Contents
@@ -28,10 +31,19 @@ from fal_flower.support.errors import BudgetSpentError, PublicError
 from strategies.replies import records_of, to_arrays, to_record
 
 
-def train(request: Request, terms: PrivacyTerms) -> RecordDict:
+def encoded(request: Request) -> ClientData:
+    """The exact class counts are left out, so that no part can read them."""
+    config, task = request.own_config, request.run.task
+    train = client_splits(config, request.shard, task, request.client)["train"]
+    people = None if train.groups is None else torch.from_numpy(train.people()[0])
+    data = client_data(config, {"train": train}, task)
+    return data._replace(class_counts=torch.ones(len(task.labels)), options={"people": people})
+
+
+def train(request: Request, data_of: DataOf) -> RecordDict:
     """A request that comes again gets the same reply, so that an interruption costs nothing."""
     config, site, store = request.config, request.site, request.store.store
-    ledger, asked = read_ledger(store), hash_of(request)
+    ledger, asked, terms = read_ledger(store), hash_of(request), terms_of(request.node.settings)
     if ledger.request == asked:
         if ledger.stored:
             request.save(Contents.of(ledger.stored))
@@ -60,13 +72,9 @@ def train(request: Request, terms: PrivacyTerms) -> RecordDict:
     request.kept()  # a lost store is found before anything is charged
     if counts:
         account.labels, account.class_counts = request.run.task.labels, _noisy_counts(request)
-    mechanism = DPSGD(site.noise, config.dp_clip, noise_secret(config))
     account.charge(this_round)
-    new: list[Contents] = []
     try:
-        reply = work.train(
-            request, Noise(mechanism, account.class_counts, load.figures), new.append
-        )
+        reply, stored = _fit(request, data_of(request), account.class_counts, load.figures)
     except (Exception, SystemExit):  # that the noised weights overflowed also says something
         store.write_ledger(ledger.encode())
         raise
@@ -76,11 +84,32 @@ def train(request: Request, terms: PrivacyTerms) -> RecordDict:
     _keep_reply(ledger, asked, reply)
     # What the store holds can leave in a later round, so it is paid for before it is written.
     # The ledger keeps a copy, so that a failure to write it wastes nothing.
-    ledger.stored = dict(new[0].flat()) if new else {}
+    ledger.stored = dict(stored.flat()) if stored else {}
     store.write_ledger(ledger.encode())
-    if new:
-        request.save(new[0])
+    if stored:
+        request.save(stored)
     return reply
+
+
+def _fit(
+    request: Request, data: ClientData, class_counts: Sequence[float], figures: Sequence[str]
+) -> work.Update:
+    """The `class_counts` have noise, and the `figures` are those that have been charged for."""
+    config, noised = request.config, MetricRecord()
+    mechanism = DPSGD(request.site.noise, config.dp_clip, noise_secret(config))
+    data = data._replace(options={**data.options, "privacy": mechanism})
+    if class_counts:
+        data = data._replace(class_counts=torch.tensor(class_counts).clamp(min=0))
+
+    def measure(client: AdversarialClient) -> dict[str, float]:
+        for name in figures:
+            comparable = bool(config.site_sections)
+            noised[name] = client.private_figure(name, request.round, comparable=comparable)
+        return {}
+
+    update = work.fit(request, data, measure)
+    update.reply[NOISED] = noised
+    return update
 
 
 def _check_ahead(
@@ -112,7 +141,7 @@ def within_budget(config: Config, charges: list[Charge]) -> bool:
 
 def _noisy_counts(request: Request) -> list[float]:
     config, task = request.config, request.run.task
-    kept, _ = take_validation(task.relabelled(request.shard), config, request.client)
+    kept = client_splits(config, request.shard, task, request.client)["train"]
     each = replace(kept, labels=kept.people()[1]).indices(task.labels)  # a person counts once
     exact = torch.from_numpy(each).bincount(minlength=len(task.labels))
     secret = hashlib.sha256(noise_secret(config) + str(request.client).encode()).digest()

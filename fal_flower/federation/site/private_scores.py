@@ -1,8 +1,7 @@
 """A site's evaluation under `privacy=example`: with noise, and charged to the held-out examples."""
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,30 +9,37 @@ import numpy as np
 import torch
 from flwr.app import ConfigRecord, MetricRecord, RecordDict
 
+from clients.attacks import PGD
+from clients.private.checks import require_private
 from clients.private.streams import SecretStreams
+from clients.score_bins import Curves
+from clients.training import Recipe
+from fal_flower.assembly.client import client_splits, to_examples
 from fal_flower.config.privacy import LEAST_NOISE, noise_secret
-from fal_flower.config.schema import Config
+from fal_flower.data.examples import Labelled
+from fal_flower.data.holding_out import one_example_each
+from fal_flower.federation.site import recounting, work
 from fal_flower.federation.site.gate import HELD_OUT, NOISED, NOISED_COUNTS
+from fal_flower.federation.site.models import lent_model
 from fal_flower.federation.site.private import hash_of, within_budget
-from fal_flower.federation.site.work import Request
+from fal_flower.federation.site.request import Request
 from fal_flower.federation.transport.counts import read_counts
 from fal_flower.privacy.accounting import Charge, merged
 from fal_flower.privacy.cap import within_cap
-from fal_flower.privacy.terms import PrivacyTerms, Scores
+from fal_flower.privacy.terms import PrivacyTerms, terms_of
 from fal_flower.runs.classification import Counts
 from fal_flower.runs.ledger import read_ledger
 
 
-def evaluate(
-    request: Request,
-    score: Callable[[Request], RecordDict],
-    scores: Scores,
-    terms: PrivacyTerms,
-) -> RecordDict:
-    """`score` gives the exact reply. A site whose budget is spent withholds its scores."""
+def evaluate(request: Request) -> RecordDict:
+    """A site whose budget is spent withholds its scores. No training example is scored."""
+    terms = terms_of(request.node.settings)
+    scores = terms.scoring(request.config, real=not request.node.simulated)
     if scores == "exact":
-        return score(_asking(request, exact=True))
-    tables = _paid_for(request, score, terms) if scores == "noised" else {}
+        reply, curves = _score(request, _held_out(request))
+        recounting.keep(request.state, curves)
+        return reply
+    tables = _paid_for(request, terms) if scores == "noised" else {}
     reply = RecordDict({"metrics": MetricRecord({"num-examples": request.shard.test.people_count})})
     figures: dict[str, Any] = {}
     for split, table in tables.items():
@@ -61,9 +67,7 @@ def noised_counts(counts: Counts, noise: Callable[[torch.Tensor], torch.Tensor])
     return np.asarray(whole.reshape(cells.shape)[:, ::-1].cumsum(1)[:, ::-1])
 
 
-def _paid_for(
-    request: Request, score: Callable[[Request], RecordDict], terms: PrivacyTerms
-) -> dict[str, list[int]]:
+def _paid_for(request: Request, terms: PrivacyTerms) -> dict[str, list[int]]:
     """A request that comes again gets the same counts, so that an interruption costs nothing."""
     config, site, store = request.config, request.site, request.store.store
     ledger, asked = read_ledger(store), hash_of(request)
@@ -81,7 +85,8 @@ def _paid_for(
         return {}
     account.score_charges = charges
     try:
-        exact = score(_asking(request, exact=False))
+        secret, held_out = request.shard.about.secret, _held_out(request)
+        exact, _ = _score(request, {n: one_example_each(p, secret) for n, p in held_out.items()})
     except (Exception, SystemExit):  # a failure may also say something of the examples
         store.write_ledger(ledger.encode())
         raise
@@ -95,7 +100,15 @@ def _paid_for(
     return ledger.scores
 
 
-def _asking(request: Request, *, exact: bool) -> Request:
-    """A real site's owner decides how it is scored, whatever the run's key says."""
-    config: Config = request.config.model_copy(update={"exact_scores": exact})
-    return replace(request, config=config)
+def _held_out(request: Request) -> dict[str, Labelled]:
+    splits = client_splits(request.config, request.shard, request.run.task, request.client)
+    return {name: splits[name] for name in HELD_OUT if name in splits}
+
+
+def _score(
+    request: Request, splits: Mapping[str, Labelled]
+) -> tuple[RecordDict, dict[str, Curves]]:
+    task = request.run.task
+    with lent_model(request) as model:  # or one example could move the others' scores
+        require_private(model.module, task.input.shape, Recipe(PGD(0)))
+    return work.score(request, {name: to_examples(part, task) for name, part in splits.items()})

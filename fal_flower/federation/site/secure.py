@@ -5,16 +5,18 @@ Between a round's exchanges, its secrets and its update lie in the node's state,
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from flwr.app import ArrayRecord, ConfigRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, MessageType, RecordDict
 from pydantic import BaseModel
 
-from fal_flower.federation.site.work import Request
+from fal_flower.federation.site.identity import real_identity, simulated_identity
+from fal_flower.federation.site.request import Answer, Answers, Request
 from fal_flower.federation.transport.messages import (
+    HANDOVER,
     STARTING_LOCAL,
     STARTING_STATE,
     config_record,
@@ -22,13 +24,13 @@ from fal_flower.federation.transport.messages import (
 )
 from fal_flower.runs.checkpoint import checksum
 from fal_flower.support import files
-from fal_flower.support.errors import RunError
+from fal_flower.support.errors import InputError, RunError
 from strategies import replies
 from strategies.arrays import Arrays, Untied
 from strategies.defences import clipped
 from strategies.replies import BadReplyError, NonFiniteError, to_record
 from strategies.secure.encoding import EncodingError, Layout
-from strategies.secure.protocol import MASKED, Plan, Roster, heard, saying
+from strategies.secure.protocol import MASKED, SECURE, Plan, Roster, heard, saying
 from strategies.secure.site import Attempt, Identity, RefusalError
 
 _SESSION, _UPDATE = "secure-session", "secure-update"
@@ -57,7 +59,7 @@ class SecureSite:
     state: RecordDict
     sums: Path | None
 
-    def train(self, train: Callable[[Request], RecordDict], request: Request) -> RecordDict:
+    def train(self, train: Answer, request: Request) -> RecordDict:
         """Return the reply of `train`, with signed keys in place of its arrays."""
         self._forget()
         with _refusing():
@@ -143,6 +145,27 @@ class SecureSite:
     def _forget(self) -> None:
         for key in (_SESSION, _UPDATE):
             self.state.pop(key, None)
+
+
+def answers(train: Answer) -> Answers:
+    """Return those that secure aggregation adds or replaces."""
+    return {
+        MessageType.TRAIN: lambda request: _site(request).train(train, request),
+        SECURE: lambda request: _site(request).answer(request.content),
+        HANDOVER: _refuse_a_state,
+    }
+
+
+def _site(request: Request) -> SecureSite:
+    if request.node.simulated:
+        identity = simulated_identity(request.client, request.config.clients)
+        return SecureSite(identity, request.state, None)
+    identity, sums = real_identity(request.client, request.node.settings)
+    return SecureSite(identity, request.state, sums)
+
+
+def _refuse_a_state(request: Request) -> RecordDict:
+    raise InputError("under secure aggregation, it takes no state from the server")
 
 
 def _instruction(request: Request, plan: Plan, steps: int | None, **groups: Arrays) -> str:

@@ -11,7 +11,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import ToTensor
 
 import fal_flower
-from fal_flower.assembly.client import build_client
+from fal_flower.assembly.client import client_data, client_splits
 from fal_flower.audit.held_out import gather
 from fal_flower.config.parse import load
 from fal_flower.data.facts import combine, facts_of
@@ -38,8 +38,9 @@ def deployed(*paths):
 
 def outputs(shard, task, client):
     task = Task.model_validate_json(task.model_dump_json())
-    worker = build_client(load(None, KEYS), shard, task, client, 1)
-    return [examples.labels.tolist() for examples in worker._splits.values()]
+    config = load(None, KEYS)
+    data = client_data(config, client_splits(config, shard, task, client), task)
+    return [examples.labels.tolist() for examples in (data.train, *data.held_out.values())]
 
 
 @pytest.mark.parametrize(

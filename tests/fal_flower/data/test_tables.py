@@ -11,13 +11,12 @@ import pytest
 import torch
 
 import fal_flower
-from fal_flower.assembly.client import build_client
 from fal_flower.config.parse import load
 from fal_flower.data.facts import combine, facts_of
 from fal_flower.data.shards import make_shards
 from fal_flower.support.errors import InputError
 from tests.fal_flower.data.test_layouts import told
-from tests.helpers import outcome
+from tests.helpers import first_client, outcome
 
 
 def shards_of(text, **keys):
@@ -133,11 +132,11 @@ def test_sites_agree_on_columns_that_each_holds_part_of():
 )
 def test_no_attack_moves_a_category_or_a_fixed_column(payments, keys, monkeypatch):
     # On a GPU it sizes the batches with made-up rows, which the hook would take for an attack's.
-    monkeypatch.setattr("clients.client.batch_growth", lambda *_: 1)
+    monkeypatch.setattr("clients.evaluation.batch_growth", lambda *_: 1)
     keys = keys | {"fixed-columns": "Age"}
     (shard,), data = shards_of(saved(payments), **keys)
     config = load(None, {"dataset": "t.csv", "rho": 0.1, "local-epochs": 1} | keys)
-    client, seen = build_client(config, shard, data, 0, 1), []
+    client, seen = first_client(config, shard, data), []
     client.model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach()))
     for work in (client.fit, client.evaluate):
         work(client.get_parameters({}), {"server-round": 1})

@@ -4,7 +4,6 @@ import json
 import random
 import threading
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,7 +21,7 @@ from fal_flower.data.shards import make_shards
 from fal_flower.launch.grid import VirtualGrid, in_this_process, simulate
 from fal_flower.support.compute import reproducibly
 from fal_flower.support.errors import InputError, RunError
-from tests.helpers import STATEFUL, outcome, rows, stores
+from tests.helpers import STATEFUL, outcome, rows
 
 
 def facts(folder):
@@ -269,14 +268,3 @@ def test_a_client_that_hangs_is_named(tiny):
 
     simulate(load(None, tiny | {"round-timeout": 0.05, "rounds": 1, "out": "out"}), hanging, listen)
     assert "Waiting for client 1" in Path("out/run.log").read_text()
-
-
-def test_a_model_that_is_used_again_gives_the_bytes_of_a_new_one(train, monkeypatch):
-    keys = {"clients": 12, "train_size": 18, "partition": "iid", "local_layers": "head"}
-    keys |= {"fraction": 0.5, "rounds": 3, "eval_every": 1}
-    expected = train(**keys)
-    monkeypatch.setattr(
-        "fal_flower.federation.site.models.plugins", SimpleNamespace(references=bool)
-    )
-    found = train(**keys)
-    assert (outcome(found), stores(found)) == (outcome(expected), stores(expected))

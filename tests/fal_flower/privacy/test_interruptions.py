@@ -58,14 +58,14 @@ def failing_write(patch, number, error, *, after):
 
 
 def failing_training(patch, client, number):
-    train = work.train
+    fit = work.fit
 
     def fails(request, *rest):
         if (request.client, request.round) == (client, number):
             raise MemoryError
-        return train(request, *rest)
+        return fit(request, *rest)
 
-    patch.setattr(work, "train", fails)
+    patch.setattr(work, "fit", fails)
 
 
 @pytest.mark.parametrize("store", [{}, STORE], ids=["plain", "store"])

@@ -242,6 +242,6 @@ LEAKS = {
 def test_the_check_finds_a_leak_that_is_planted(leak, monkeypatch):
     monkeypatch.setattr(*LEAKS[leak])
     if leak == "a hash of the data":
-        monkeypatch.setattr("fal_flower.federation.client_app.private_fingerprint", LEAKS[leak][2])
+        monkeypatch.setattr("fal_flower.federation.site.gate.private_fingerprint", LEAKS[leak][2])
     with pytest.raises(AssertionError):
         [check(seed, monkeypatch) for seed in range(24)]

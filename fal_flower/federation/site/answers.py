@@ -1,0 +1,98 @@
+"""A run's site: the plain one, wrapped in the parts that the run's keys ask for."""
+
+import logging
+from functools import lru_cache, partial
+
+from flwr.app import ConfigRecord, Error, MessageType, RecordDict
+
+from fal_flower.config.schema import Config
+from fal_flower.data.facts import SiteFacts
+from fal_flower.federation.site import gate, recounting
+from fal_flower.federation.site.request import Answer, Answers, Request
+from fal_flower.federation.transport.messages import (
+    DELIVERY,
+    FROZEN,
+    HANDOVER,
+    RECOUNT,
+    TRIAL,
+    Code,
+    describing,
+    site_record,
+)
+from fal_flower.support.wording import counted
+from strategies.secure.protocol import SECURE
+
+
+def answer(request: Request) -> RecordDict | Error:
+    if request.kind == MessageType.QUERY and not request.node.simulated:
+        for remark in request.shard.about.remarks:  # they name files, so they stay in its log
+            logging.getLogger("flwr").warning("%s", remark)
+    if request.config.private:
+        return gate.answer(request, _answer)
+    if request.kind == MessageType.QUERY:
+        return describing(_facts(request))
+    return _answer(request, request.shard.fingerprint)
+
+
+def forget_run() -> None:
+    """Free the model and the examples that this worker has kept."""
+    from fal_flower.federation.site.models import forget_model
+
+    _answers.cache_clear()
+    forget_model()
+
+
+def _answer(request: Request, fingerprint: str) -> RecordDict | Error:
+    if request.kind not in (SECURE, RECOUNT):
+        recounting.forget(request.state)
+        if FROZEN in request.content:
+            request.state[FROZEN] = request.content[FROZEN]
+        if request.run.roles.frozen and FROZEN not in request.state:
+            return Error(Code.FORGOTTEN, "it lacks the frozen weights")
+    if request.kind == DELIVERY:
+        from fal_flower.federation.site.delivery import keep_model
+
+        reply: RecordDict | Error = keep_model(request, fingerprint)
+    else:
+        reply = _answers(request.config)[request.kind](request)
+    if not isinstance(reply, Error):
+        reply["site"] = ConfigRecord({**site_record(reply), "fingerprint": fingerprint})
+    return reply
+
+
+@lru_cache(maxsize=1)
+def _answers(config: Config) -> Answers:
+    """These import torch, which a site's first answer does without."""
+    from fal_flower.federation.site import lying, private, private_scores, secure, work
+    from fal_flower.federation.site.examples import KeptExamples, encoded
+
+    if config.private:
+        data_of = KeptExamples(private.encoded)
+        train = partial(private.train, data_of=data_of)
+        evaluate: Answer = private_scores.evaluate
+    else:
+        data_of = KeptExamples(encoded)
+        train = partial(work.train, data_of=data_of)
+        evaluate = partial(work.evaluate, data_of=data_of)
+    if config.attackers:
+        train = partial(train, data_of=partial(lying.poisoned, data_of))
+    if config.plants_backdoor:
+        evaluate = partial(lying.trying_the_backdoor, evaluate, data_of=data_of)
+    answers: Answers = {
+        MessageType.TRAIN: train,
+        MessageType.EVALUATE: evaluate,
+        RECOUNT: lambda request: recounting.recount(request.content, request.state),
+        TRIAL: work.trial,
+        HANDOVER: work.take_over,
+    }
+    if config.secure_aggregation:
+        answers |= secure.answers(train)
+    return answers
+
+
+def _facts(request: Request) -> SiteFacts:
+    facts, remarks = SiteFacts.of(request.shard, request.client), request.shard.about.remarks
+    if request.node.simulated or not remarks:
+        return facts
+    told = f"The log of site {facts.name} has {counted(len(remarks), 'remark')} on its data"
+    return facts.model_copy(update={"unread": (), "warnings": (told,)})
