@@ -29,10 +29,13 @@ def device(request):
 
 
 @pytest.fixture(autouse=True)
-def _isolated(tmp_path, monkeypatch):
+def _isolated(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FAL_FLOWER_DATA", str(tmp_path / "cache"))
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    state = tmp_path_factory.mktemp("state")
+    (state / "fal-flower").mkdir()
+    (state / "fal-flower" / "simulation-secret").write_text("known, so that tests repeat")
+    monkeypatch.setenv("XDG_STATE_HOME", str(state))
     monkeypatch.setenv("FLWR_TELEMETRY_ENABLED", "0")
     torch.manual_seed(0)
 
@@ -100,3 +103,9 @@ def trained(tmp_path_factory):
     keys = {"clients": 2, "partition": "iid", "rounds": 6, "attack_steps": 4, "width": 0.125}
     out = tmp_path_factory.mktemp("trained")
     return fal_flower.run(engine="inline", out=out, eval_every=6, smoothing="ssa", **keys).path
+
+
+@pytest.fixture
+def no_pictures(monkeypatch):
+    for picture in ("gap", "breakdown"):
+        monkeypatch.setattr(f"fal_flower.federation.server.figures.draw_{picture}", lambda *_: None)

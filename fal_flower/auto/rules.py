@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from statistics import median
 from typing import Any, NamedTuple
 
-from fal_flower.auto.survey import Survey
+from fal_flower.auto.survey import Survey, deals_evenly
 from fal_flower.config.keys import MODELS
 from fal_flower.config.schema import Config
 from fal_flower.config.values import TIMM
@@ -38,6 +38,12 @@ def sites(data: Survey, config: Config, given: Given) -> Choice | None:
         return Choice({"partition": "natural"}, reason)
     if data.site_folders:
         return Choice({"folders": "sites"}, "Your keys pool the data's own sites.")
+    return None
+
+
+def partition(data: Survey, config: Config, given: Given) -> Choice | None:
+    if deals_evenly(config, given):
+        return Choice({"partition": "iid"}, "The sizes of skewed clients would tell of the labels.")
     return None
 
 
@@ -257,10 +263,23 @@ def scoring(data: Survey, config: Config, given: Given) -> Choice | None:
     keys = {"eval-every": math.ceil(config.rounds / times)}
     if data.examples >= _TINY:
         keys["eval-train-size"] = math.ceil(_TINY / data.sites)
-    return Choice(keys, f"Scoring under attack is slow, so it is done at most {times} times.")
+    cost = "Scoring spends privacy" if config.noises_scores else "Scoring under attack is slow"
+    return Choice(keys, f"{cost}, so it is done at most {times} times.")
 
 
 RULES: tuple[Callable[[Survey, Config, Given], Choice | None], ...] = (
-    *(sites, model, upsample, attack, loss, weighting, smoothing, augment, batch, intervals),
+    *(
+        sites,
+        partition,
+        model,
+        upsample,
+        attack,
+        loss,
+        weighting,
+        smoothing,
+        augment,
+        batch,
+        intervals,
+    ),
     *(rounds, steps, optimiser, rate, schedule, server, radius, scoring),
 )

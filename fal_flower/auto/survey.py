@@ -82,7 +82,14 @@ def _shards(config: Config, given: Collection[str]) -> tuple[list[Splits], bool,
     if own and not asks_for_a_partition({key: config.flat()[key] for key in given}, own):
         del source  # a table's sites are read by other rules once they count
         return make_shards(config.model_copy(update={"partition": "natural"})), True, in_folders
+    if deals_evenly(config, given):
+        config = config.model_copy(update={"partition": "iid"})
     return make_shards(config, source), False, in_folders
+
+
+def deals_evenly(config: Config, given: Collection[str]) -> bool:
+    """The sizes of skewed clients would tell of a private run's labels."""
+    return config.keys_its_split and not {"partition", "shared-percent"} & {*given}
 
 
 def asks_for_a_partition(given: Mapping[str, Any], own_sites: int) -> bool:

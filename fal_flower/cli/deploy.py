@@ -45,7 +45,7 @@ def deploy(
     from fal_flower.deploy.bundle import write_federation
 
     source, keys = parse.split_words(words or ())
-    if sites is not None and keys.setdefault("clients", str(sites)) != str(sites):
+    if sites is not None and str(keys.setdefault("clients", str(sites))) != str(sites):
         raise InputError(f"--sites {sites} disagrees with clients={keys['clients']}; give one")
     if auto.applies(source, keys) and "dataset" not in keys:
         raise InputError(
@@ -115,12 +115,18 @@ def ledger(
     if not (path := ledger_path(data)).exists():
         raise InputError(f"there is no ledger at {path}; give --new, or --from FILE")
     found = load_ledger(path)
-    console.print(f"The ledger is {path}. Back it up.")
-    console.print(
-        f"It holds {counted(len(found.runs), 'run')}, whose training comes to "
-        f"ε = {shown(renyi_epsilon(found.charges, 1e-5))} at δ = 1e-05. A cap may count "
-        f"somewhat more."
-    )
+    console.print(f"The ledger is {path}. Back it up after each run.")
+    console.print(f"It holds {counted(len(found.runs), 'run')}.")
+    if cap := found.cap:
+        scores = [charge for account in found.runs.values() for charge in account.score_charges]
+        console.print(
+            f"Of its last run's cap of ε = {cap.epsilon:g} at δ = {cap.delta:g}, training has "
+            f"spent {shown(cap.spent(found.charges))}, and the test people's scores "
+            f"{shown(cap.spent(scores))}."
+        )
+    elif found.runs:
+        spent = shown(renyi_epsilon(found.charges, 1e-5))
+        console.print(f"Their training comes to ε = {spent} at δ = 1e-05.")
 
 
 def _public_keys(entries: list[str]) -> dict[int, Path]:

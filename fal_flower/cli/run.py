@@ -2,8 +2,9 @@
 
 import math
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -26,6 +27,11 @@ from fal_flower.launch.placement import Placement
 from fal_flower.support.errors import RunError
 from fal_flower.support.progress import showing_progress, warn
 from fal_flower.support.wording import counted, duration, percent
+
+if TYPE_CHECKING:
+    from fal_flower.privacy.guarantee import Guarantee
+    from fal_flower.runs.manifest import Manifest
+    from fal_flower.runs.tables import Row
 
 _FILES = {
     "report.html": "a page with each site's AUC, precision, recall and confusion matrix",
@@ -117,22 +123,52 @@ def _summarise(path: Path) -> None:
 
     last, manifest = read_metrics(path)[-1], read_manifest(path)
     took = duration(last["elapsed_seconds"])
+    sites = [
+        row for row in sites_table(path).rows_of([int(last["round"])]) if row["split"] == "test"
+    ]
+    console.print(f"\nFinished round {last['round']:.0f} in {took}.", end=" ")
+    if manifest.privacy and manifest.privacy.held_out and sites:
+        _show_noised_scores(manifest, manifest.privacy, sites)
+    else:
+        _show_scores(manifest, last, sites)
+    if manifest.privacy:
+        from fal_flower.cli.privacy import conclude_privacy
+
+        conclude_privacy(manifest.privacy)
+    if manifest.best_round:
+        console.print(
+            f"\nRound {manifest.best_round} had the best {manifest.config.best_by}. To use its "
+            f"model, give --weights best to predict, audit or export."
+        )
+    console.print(f"\nIn {short(path)}:")
+    files = _FILES | (_WITH_LOCAL_LAYERS if manifest.local else {})
+    if manifest.config.private:
+        files["gap.png"] = "ε and the test accuracy over rounds"
+    if manifest.privacy and manifest.privacy.held_out:
+        files["report.html"] = "a page with the guarantee, and each site's accuracy"
+    for name, meaning in files.items():
+        if (path / name).exists():
+            console.print(f"  {name:22}{meaning}")
+    options = " --trust" * ("model" in references(manifest.config))
+    if manifest.local:
+        options += f" --site {shlex.quote(manifest.sites[0])}"
+    arguments = shlex.quote(str(short(path))) + options
+    console.print(f"\nFor stronger attacks: fal-flower audit {arguments}")
+    if manifest.config.objective == "ibp" or manifest.config.attack == "gaussian":
+        console.print(f"For a proof: fal-flower certify {arguments}")
+
+
+def _show_scores(manifest: "Manifest", last: Mapping[str, float], sites: "list[Row]") -> None:
     scored, total = int(last["clients_evaluated"]), len(manifest.sites)
     who = "the clients" if scored == total else f"{scored:,} of the {total:,} clients"
-    who += ", each with its own model" * bool(manifest.local)
-    console.print(f"\nFinished round {last['round']:.0f} in {took}. Means over {who}:")
+    if manifest.local:
+        who += ", each with its own model"
+    console.print(f"Means over {who}:")
     console.print(f"  {'':16}{'train':>8}{'test':>8}{'gap':>8}", style="bold")
     for kind in ("robust", "clean"):
         train, test = last[f"train_{kind}_accuracy"], last[f"test_{kind}_accuracy"]
         cells = (f"{percent(share):>8}" for share in (train, test, train - test))
         console.print(f"  {kind + ' accuracy':16}{''.join(cells)}")
-    if manifest.privacy:
-        from fal_flower.cli.privacy import conclude_privacy
-
-        conclude_privacy(manifest.privacy)
-    sites = [
-        row for row in sites_table(path).rows_of([int(last["round"])]) if row["split"] == "test"
-    ]
     if sites:
         worst = min(sites, key=lambda row: float(row["robust_accuracy"]))
         console.print(
@@ -148,22 +184,13 @@ def _summarise(path: Path) -> None:
             f"Worst site: {worst['site']}, with {robust:.1%} robust and {clean:.1%} clean on "
             f"{counted(int(worst['examples']), 'example')}"
         )
-    if manifest.best_round:
-        console.print(
-            f"\nRound {manifest.best_round} had the best {manifest.config.best_by}. To use its "
-            f"model, give --weights best to predict, audit or export."
-        )
-    console.print(f"\nIn {short(path)}:")
-    files = _FILES | (_WITH_LOCAL_LAYERS if manifest.local else {})
-    if manifest.config.private:
-        files["gap.png"] = "ε and the test accuracy over rounds"
-    for name, meaning in files.items():
-        if (path / name).exists():
-            console.print(f"  {name:22}{meaning}")
-    options = " --trust" * ("model" in references(manifest.config))
-    if manifest.local:
-        options += f" --site {shlex.quote(manifest.sites[0])}"
-    arguments = shlex.quote(str(short(path))) + options
-    console.print(f"\nFor stronger attacks: fal-flower audit {arguments}")
-    if manifest.config.objective == "ibp" or manifest.config.attack == "gaussian":
-        console.print(f"For a proof: fal-flower certify {arguments}")
+
+
+def _show_noised_scores(manifest: "Manifest", privacy: "Guarantee", sites: "list[Row]") -> None:
+    """A small site's figure is mostly noise, so no site is singled out."""
+    people = sum(int(row["examples"]) for row in sites)
+    margin = privacy.score_margin(len(manifest.labels), len(sites), people)
+    console.print(f"On the {people:,} people that the sites test on, with noise for privacy:")
+    for kind in ("robust", "clean"):
+        right = sum(float(row[f"{kind}_accuracy"]) * int(row["examples"]) for row in sites)
+        console.print(f"  {kind + ' accuracy':16}{right / people:>5.0%} ± {margin:.0%}")

@@ -89,19 +89,23 @@ def absolute(path: str | Path) -> str:
         raise InputError(f"cannot resolve the path {path}: {error}") from None
 
 
-def split_words(words: Iterable[str]) -> tuple[str | None, dict[str, str]]:
+def split_words(words: Iterable[str]) -> tuple[str | None, dict[str, Any]]:
     """Split a command line into its preset or file, and its keys. A later key wins.
+
+    After a preset, a file gives more keys.
 
     >>> split_words(["cifar10-small", "Local_Epochs=2"])
     ('cifar10-small', {'local-epochs': '2'})
     """
-    source, keys = None, {}
+    source, keys = None, dict[str, Any]()
     for word in words:
         name, equals, value = word.partition("=")
         if equals and name and "/" not in name:
             keys[known_key(name)] = value
         elif source is None and not match(word, KEYS):
             source = word
+        elif source and match(source, PRESET_NAMES) and word.lower().endswith(".toml"):
+            keys |= canonical(read_toml(_locate(word)))
         else:
             raise InputError(f"cannot read {word!r}: give keys as key=value, with no spaces")
     return source, keys

@@ -173,6 +173,11 @@ class Config(Keys):
         return self.protects_data and (self.private or self.partition == "natural")
 
     @property
+    def keys_its_split(self) -> bool:
+        """Whether a simulation's split is secret. Public data's need not be, nor a test's."""
+        return self.private and self.protects_data and not (self.built_in or self.dp_seed)
+
+    @property
     def noises_scores(self) -> bool:
         return self.private and self.protects_data and not self.exact_scores
 

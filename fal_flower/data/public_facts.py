@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from fal_flower.config.schema import Config
 from fal_flower.data.labels import folded, sorted_classes
 from fal_flower.support.errors import InputError
-from fal_flower.support.wording import joined, listed
+from fal_flower.support.wording import joined
 
 _BUILT_IN_CLASSES = {"cifar100": 100}
 
@@ -45,7 +45,7 @@ def require_keys(
     keys, told = [], []
     if not stated_classes(config):
         keys.append(f"classes={json.dumps(','.join(sorted_classes(labels)[:50]) or 'A,B')}")
-        told.append("List every class that could occur")
+        told.append("Those classes are the data's; list every one that could occur")
     if pictures and not config.channels:
         keys.append("channels=1")
         told.append("channels is 1 for grey, or 3 for colour")
@@ -53,12 +53,12 @@ def require_keys(
         entries = ", ".join(f"{json.dumps(name)}: [LOW, HIGH]" for name in columns[:50])
         keys.append(f"column-ranges='{{{entries}}}'")
         told.append(
-            f"column-ranges lacks the {listed('column', columns, most=5)}. Give a column of text "
-            f'its categories, as in ["north", "south"], or name a column in drop-columns'
+            'For a column of text, give its categories instead, as in ["north", "south"]. '
+            "drop-columns leaves a column out"
         )
     if keys:
         lines = "".join(f"  {key}\n" for key in keys)
         raise InputError(
             f"a private run cannot learn these from the data, so take them from public "
-            f"knowledge:\n{lines}{'. '.join(told)}"
+            f"knowledge:\n{lines}{'. '.join(told)}."
         )

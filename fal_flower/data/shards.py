@@ -1,7 +1,7 @@
 """Each client's data under a config."""
 
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +21,7 @@ from fal_flower.data.readers.split_names import readable
 from fal_flower.data.repeats import repeat_warnings
 from fal_flower.data.splitting import shared_people, sites_of, with_test_sets
 from fal_flower.support.errors import InputError
+from fal_flower.support.user_state import simulation_secret
 from fal_flower.support.wording import counted
 
 
@@ -31,6 +32,9 @@ def make_shards(config: Config, source: Source | None = None) -> list[Splits]:
     """
     # No name is bound to what is read here, so that each copy can be freed once it is used.
     sites = sites_of(source or sources.read(config.dataset, config), config)
+    if config.keys_its_split:
+        secret = simulation_secret()
+        sites = [site._replace(about=replace(site.about, secret=secret)) for site in sites]
     shards = _checked(with_test_sets(sites, config, config.train_size, config.test_size))
     check_class_count(len(stated_classes(config) or classes_of(shards)))
     if config.partition != "natural":
@@ -63,7 +67,7 @@ def site_shard(
     """
     source = source or sources.read(path, config, one_site=True)
     names = [] if source.train.sites is None else np.unique(source.train.sites).tolist()
-    if len(names) != 1:
+    if len(names) != 1 or (config.private and config.protects_data):  # one cell could change it
         natural = config.partition == "natural"
         names = [readable(Path(path)).partition(".")[0] if natural else ""]
     source = source._replace(about=replace(source.about, site=names[0], secret=secret))
@@ -120,15 +124,14 @@ def _made_up(sites: list[Splits], config: Config) -> list[Splits]:
     sites.clear()
     if train.columns and not config.protects_data:  # or small clients would lose its categories
         about = replace(about, pooled_columns=coarse_columns(train))
-    dealt = _deal(train, "training", classes, config), _deal(test, "test", classes, config)
+    deal = partial(_deal_alone, secret=about.secret) if config.splits_alone else _deal
+    dealt = deal(train, "training", classes, config), deal(test, "test", classes, config)
     return [Splits(*own, about) for own in zip(*dealt, strict=True)]
 
 
 def _deal(data: Labelled, split: str, classes: list[str], config: Config) -> list[Labelled]:
     """A person's examples all go to one client."""
     clients, (people, labels) = config.clients, data.people()
-    if config.splits_alone:
-        return _deal_alone(data, split, classes, config)
     if clients <= len(labels):
         owners = _owners(replace(data, labels=labels).indices(classes), split, len(classes), config)
     elif split == "test" and data.groups is not None and len(labels):
@@ -148,7 +151,9 @@ def _deal(data: Labelled, split: str, classes: list[str], config: Config) -> lis
     return [data[rows] for rows in rows_by_owner(owners[people], clients)]
 
 
-def _deal_alone(data: Labelled, split: str, classes: list[str], config: Config) -> list[Labelled]:
+def _deal_alone(
+    data: Labelled, split: str, classes: list[str], config: Config, secret: bytes
+) -> list[Labelled]:
     """Each class's shares come from the keys, and each person's lot then picks their client."""
     clients, (people, labels) = config.clients, data.people()
     if config.partition == "dirichlet":
@@ -157,7 +162,7 @@ def _deal_alone(data: Labelled, split: str, classes: list[str], config: Config) 
         percent = config.shared_percent if config.partition == "skew" else 100 / clients
         shares = partition.skew_shares(len(classes), clients, percent)
     kinds = replace(data, labels=labels).indices(classes)[people]
-    owners = partition.by_lot(kinds, shares, lots(data, f"partition {config.seed}"))
+    owners = partition.by_lot(kinds, shares, lots(data, f"partition {config.seed}", secret))
     if split == "training" and not (sizes := np.bincount(owners, minlength=clients)).all():
         raise InputError(
             f"the {config.partition} split leaves client {sizes.argmin()} with no training "

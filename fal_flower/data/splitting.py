@@ -37,13 +37,15 @@ def sites_of(source: Source, config: Config) -> list[Source]:
         raise InputError(
             f"the data has {len(own):,} sites, and the limit is {MAX_CLIENTS:,}; check site-column"
         )
+    # If a private site without test examples made its own, one more would move a fifth of them.
+    untested = test[:0] if test and config.splits_alone else None
     if strangers:
         told = f"the test data of {listed('site', strangers, most=5)}, which has none to train on"
         about = replace(about, unread=(*about.unread, told))
     return [
         Source(
             train[own[name]],
-            test[tested[name]] if test and name in tested else None,
+            test[tested[name]] if test and name in tested else untested,
             replace(about, site=name),
         )
         for name in sorted(own, key=lambda name: (natural_order(name), name))
@@ -64,6 +66,8 @@ def with_test_sets(
         site = sites.pop(0)
         train, test, about = site if config.splits_alone else _only_if_repeated(site, repeated)
         del site
+        if config.private and config.splits_alone:
+            _require_every_id(train, test)
         if test is not None and config.private and config.splits_alone:
             train, test, about = _without_trained(train, test, about)
         elif test is None and not about.exported:
@@ -185,6 +189,16 @@ def _only_if_repeated(site: Source, repeated: set[str]) -> Source:
         replace(test, groups=None) if test else None,
         replace(about, grouped_by=""),
     )
+
+
+def _require_every_id(train: Labelled, test: Labelled | None) -> None:
+    """An example without one would count as a person, though it may be anyone's."""
+    named = len(_named([train, test]))
+    if named and (lacking := len(train) + len(test or ()) - named):
+        raise InputError(
+            f"{counted(lacking, 'example')} of the data name no person, and others do. A private "
+            f"run protects whole people, so give every training and test example its person's id"
+        )
 
 
 def _without_trained(train: Labelled, test: Labelled, about: About) -> Source:

@@ -32,13 +32,17 @@ def summary(sites: Sequence[SiteFacts], data: DataFacts, config: Config) -> list
     noun = "site" if any(site.name != str(site.client) for site in sites) else "client"
     exact = all(site.train_counts for site in sites)
     listed = _counts(classes) if exact else joined([*classes])
+    people = not exact and all(site.grouped_by for site in sites)  # a private site counts those
+    tested = sum(site.test_examples for site in sites)
+    trained = "People trained on" if people else "Training examples"
+    test_size = f"{tested:,} people" if people else counted(tested, "example")
     lines = [
         *_input_lines(sites, data.input, exact=exact),
         *_radius_lines(data.input, config),
         f"Training examples in {len(classes):,} classes: {listed}",
-        f"Training examples at {counted(len(sizes), noun)}: {_counts(sizes)}",
+        f"{trained} at {counted(len(sizes), noun)}: {_counts(sizes)}",
         *_group_lines(sites, config),
-        f"Test set: {counted(sum(s.test_examples for s in sites), 'example')}, {_origins(sites)}",
+        f"Test set: {test_size}, {_origins(sites)}",
     ]
     if liars := [data.sites[client] for client in config.liars]:
         lines.append(f"Lying, and not scored: {noun}{'s' * (len(liars) > 1)} {joined(liars)}")

@@ -33,9 +33,11 @@ def within_cap(spent: Sequence[Charge], ahead: Sequence[Charge], cap: Cap | None
 
 def check_cap(spent: Sequence[Charge], ahead: Sequence[Charge], cap: Cap | None) -> None:
     if cap and not within_cap(spent, ahead, cap):
+        advice = "train with a smaller dp-epsilon, or ask the site's owner"
+        if cap.spent(spent) > 0.98 * cap.epsilon:
+            advice = "that leaves too little for any run, unless the site's owner raises it"
         raise PublicError(
             f"it has spent ε = {shown(cap.spent(spent))}, and this run would take it to "
             f"{shown(cap.spent([*spent, *ahead]))} at δ = {cap.delta:g}, above the cap in its "
-            f"site.toml, which is {cap.epsilon:g}; train with a smaller dp-epsilon, or ask the "
-            f"site's owner"
+            f"site.toml, which is {cap.epsilon:g}; {advice}"
         )

@@ -13,6 +13,7 @@ from fal_flower.config.privacy import LEAST_NOISE
 from fal_flower.config.schema import Config
 from fal_flower.config.sites import entries_by_client
 from fal_flower.data.facts import DataFacts, SiteFacts
+from fal_flower.plugins import references
 from fal_flower.privacy.accounting import (
     MOST_EXACT,
     Accountant,
@@ -39,10 +40,10 @@ COUNTS_NOISE = 10
 _MEANINGLESS = 10  # an epsilon at which the odds that it bounds pass 20,000 to 1
 _NOT_COVERED = {
     "example": [
-        "how many people each site trains and scores on, and the layout of its files",
+        "each site's name, how many people it trains and scores on, and the layout of its files",
         "a person at several sites, whose epsilon there adds up",
         "how long a site takes, and whether it fails",
-        "any other run on the same data, whose epsilon adds to this one's",
+        "audits, and any other run on the same data but those behind init",
     ],
     "site": [
         "the server, which sees every update and knows who took part",
@@ -53,7 +54,11 @@ _NOT_COVERED = {
 }
 _EXACT = "the test and validation examples"
 _VOID = "everything, since whoever knows dp-seed can remove the noise"
-_DECLARED = "whatever the starting weights owe to the data, which init-is-public=true denies"
+_SKEWED = (
+    "the clients' sizes in the run folder, which tell of the labels, since those decide who goes "
+    "where; partition=iid avoids that"
+)
+_DECLARED = "whatever the starting weights owe to the data, from init-is-public or your own model"
 _ACCOUNTANTS: dict[str, Accountant] = {"prv": epsilon, "renyi": renyi_epsilon}
 
 
@@ -167,10 +172,19 @@ class Guarantee(BaseModel):
 
     def statement(self) -> str:
         text = f"Privacy for each {self.unit}: ε = {shown(self.epsilon)} at δ = {self.delta:g}"
+        if self.start.runs:
+            text += f", with the {counted(len(self.start.runs), 'earlier run')} behind init,"
         if self.changed_epsilon is None:
             return text
         changed = shown(self.changed_epsilon)
         return f"{text} if one is added or removed, and {changed} if one is changed"
+
+    def score_margin(self, classes: int, sites: int, people: int) -> float:
+        """Return how far the noise moves the accuracy of some sites' people, 19 times in 20.
+
+        An accuracy sums one or two of each class's three cells, whose total is fixed.
+        """
+        return 1.96 * self.held_out[0].noise * math.sqrt(2 / 3 * classes * sites) / people
 
     def _planned(self, config: Config) -> list[list[Charge]]:
         return self._training(config, config.rounds, [site.rounds for site in self.sites])
@@ -200,7 +214,7 @@ def plan_guarantee(
     if config.privacy == "none":
         return None
     names, sizes = data.sites, {site.client: site.train_examples for site in facts}
-    unit: Unit = "person" if any(site.grouped_by for site in facts) else "example"
+    unit: Unit = "person" if all(site.grouped_by for site in facts) else "example"
     unit = earlier.unit if earlier else "site" if config.privacy == "site" else unit
     start = earlier.start if earlier else start or Start()
     if not earlier:
@@ -243,7 +257,9 @@ def plan_guarantee(
         held_out = [_scoring(config, sites, ends, earlier, simulated=simulated)]
     lapsed = lapses(config, table=data.input.kind == "table")
     not_covered += [f"the whole guarantee, since {reason}" for reason in lapsed]
-    if start.declared_public:
+    if config.keys_its_split and simulated and config.partition in ("skew", "dirichlet"):
+        not_covered.append(_SKEWED)
+    if start.declared_public or "model" in references(config):
         not_covered.append(_DECLARED)
     return Guarantee(
         unit=unit,
@@ -277,14 +293,15 @@ def announcement(found: Guarantee, earlier: Guarantee | None = None) -> list[Eve
         f"clipping norm of {found.clip:g}"
     )
     if found.held_out:
-        note += f". Counts of held-out examples get noise of {found.held_out[0].noise:.3g}"
-    if found.start.runs:
-        note += f". It includes the {counted(len(found.start.runs), 'private run')} behind init"
+        noise = f"{found.held_out[0].noise:.3g}"
+        note += f". Each count in a site's test scores gets noise of about {noise} people"
     if found.unit == "site":
         note += ". This trusts the server, which sees every update"
     warnings = []
     if _VOID in found.not_covered:
         warnings.append("dp-seed makes the noise repeatable, so this run gives no privacy")
+    if _SKEWED in found.not_covered:
+        warnings.append(f"The guarantee does not cover {_SKEWED}")
     if found.epsilon > _MEANINGLESS:
         fix = "more clients and a smaller fraction" if found.unit == "site" else "more noise"
         warnings.append(

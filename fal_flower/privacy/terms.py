@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from fal_flower.config.keys import Number
 from fal_flower.config.schema import Config
+from fal_flower.data.declared_columns import declared_kinds
 from fal_flower.data.examples import Splits
 from fal_flower.data.inputs import Task
 from fal_flower.data.public_facts import stated_classes
@@ -58,6 +59,9 @@ def check_task(task: Task, shard: Splits, config: Config) -> None:
     """Leaving out a class would show who has it. Renaming one would move the held-out rows."""
     if shard.train.columns and not task.input.columns:  # raw codes depend on every row
         raise PublicError("its data is a table, and the run does not say how to encode one")
+    kinds = declared_kinds(config)  # a wrong kind fails only if some row fills the column
+    if config.protects_data and any(kinds.get(c.key) != c.kind for c in task.input.columns):
+        raise PublicError("the server's columns are not those of the run's column-ranges")
     if (classes := stated_classes(config)) and (task.spellings or task.labels != classes):
         raise PublicError("the server's classes are not those that the run's keys list")
     if config.validation_share and task.renaming(shard.about.label_groups):

@@ -11,6 +11,7 @@ from fal_flower.assembly.model import build_model
 from fal_flower.config.schema import Config
 from fal_flower.config.values import TIMM
 from fal_flower.data.facts import DataFacts
+from fal_flower.plugins import objects
 from fal_flower.privacy.guarantee import Start
 from fal_flower.runs.checkpoint import WEIGHT_FILES
 from fal_flower.runs.manifest import MANIFEST, read_manifest
@@ -31,10 +32,16 @@ def with_origin(data: DataFacts, config: Config) -> DataFacts:
 def private_start(config: Config, data: DataFacts) -> Start:
     """Return what a new private run's first weights have cost, or refuse an unknown cost."""
     path = init_file(config)
-    if config.privacy == "none" or path is None:  # published timm weights are public
+    has_weights = isinstance(objects.HELD.get(config.model), nn.Module)
+    if config.privacy == "none" or not (path or has_weights):  # timm's weights are public
         return Start()
     if config.init_is_public:
         return Start(declared_public=True)
+    if path is None:
+        raise InputError(
+            "model is a module that brings its own weights, and no ε holds if they have learnt "
+            "from the protected data. If they have not, set init-is-public=true"
+        )
     _require_file(path)
 
     def refusal(why: str) -> InputError:

@@ -1,6 +1,7 @@
 """A site's record of the privacy that it has spent. It never goes back."""
 
 import hashlib
+import hmac
 import secrets
 from collections.abc import Iterable
 from typing import Any, Self
@@ -13,8 +14,10 @@ from safetensors.numpy import load, save
 from fal_flower.config.schema import Config
 from fal_flower.data.examples import Splits
 from fal_flower.privacy.accounting import Charge, merged
+from fal_flower.privacy.cap import Cap
 from fal_flower.runs.stores import Store
 from fal_flower.support.errors import InputError, PublicError
+from fal_flower.support.user_state import secret_path
 from strategies.arrays import Arrays
 
 _STORED = "stored/"
@@ -43,6 +46,8 @@ class Ledger(BaseModel):
     model_config = ConfigDict(arbitrary_types_allowed=True)
 
     runs: dict[str, Account] = {}
+    cap: Cap | None = None
+    """The site's when it last trained, by which its owner is shown what has been spent."""
     secret: str = ""
     """At a real site: the key of the hashes that decide who is held out."""
     data: str = ""
@@ -69,7 +74,7 @@ class Ledger(BaseModel):
         if (found := self.runs.setdefault(run, Account(split=split))).split != split:
             raise PublicError("its ledger has this run under another split; begin a new run")
         if not (self.data or self.split):  # a simulated site, since a real one has `fix_split`
-            self.data = shard.fingerprint
+            self.data = _keyed_hash(shard)
         return found
 
     def borne_by(self, own: Account, *, scores: bool = False) -> list[Charge]:
@@ -133,14 +138,18 @@ def site_secret(store: Store) -> bytes:
     return bytes.fromhex(ledger.secret)
 
 
-def fix_split(store: Store, shard: Splits, config: Config) -> None:
-    """Training and scoring each have a budget, so no run may move a real site's people across."""
+def fix_split(store: Store, shard: Splits, config: Config, run: str | None = None) -> None:
+    """Training and scoring each have a budget, so no run may move a real site's people across.
+
+    A run of format 3 splits the data without the secret, so none may follow a later one.
+    """
     ledger, share = read_ledger(store), f"validation-share={config.validation_share!r}"
     known, now = (
         ledger.data if config.protects_data else ledger.split,
         f"{share} {shard.fingerprint}",
     )
-    if not (known or config.protects_data):
+    is_old = bool(known and not ledger.data) and (run is None or run in ledger.runs)
+    if not (is_old or config.protects_data):
         raise PublicError("it takes run-format=3 only to resume a run that it has been part of")
     if not known:
         ledger.data = now
@@ -159,8 +168,12 @@ def fix_split(store: Store, shard: Splits, config: Config) -> None:
 
 def check_simulated_data(store: Store, shard: Splits) -> None:
     """The server is sent no hash of a private site's data, so the site itself notices a change."""
-    if read_ledger(store).data not in ("", shard.fingerprint):
+    if read_ledger(store).data not in ("", _keyed_hash(shard)):
         raise InputError(
-            "the data differs from the data that this run began with; restore it, or choose "
-            "another out"
+            f"the data differs from the data that this run began with, or {secret_path()} is not "
+            f"the secret that split it; restore it, or choose another out"
         )
+
+
+def _keyed_hash(shard: Splits) -> str:
+    return hmac.digest(shard.about.secret, shard.fingerprint.encode(), "sha256").hex()

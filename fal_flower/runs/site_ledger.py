@@ -3,7 +3,6 @@
 The ledger belongs to the data. The site's folder, key and number all change with a new `deploy`.
 """
 
-import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 from fal_flower.runs.ledger import Ledger
 from fal_flower.support import files
 from fal_flower.support.errors import InputError, PublicError
+from fal_flower.support.user_state import state_folder
 
 _MISSING = (
     "its site.toml has a cap, and its data has no privacy ledger on its machine. If no private run "
@@ -21,9 +21,8 @@ _MISSING = (
 
 def ledger_path(data: str | Path) -> Path:
     """Return the path of the ledger of a real site's data, whether or not there is one yet."""
-    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
     mirrored = Path(data).expanduser().resolve().parts[1:]
-    return state.joinpath("fal-flower", "ledgers", *mirrored, "ledger.safetensors")
+    return state_folder().joinpath("ledgers", *mirrored, "ledger.safetensors")
 
 
 def folder_ledger(site_folder: Path, client: int) -> Path:

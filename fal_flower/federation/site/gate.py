@@ -49,13 +49,14 @@ def answer(
     terms = terms_of(node.settings)
     exact = terms.scoring(config, real=not node.simulated) == "exact"
     scored = terms.scores != "none"
+    briefed = request.kind not in (MessageType.QUERY, SECURE, RECOUNT)
     if not node.simulated:
-        fix_split(node.store(config), shard, config)
+        fix_split(node.store(config), shard, config, request.run.store_id if briefed else None)
     if request.kind == MessageType.QUERY:
         if node.simulated:
             check_simulated_data(node.store(config), shard)
         return describing(public_facts(shard, config, node.client, exact=exact, scored=scored))
-    if request.kind not in (SECURE, RECOUNT):
+    if briefed:
         check_task(request.run.task, shard, config)
     fingerprint = private_fingerprint(shard, config, scored=scored)
     reply = inner(request, fingerprint)

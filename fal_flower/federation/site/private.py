@@ -73,6 +73,7 @@ def train(request: Request, data_of: DataOf) -> RecordDict:
     if counts:
         account.labels, account.class_counts = request.run.task.labels, _noisy_counts(request)
     account.charge(this_round)
+    ledger.cap = terms.cap
     try:
         reply, stored = _fit(request, data_of(request), account.class_counts, load.figures)
     except (Exception, SystemExit):  # that the noised weights overflowed also says something

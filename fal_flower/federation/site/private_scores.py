@@ -84,13 +84,15 @@ def _paid_for(request: Request, terms: PrivacyTerms) -> dict[str, list[int]]:
     ):
         return {}
     account.score_charges = charges
+    streams = SecretStreams(secret=noise_secret(config), client=request.client, round=request.round)
     try:
         secret, held_out = request.shard.about.secret, _held_out(request)
-        exact, _ = _score(request, {n: one_example_each(p, secret) for n, p in held_out.items()})
+        splits = {name: one_example_each(part, secret) for name, part in held_out.items()}
+        # With known random starts, one more person would move the attack on all who follow.
+        exact, _ = _score(request, splits, streams)
     except (Exception, SystemExit):  # a failure may also say something of the examples
         store.write_ledger(ledger.encode())
         raise
-    streams = SecretStreams(secret=noise_secret(config), client=request.client, round=request.round)
     ledger.scores_request, ledger.scores = asked, {}
     for split in HELD_OUT:
         if (counts := read_counts(exact, split, len(request.run.task.labels))) is not None:
@@ -106,9 +108,10 @@ def _held_out(request: Request) -> dict[str, Labelled]:
 
 
 def _score(
-    request: Request, splits: Mapping[str, Labelled]
+    request: Request, splits: Mapping[str, Labelled], streams: SecretStreams | None = None
 ) -> tuple[RecordDict, dict[str, Curves]]:
     task = request.run.task
     with lent_model(request) as model:  # or one example could move the others' scores
         require_private(model.module, task.input.shape, Recipe(PGD(0)))
-    return work.score(request, {name: to_examples(part, task) for name, part in splits.items()})
+    examples = {name: to_examples(part, task) for name, part in splits.items()}
+    return work.score(request, examples, streams)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +36,7 @@ from fal_flower.plugins.site import Site, training_at
 from fal_flower.runs.class_prior import temperature
 from fal_flower.runs.stores import Contents
 from fal_flower.support.compute import pick_device, reproducibly
-from fal_flower.support.errors import RunError
+from fal_flower.support.errors import InputError, RunError
 from strategies.arrays import Arrays
 from strategies.replies import to_record
 
@@ -68,6 +69,11 @@ def train(request: Request, data_of: DataOf) -> RecordDict:
         return {}
 
     reply, stored = fit(request, data_of(request), figures)
+    if stored and config.privacy == "site" and config.protects_data:
+        raise InputError(
+            "with privacy=site, current_site().state would carry a client's update into later "
+            "rounds, which the privacy noise does not allow for; keep no state"
+        )
     if stored:
         request.save(stored)
     if request.round == 1 and plugins.imports_code(config):
@@ -139,11 +145,13 @@ def evaluate(request: Request, data_of: DataOf) -> RecordDict:
     return reply
 
 
-def score(request: Request, splits: Mapping[str, Examples]) -> tuple[RecordDict, dict[str, Curves]]:
+def score(
+    request: Request, splits: Mapping[str, Examples], streams: Streams | None = None
+) -> tuple[RecordDict, dict[str, Curves]]:
     """Of the site's own keys, only those that say where it computes apply."""
     config, site, curves = request.config, request.site, {}
     device = pick_device(request.own_config.device)
-    streams = Streams(config.seed, request.round, request.client, device)
+    streams = replace(streams or Streams(config.seed, request.round, request.client), device=device)
     attack = confined(build_eval_attack(config), request.run.task.input.movable, device)
     splits = {name: examples.to(device) for name, examples in splits.items()}
     with _working(request.own_config) as notes, loaded_model(request) as model:

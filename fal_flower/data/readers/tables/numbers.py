@@ -114,7 +114,8 @@ def number_sql(cell: str, mark: str, *, alone: bool = False) -> str:
     under a point.
     """
     if alone and mark == ",":
-        either = f"regexp_full_match(trim({cell}), '[+-]?[1-9][0-9]{{0,2}}[.,][0-9]{{3}}')"
+        pattern = "[+-]?[1-9][0-9]{0,2}([ ''’\u00a0\u202f][0-9]{3})*[.,][0-9]{3}"
+        either = f"regexp_full_match(trim({cell}), '{pattern}')"
         return f"CASE WHEN {either} THEN {float(NOT_A_NUMBER)!r} ELSE {number_sql(cell, mark)} END"
     grouped = _GROUPED.format(_OTHER[mark], mark).replace("'", "''")
     digits = f"regexp_replace({cell}, '[^-0-9{mark}]', '', 'g')"

@@ -50,6 +50,9 @@ class NoLabelsError(InputError):
     """A table has no labels, as a competition's test file may not."""
 
 
+_SIDES = {"train": "train", "held-out": "test", "": ""}
+
+
 def read_table(path: Path, reading: Reading) -> Source:
     return read_sheet(Sheet.open(path, [reading.config.label_column]), reading)
 
@@ -334,6 +337,14 @@ def _images(sheet: Sheet, paths: list[str], labels: Names, reading: Reading) -> 
 
 def _by_split(rows: Labelled, splits: Names, sheet: Sheet, reading: Reading) -> Source:
     splits = np.strings.lower(splits)
+    if reading.config.splits_alone:  # no row's word may decide what another's means
+        words, codes = np.unique(splits, return_inverse=True)
+        splits = np.array([_SIDES[role(word)] for word in words.tolist()])[codes]
+        if set(splits.tolist()) != {"train", "test"}:
+            raise InputError(
+                f"for privacy, the column split of {sheet.name} must say train or test in every "
+                f"row, and have both; mend or remove it"
+            )
     parts = {name: np.flatnonzero(splits == name) for name in np.unique(splits).tolist()}
     if (train := training_part(parts, sheet.name)) is None:
         if len(parts) > 1:
