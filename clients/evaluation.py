@@ -1,10 +1,10 @@
 """Score a model on each split of one client's examples."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from flwr.common import NDArray, Scalar
+from numpy.typing import NDArray
 from torch import nn
 
 from clients.attacks import Attack
@@ -17,9 +17,9 @@ _SCORING_VALUES = 64 * 3 * 32 * 32  # a scoring batch holds at least this many, 
 
 
 class Evaluation(NamedTuple):
-    metrics: dict[str, Scalar]
+    metrics: dict[str, Any]
     scores: dict[str, Score]
-    details: dict[str, dict[str, NDArray]]
+    details: dict[str, dict[str, NDArray[Any]]]
     """For each held-out split, its confusion matrix, logits and labels."""
 
 
