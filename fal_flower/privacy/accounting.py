@@ -16,7 +16,6 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import ndtr
 
 from fal_flower.config.privacy import LEAST_NOISE, MOST_NOISE
 from fal_flower.privacy import renyi
@@ -188,6 +187,8 @@ class _ChangeLoss(NamedTuple):
     rate: float
 
     def cdf(self, loss: NDArray[np.float64]) -> NDArray[np.float64]:
+        from scipy.special import ndtr
+
         noise, rate = self
         odds = (1 - rate) / rate * np.exp(0.5 / noise**2)
         output = noise**2 * (loss / 2 + np.arcsinh(odds * np.sinh(loss / 2)))

@@ -1,11 +1,11 @@
 """Rényi differential privacy (Mironov 2017), at all of a fixed set of whole orders at once."""
 
+import math
 from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import gammaln, xlog1py
 
 Curve: TypeAlias = NDArray[np.float64]
 """A Rényi divergence at each of `ORDERS`. Those of successive mechanisms add up."""
@@ -15,7 +15,8 @@ ORDERS = np.concatenate([np.arange(2, 32), np.geomspace(32, 1024, 31).round().as
 # The terms k = 2 to α of each order's binomial sum, end to end.
 _ORDER = np.repeat(ORDERS, ORDERS - 1)
 _K = np.concatenate([np.arange(2, order + 1) for order in ORDERS])
-_LOG_BINOMIAL = gammaln(_ORDER + 1) - gammaln(_K + 1) - gammaln(_ORDER - _K + 1)
+_LOG_FACTORIAL = np.array([math.lgamma(n + 1) for n in range(ORDERS[-1] + 1)])
+_LOG_BINOMIAL = _LOG_FACTORIAL[_ORDER] - _LOG_FACTORIAL[_K] - _LOG_FACTORIAL[_ORDER - _K]
 
 
 @lru_cache(maxsize=4096)
@@ -27,6 +28,8 @@ def sampled_gaussian(noise: float, rate: float) -> Curve:
     >>> sampled_gaussian(1.0, 1.0)[:3].round(9).tolist()
     [1.0, 1.5, 2.0]
     """
+    from scipy.special import xlog1py  # slow to import, and few runs need it
+
     exponent = _K * (_K - 1) / (2 * noise**2)
     chance = _LOG_BINOMIAL + _K * np.log(rate) + xlog1py(_ORDER - _K, -rate)
     terms = chance + exponent + np.log(-np.expm1(-exponent))

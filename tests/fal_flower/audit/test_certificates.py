@@ -19,7 +19,7 @@ from clients.voting import Vote, Voter
 from fal_flower import InputError, RunError
 from fal_flower.audit.certificates.provers import BoundProver
 from fal_flower.cli.main import main
-from tests.helpers import outcome, rows, stores
+from tests.helpers import DIGITS, outcome, rows, stores
 
 QUICK_AUDIT = {"quick": True, "restarts": 1}
 BY_INTERVALS = {
@@ -390,6 +390,7 @@ def test_the_prior_on_cross_entropy_is_balanced_softmax(train):
 @pytest.mark.parametrize("line", ["objective=ibp", "attack=gaussian"])
 def test_training_for_a_certificate_can_be_private_and_pays_for_its_class_counts(train, line):
     keys = {"privacy": "example", "dp-noise": 1, "model": "dp-cnn"} | dict([line.split("=")])
+    keys |= DIGITS
     spent = [
         float(rows(train(**keys, balanced_softmax=own), "metrics.csv")[-1]["dp_epsilon"])
         for own in (False, True)

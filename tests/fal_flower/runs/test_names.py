@@ -24,7 +24,9 @@ def run(rounds):
     table = pd.DataFrame({"x": x, "site": np.repeat(SITES, 40), "label": CLASSES * 40})
     table.to_csv("rows.csv", index=False)
     keys = {"partition": "natural", "site_column": "site", "rho": 0.01, "width": 0.01}
-    return fal_flower.run(dataset="rows.csv", engine="inline", out="run", rounds=rounds, **keys)
+    return fal_flower.run(
+        "demo", dataset="rows.csv", engine="inline", out="run", rounds=rounds, **keys
+    )
 
 
 def test_only_the_csv_files_have_the_guard_even_after_resuming(monkeypatch):

@@ -78,7 +78,7 @@ def test_a_sites_own_model_has_its_own_frequencies(train):
 def test_a_private_runs_frequencies_come_from_its_noisy_counts(train):
     rows, ranges = patients(900, 100), {name: [-4, 4] for name in "abc"}
     keys = KEYS | {"privacy": "example", "dp_noise": 1, "column_ranges": ranges, "rounds": 1}
-    keys |= {"objective": "balanced", "local_epochs": 1, "dp_seed": 1}
+    keys |= {"objective": "balanced", "local_epochs": 1, "dp_seed": 1, "classes": "0,1"}
     run = fal_flower.open_run(train(dataset={"train": rows, "test": patients(20, 20)}, **keys))
     rare = np.exp(offsets(run)["all"][1])
     assert 1e-5 < abs(rare - 0.1) < 0.05
