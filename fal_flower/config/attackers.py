@@ -1,15 +1,12 @@
 """Where sites may be made to lie: in a simulation, and with no guarantee that it would void."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
+from fal_flower.config.schema import Config
 from fal_flower.support.errors import PublicError
 
-if TYPE_CHECKING:
-    from fal_flower.config.schema import Config
 
-
-def refuse_at_real_sites(config: "Config") -> None:
+def refuse_at_real_sites(config: Config) -> None:
     if config.attackers or config.attacker != "none":
         raise PublicError(
             "attackers and attacker make sites lie, and are for simulations alone; drop both from "
@@ -17,7 +14,7 @@ def refuse_at_real_sites(config: "Config") -> None:
         )
 
 
-def conflicts(config: "Config", *, sites_known: bool) -> Iterator[str]:
+def conflicts(config: Config, *, sites_known: bool) -> Iterator[str]:
     """Yield what does not go with the config's `attackers`, each with its fix."""
     if not config.attackers:
         return

@@ -1,23 +1,21 @@
 """The keys that do not go with an `input-kind`."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from fal_flower.config.schema import Config
+from fal_flower.config.schema import Config
 
 RANGED = ("signal", "volume")
 """The kinds whose raw values are scaled by `value-range`."""
 
 
-def stated_range(config: "Config") -> tuple[float, float] | None:
+def stated_range(config: Config) -> tuple[float, float] | None:
     if not config.value_range:
         return None
     low, high = map(float, config.value_range.split(","))
     return low, high
 
 
-def conflicts(config: "Config") -> Iterator[str]:
+def conflicts(config: Config) -> Iterator[str]:
     """Yield each with its fix."""
     kind = config.input_kind
     if kind not in RANGED:

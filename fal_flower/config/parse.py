@@ -12,6 +12,7 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from fal_flower.config.agreement import check_agreement
 from fal_flower.config.schema import KEYS, Config
 from fal_flower.config.sites import with_checked_site_keys
 from fal_flower.config.unused_keys import unused_key_warnings
@@ -69,6 +70,7 @@ def validate(keys: Mapping[str, Any]) -> Config:
     except ValidationError as error:
         lines = dict.fromkeys(_explain(detail, keys) for detail in error.errors())
         raise InputError("\n".join(lines)) from None
+    check_agreement(config)
     return with_checked_site_keys(config, validate) if config.site_sections else config
 
 
@@ -200,7 +202,5 @@ def known_key(name: str) -> str:
 
 def _explain(detail: ErrorDetails, keys: Mapping[str, Any]) -> str:
     message = detail["msg"].removeprefix("Value error, ").replace("Input should", "must", 1)
-    if not detail["loc"]:
-        return message
     key = str(detail["loc"][0])
     return f"{key}={canonical(keys)[key]} {message}"

@@ -3,23 +3,21 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from fal_flower.config.schema import Config
+from fal_flower.config.schema import Config
 
 DP_KEYS = ("dp-epsilon", "dp-noise", "dp-delta", "dp-clip", "dp-seed")
 LEAST_NOISE, MOST_NOISE = 0.01, 10_000
 
 
-def noise_secret(config: "Config") -> bytes:
+def noise_secret(config: Config) -> bytes:
     """It is never stored. The streams that it keys differ by client, round and purpose."""
     if not config.dp_seed:
         return os.urandom(32)
     return hashlib.sha256(f"{config.dp_seed} {config.seed}".encode()).digest()
 
 
-def conflicts(config: "Config") -> Iterator[str]:
+def conflicts(config: Config) -> Iterator[str]:
     """Yield what does not go with the config's `privacy`, each with its fix."""
     if config.privacy == "none":
         if config.dp_epsilon or config.dp_noise:
@@ -37,7 +35,7 @@ def conflicts(config: "Config") -> Iterator[str]:
     yield from (f"with privacy={config.privacy}, {conflict}" for conflict in found)
 
 
-def _for_examples(config: "Config") -> Iterator[str]:
+def _for_examples(config: Config) -> Iterator[str]:
     if config.part("smoothing").couples_batch:
         yield (
             f"smoothing={config.smoothing} lets one example change the gradients of the others in "
@@ -53,7 +51,7 @@ def _for_examples(config: "Config") -> Iterator[str]:
         yield "bfloat16 rounds too coarsely to bound a gradient's norm; set precision=fp32"
 
 
-def _for_sites(config: "Config") -> Iterator[str]:
+def _for_sites(config: Config) -> Iterator[str]:
     if config.strategy != "vfal":
         yield (
             f"strategy={config.strategy} gives some clients more weight than the noise allows "

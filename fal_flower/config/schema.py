@@ -1,12 +1,9 @@
-"""A run's config: the keys, the checks that they agree, and what follows from them."""
+"""A run's config: the keys, and what follows from them."""
 
 import json
 from typing import Any, Self
 
-from pydantic import model_validator
-
-from fal_flower.config import attackers as lying
-from fal_flower.config import input_kinds, privacy, secure, values
+from fal_flower.config import values
 from fal_flower.config.keys import Keys
 from fal_flower.config.parts import KINDS, Part
 
@@ -22,92 +19,7 @@ _AUTO = {
 
 
 class Config(Keys):
-    """What a run computes."""
-
-    @model_validator(mode="after")
-    def _agree(self) -> Self:
-        if self.rho == "auto":
-            if (self.dataset, self.norm) != ("digits", "linf"):
-                raise ValueError(
-                    "rho is not set, and the demo's radius suits only the digits under linf; "
-                    "give one, such as rho=8/255 for images, or rho=0.05 for a twentieth of the "
-                    "range of each column of a table"
-                )
-        elif self.norm == "linf" and self.rho >= 1:
-            if ends := input_kinds.stated_range(self):
-                raise ValueError(
-                    f"rho={self.rho:g} is a share of value-range, and must be below 1; did you "
-                    f"mean {self.rho:g}/{ends[1] - ends[0]:g}?"
-                )
-            raise ValueError(
-                f"rho={self.rho:g} is a share of each value's range, and must be below 1; for "
-                f"pixels, did you mean {self.rho:g}/255?"
-            )
-        if self.alpha != "auto" and self.alpha >= 1:
-            raise ValueError(
-                f"alpha={self.alpha:g} must be below 1, or auto. It is SFAL's slack; the "
-                f"Dirichlet parameter is called concentration"
-            )
-        if self.partition == "skew" and self.shared_percent * self.clients > 100 + 1e-9:
-            raise ValueError(
-                f"shared-percent={self.shared_percent:g} is above 100/clients = "
-                f"{100 / self.clients:.4g}, which is already IID; lower it, or use partition=iid"
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _parts_combine(self) -> Self:
-        for key, instead in (("attack", "fast"), ("objective", "ce")):
-            if (norm := self.part(key).only_norm) not in ("", self.norm):
-                raise ValueError(
-                    f"{key}={self.value(key)} is defined for norm={norm} alone; for {self.norm}, "
-                    f"use {key}={instead}"
-                )
-        if (idle := self.without_attack) and self.part("strategy").needs == ("drift",):
-            raise ValueError(
-                f"strategy={self.strategy} weighs clients by the effect of their attack, and "
-                f"{idle}={self.value(idle)} has none; choose another strategy"
-            )
-        if self.trains_bounds and self.precision != "fp32":
-            raise ValueError(f"bfloat16 is too coarse for objective={self.objective}; use fp32")
-        if self.local_layers and self.ema_decay:
-            raise ValueError(
-                "ema-decay averages the model at the server, which never sees the local-layers; "
-                "set one or the other"
-            )
-        if self.init == "pretrained" and not self.model.startswith(values.TIMM):
-            raise ValueError(
-                "init=pretrained needs a model that has published weights, such as "
-                "model=timm:resnet18.a1_in1k"
-            )
-        if self.attack_step_size == 0 or self.server_lr == 0:
-            key = "attack-step-size" if self.attack_step_size == 0 else "server-lr"
-            raise ValueError(f"{key}=0 must be above 0, or auto")
-        return self
-
-    @model_validator(mode="after")
-    def _suits_the_input(self) -> Self:
-        if conflicts := list(input_kinds.conflicts(self)):
-            raise ValueError("\n".join(conflicts))
-        return self
-
-    @model_validator(mode="after")
-    def _stays_secure(self) -> Self:
-        if self.secure_aggregation and (conflict := secure.conflict(self)):
-            raise ValueError(f"with secure-aggregation=true, {conflict}")
-        return self
-
-    @model_validator(mode="after")
-    def _stays_private(self) -> Self:
-        if conflicts := list(privacy.conflicts(self)):
-            raise ValueError("\n".join(conflicts))
-        return self
-
-    @model_validator(mode="after")
-    def _lies_are_possible(self) -> Self:
-        if conflicts := list(lying.conflicts(self, sites_known=self.partition != "natural")):
-            raise ValueError("\n".join(conflicts))
-        return self
+    """What a run computes. Make one with `parse.validate`, which checks that its keys agree."""
 
     @property
     def trains_bounds(self) -> bool:
@@ -116,12 +28,14 @@ class Config(Keys):
     @property
     def without_attack(self) -> str:
         """The key, if any, by which training makes no attack."""
-        return "objective" if self.trains_bounds else "attack" * (not self.part("attack").perturbs)
+        if self.trains_bounds:
+            return "objective"
+        return "" if self.part("attack").perturbs else "attack"
 
     @property
     def warmup_rounds(self) -> int:
         """Interval bounds teach nothing if they begin at the full radius."""
-        return self.rho_warmup or self.trains_bounds * (self.rounds // 2)
+        return self.rho_warmup or (self.rounds // 2 if self.trains_bounds else 0)
 
     @property
     def reads_counts(self) -> bool:

@@ -1,14 +1,10 @@
 """The keys that would undo secure aggregation. A real site checks a run's config by these too."""
 
-from typing import TYPE_CHECKING
-
+from fal_flower.config.schema import Config
 from fal_flower.support.errors import InputError
 
-if TYPE_CHECKING:
-    from fal_flower.config.schema import Config
 
-
-def conflict(config: "Config") -> str:
+def conflict(config: Config) -> str:
     """Say what does not go with secure aggregation, and what to do, or return nothing."""
     if config.part("aggregator").needs_single_updates:
         return (
@@ -49,7 +45,7 @@ def conflict(config: "Config") -> str:
     return ""
 
 
-def changing_roster(config: "Config") -> str:
+def changing_roster(config: Config) -> str:
     """Say why the sums would give sites away (So et al., arXiv 2106.03328), or return nothing.
 
     It is no `conflict`, since a stored run with these keys must still open and resume.
@@ -63,7 +59,7 @@ def changing_roster(config: "Config") -> str:
     return ""
 
 
-def check_count(config: "Config", participants: int) -> None:
+def check_count(config: Config, participants: int) -> None:
     """This waits until the sites are known, since the data may say how many there are."""
     from strategies.secure.limits import LEAST_SITES, MOST_SITES
 

@@ -10,9 +10,8 @@ from fal_flower.config.input_kinds import RANGED, stated_range
 from fal_flower.config.schema import Config
 from fal_flower.data import signal_arrays
 from fal_flower.data.cache import Decoded
-from fal_flower.data.examples import Labelled, Shape
+from fal_flower.data.examples import Shape
 from fal_flower.data.image_arrays import image_blocks
-from fal_flower.data.labels import labels_of
 from fal_flower.data.mapped import Inputs, blocks
 from fal_flower.data.readers.reading import Origin, Reading, Remarks
 from fal_flower.support.errors import InputError
@@ -33,39 +32,30 @@ class Stored(NamedTuple):
     load: Callable[[], NDArray[Any]]
 
 
-def read_array(
-    raw: NDArray[Any] | Stored, labels: NDArray[Any], name: str, reading: Reading
-) -> Labelled:
-    """`name` says in messages where the arrays came from."""
-    if reading.config.input_kind == "table":
-        return _read_table(_loaded(raw), labels, name, reading)
-    inputs = read_inputs(raw, name, reading)
-    kind = signal_arrays.kind_of(inputs.shape[1:])
-    return Labelled(inputs, labels_of(len(inputs), kind, labels, name))
-
-
 def read_inputs(raw: NDArray[Any] | Stored, name: str, reading: Reading) -> Inputs:
+    """`name` says in messages where the array came from."""
+
     def decode(remarks: Remarks) -> Decoded:
-        array, config = _loaded(raw), reading.config
-        blocks_of = _ranged_blocks if config.input_kind in RANGED else _image_blocks
-        return Decoded.of(len(np.atleast_1d(array)), blocks_of(array, name, config, remarks))
+        array = raw.load() if isinstance(raw, Stored) else raw
+        blocks_of = _ranged_blocks if reading.config.input_kind in RANGED else _image_blocks
+        return Decoded.of(
+            len(np.atleast_1d(array)), blocks_of(array, name, reading.config, remarks)
+        )
 
     return reading.collected(name, raw.origin if isinstance(raw, Stored) else None, decode)
-
-
-def _loaded(raw: NDArray[Any] | Stored) -> NDArray[Any]:
-    return raw.load() if isinstance(raw, Stored) else raw
 
 
 def _image_blocks(
     raw: NDArray[Any], name: str, config: Config, remarks: Remarks
 ) -> Iterator[NDArray[Any]]:
     guessing = config.input_kind == "auto"
-    doubt = _other_kind(raw.shape) * guessing
+    doubt = _other_kind(raw.shape) if guessing else ""
     try:
         images = image_blocks(raw, name, config.pixel_max, private=config.keeps_floats)
     except InputError as error:
-        if not (doubt := doubt or _OTHER_KINDS[3] * (guessing and raw.ndim == 3)):
+        if guessing and raw.ndim == 3:
+            doubt = _OTHER_KINDS[3]
+        if not doubt:
             raise
         raise InputError(f"{error}. {doubt}") from None
     if doubt:
@@ -87,17 +77,6 @@ def _ranged_blocks(
         tally.add(block, ends)
         yield signal_arrays.scaled(block, ends)
     remarks.warnings += tally.warnings(name)
-
-
-def _read_table(raw: NDArray[Any], labels: NDArray[Any], name: str, reading: Reading) -> Labelled:
-    from fal_flower.data.readers.tables.reader import read_features
-
-    if raw.ndim != 2:
-        raise InputError(
-            f"{name} has the shape {raw.shape}, and input-kind=table takes N x F; reshape it, or "
-            f"change input-kind"
-        )
-    return read_features(raw, labels_of(len(raw), "row", labels, name), name, reading).train
 
 
 def _other_kind(shape: Shape) -> str:

@@ -12,10 +12,11 @@ from fal_flower.config.input_kinds import RANGED
 from fal_flower.config.values import squeezed
 from fal_flower.data import groups
 from fal_flower.data.examples import Labelled, Source
-from fal_flower.data.labels import text_labels
-from fal_flower.data.readers.arrays import Stored, read_array
+from fal_flower.data.labels import labels_of, text_labels
+from fal_flower.data.readers.arrays import Stored, read_inputs
 from fal_flower.data.readers.reading import Reading
 from fal_flower.data.readers.split_names import role, without_role
+from fal_flower.data.signal_arrays import kind_of
 from fal_flower.support.errors import InputError
 
 _INPUTS, _LABELS = ("x", "images", "data"), ("y", "labels", "targets", "target")
@@ -48,7 +49,7 @@ def read_named_arrays(
         x, y = find(split, inputs), find(split, _LABELS) or find(split, (config.label_column,))
         if x is None or y is None:
             return None
-        part = read_array(stored(x) if stored else arrays[x], arrays[y], f"{x} in {where}", reading)
+        part = _labelled(stored(x) if stored else arrays[x], arrays[y], f"{x} in {where}", reading)
         if owners := find(split, (config.site_column, f"{config.site_column}s")):
             part = replace(part, sites=text_labels(arrays[owners], f"{owners} in {where}"))
             if part.sites is None or len(part.sites) != len(part):
@@ -72,6 +73,23 @@ def read_named_arrays(
     test = reading.held_out(others)
     reading.unread += [name for name in unread if name not in others]
     return Source(train, test)
+
+
+def _labelled(
+    raw: NDArray[Any] | Stored, labels: NDArray[Any], name: str, reading: Reading
+) -> Labelled:
+    if reading.config.input_kind != "table":
+        inputs = read_inputs(raw, name, reading)
+        return Labelled(inputs, labels_of(len(inputs), kind_of(inputs.shape[1:]), labels, name))
+    from fal_flower.data.readers.tables.reader import read_features  # DuckDB is slow to import
+
+    rows = raw.load() if isinstance(raw, Stored) else raw
+    if rows.ndim != 2:
+        raise InputError(
+            f"{name} has the shape {rows.shape}, and input-kind=table takes N x F; reshape it, or "
+            f"change input-kind"
+        )
+    return read_features(rows, labels_of(len(rows), "row", labels, name), name, reading).train
 
 
 def _group_array(

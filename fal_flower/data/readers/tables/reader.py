@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from fal_flower.config.values import suggestion
@@ -56,8 +57,6 @@ def read_table(path: Path, reading: Reading) -> Source:
 
 def read_features(x: Any, labels: Names, name: str, reading: Reading) -> Source:
     """Read the rows of an array or a DataFrame, whose labels come apart from them."""
-    import pandas as pd
-
     frame = pd.DataFrame(x).assign(**{reading.config.label_column: labels})
     return read_sheet(sheet_of(frame, name, reading), reading)
 
