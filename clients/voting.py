@@ -9,17 +9,18 @@ from scipy.special import betaincinv, ndtri
 from torch import Generator, Tensor, fx, nn
 
 from clients.attacks import GaussianNoise, confined
-from clients.bounds.fidelity import trace_fault
+from clients.bounds.trace_check import trace_fault
 from clients.fast.freezer import Freezer
 from clients.fast.tracing import MismatchError, UntraceableError, trace
-from clients.model_state import draws_at_random
+from clients.model_state import unobserved
 from clients.objectives import Classifier
+from clients.probes import is_coupled, randomness, same_logits
 
 DRAWS, CONFIDENCE = 1000, 0.999
 
 _CHOOSING = 100  # draws
 _BATCH, _BATCH_VALUES = 256, 2**22
-_PROBED, _AGREEMENT = 16, 1e-4
+_PROBED = 16
 _FAR = 300  # beyond [0, 255], to set off code such as `x / 255 if x.max() > 1 else x`
 
 
@@ -63,7 +64,9 @@ class Voter:
         self._noise = confined(GaussianNoise(vote.sigma), movable, sample.device)
         self._size = max(1, min(_BATCH, _BATCH_VALUES // sample[0].numel()))
         self._freezer = Freezer(model, torch.cat([sample, sample]))
-        if draws_at_random(model, sample):  # a batch could share one draw, such as a flip's
+        with unobserved(model, sample.device):
+            draws = randomness(model, sample).draws
+        if draws:  # a batch could share one draw, such as a flip's
             self._size = 1
             self._freezer.give_up(UntraceableError("it is random in eval mode"))
         else:
@@ -89,18 +92,8 @@ class Voter:
     def _check(self, x: Tensor) -> None:
         """The draws must be independent, and the fast pass must be the model's."""
         batch = self._noisy(x, _PROBED, Generator(x.device).manual_seed(0))
-
-        def logits(classify: Classifier, inputs: Tensor) -> Tensor:
-            return classify(inputs.clone()).nan_to_num(0, 0, 0)
-
-        own = logits(self._model, batch)
-        slack = _AGREEMENT * float(own.abs().median())  # a masked class's logit may be vast
-
-        def same_beside(others: Tensor) -> bool:
-            firsts = [logits(self._model, pair)[0] for pair in torch.stack([batch, others], 1)]
-            return own.allclose(torch.stack(firsts), _AGREEMENT, slack)
-
-        if not all(map(same_beside, (1 - batch**2, batch + _FAR, batch - _FAR))):
+        strangers = 1 - batch**2, batch + _FAR, batch - _FAR
+        if any(is_coupled(lambda x: [self._model(x)], batch, each[:, None]) for each in strangers):
             raise DependentDrawsError(
                 "a vote needs independent draws, and the model's answer for one input depends on "
                 "the others in its batch. Give BatchNorm running statistics, and normalise by "
@@ -112,5 +105,5 @@ class Voter:
             traced = fx.Interpreter(self._model, graph=trace(self._model)).run
             if fault := trace_fault(self._model, traced, batch):
                 self._freezer.give_up(MismatchError(fault))
-            elif not own.allclose(logits(fast, self._freezer.lay_out(batch)), _AGREEMENT, slack):
+            elif not same_logits(self._model(batch.clone()), fast(self._freezer.lay_out(batch))):
                 self._freezer.give_up(MismatchError("its fast logits differ under noise"))

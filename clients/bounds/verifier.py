@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from clients.bounds.crown import Crown
-from clients.bounds.fidelity import checked_network
 from clients.bounds.intervals import input_box, propagate, worst_logits
 from clients.bounds.operations import Box
 from clients.bounds.rules import UnboundedError
+from clients.bounds.trace_check import checked_network
 
 _INPUT_ROUNDING = 2.0**-22  # covers float32's x + rho, and a byte's division by 255
 _LARGEST = 1e30  # beyond which float32 could overflow

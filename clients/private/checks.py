@@ -14,6 +14,7 @@ from clients.model_state import clone, frozen_layers, same_draws, set_training_m
 from clients.objectives import is_built_in, own_part
 from clients.private.per_example import PerExample, isolated
 from clients.private.rowwise import is_rowwise
+from clients.probes import is_coupled
 from clients.regularisers import Proximal
 from clients.smoothing import RandomizedSmoothing, SurrogateSmoothing
 from clients.streams import Streams
@@ -108,16 +109,21 @@ def _fault_of_norms(model: nn.Module) -> str:
 def _fault_of_pass(model: nn.Module, batches: Tensor) -> str:
     mode = "training" if model.training else "eval"
     x, others = batches
-    before = _state(model)
-    found = _first_examples_results(model, x)
-    after = _state(model)
-    if changed := [n for n in before | after if not _same(before.get(n), after.get(n))]:
+    before, changed = _state(model), list[str]()
+
+    def results(batch: Tensor) -> list[Tensor]:
+        found = _first_examples_results(model, batch)
+        after = _state(model)
+        changed.extend(n for n in before | after if not _same(before.get(n), after.get(n)))
+        return found
+
+    coupled = is_coupled(results, x, others[None, 1:] ** 3)
+    if changed:
         return (
             f"a forward pass in {mode} mode changes the model's {changed[0]}, which could "
             f"remember examples; make the pass leave the model as it is"
         )
-    beside_others = _first_examples_results(model, torch.cat([x[:1], others[1:] ** 3]))
-    if not all(map(_close, found, beside_others)):
+    if coupled:
         return (
             f"in {mode} mode, the model's output or gradient for one example depends on the "
             f"others in its batch; remove whatever works across the batch's axis"
@@ -146,13 +152,7 @@ def _first_examples_results(model: nn.Module, x: Tensor) -> list[Tensor]:
     losses, sources = logits.sin().flatten(1).sum(1), [x, *trainable(model)]
     own = torch.autograd.grad(losses[0], sources, retain_graph=True, materialize_grads=True)
     (shared,) = torch.autograd.grad(losses.sum(), x, materialize_grads=True)
-    return [logits[0].detach(), *own, shared[0]]
-
-
-def _close(one: Tensor, other: Tensor) -> bool:
-    """A GPU may add in another order each time."""
-    one, other = one.nan_to_num(0, 0, 0), other.nan_to_num(0, 0, 0)
-    return bool(one.dist(other) <= 1e-4 * one.norm() + 1e-7)
+    return [logits.detach(), *(gradient[None] for gradient in own), shared]
 
 
 def _state(model: nn.Module) -> dict[str, Any]:

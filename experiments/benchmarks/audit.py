@@ -18,9 +18,9 @@ import fal_flower
 from clients.fast.freezer import Freezer
 from fal_flower.assembly.client import to_examples
 from fal_flower.audit.examine import Effort
-from fal_flower.audit.folder import Options, audited_model
 from fal_flower.audit.held_out import gather
 from fal_flower.audit.record import share
+from fal_flower.audit.run_audit import Options, audited_model
 from fal_flower.models.baselines import mnist_cnn
 from fal_flower.models.layers import Blueprint
 from fal_flower.runs.manifest import read_manifest

@@ -28,9 +28,9 @@ if TYPE_CHECKING:
     from torch import nn
 
     from fal_flower.audit.certificates.record import Certificate
-    from fal_flower.audit.folder import Options
-    from fal_flower.audit.membership.folder import Membership
+    from fal_flower.audit.membership.run_membership import Membership
     from fal_flower.audit.record import Audit
+    from fal_flower.audit.run_audit import Options
 
 _MOST_WARNINGS = 20
 
@@ -98,8 +98,8 @@ class RunResult:
         `options` are that command's options. `data` replaces the run's data, and takes anything
         that `run`'s `dataset` does. `membership=True` runs a membership inference attack instead.
         """
-        from fal_flower.audit.folder import Options, audit_run
-        from fal_flower.audit.membership.folder import audit_membership
+        from fal_flower.audit.membership.run_membership import audit_membership
+        from fal_flower.audit.run_audit import Options, audit_run
 
         work = audit_membership if membership else audit_run
         record: Audit | Membership = self._examine(work, Options, data, out, options)
@@ -112,7 +112,7 @@ class RunResult:
 
         `options` are that command's options. `data` is as for `audit`.
         """
-        from fal_flower.audit.certificates.folder import CertifyOptions, certify_run
+        from fal_flower.audit.certificates.run_certificate import CertifyOptions, certify_run
 
         record: Certificate = self._examine(certify_run, CertifyOptions, data, out, options)
         return record

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from clients.bounds.fidelity import checked_network
 from clients.bounds.rules import UnboundedError
+from clients.bounds.trace_check import checked_network
 from clients.model_state import eval_mode, trainable
 from clients.streams import Streams
 from fal_flower.assembly.model import build_model, check_size
@@ -72,7 +72,8 @@ def logits_of(model: nn.Module, x: Tensor, classes: int | None, name: str) -> Te
 
 def sound_logits(model: nn.Module, x: Tensor, classes: int | None, name: str) -> Tensor:
     """As `logits_of`, for real inputs: they must stay as they are, and give finite logits."""
-    logits = logits_of(model, given := x.clone(), classes, name)
+    given = x.clone()
+    logits = logits_of(model, given, classes, name)
     if not torch.equal(given, x):
         raise InputError(
             f"{name} changes its input in place {_mode(model)}; write x = x - mean, not x -= mean"

@@ -11,7 +11,8 @@ from torch.nn.functional import cross_entropy
 
 from clients.attacks import PGD
 from clients.examples import Batch, Examples
-from clients.model_state import clone, eval_mode, frozen_layers
+from clients.model_state import clone, eval_mode, frozen_layers, set_training_modes
+from clients.probes import is_coupled, randomness
 from clients.sgd import LocalSGD
 from clients.streams import Streams
 from clients.training import Recipe, train
@@ -26,6 +27,7 @@ from fal_flower.support.wording import joined
 from strategies.arrays import Arrays
 
 _EXAMPLES = 8
+_NOTICEABLE = 0.01  # of a logit
 _SQUASHED = (
     "{name} returns probabilities or other squashed values, not logits, in {mode} mode. That "
     "weakens training and cross-entropy attacks; remove its last softmax, sigmoid or ReLU"
@@ -70,15 +72,15 @@ def try_model(config: Config, shard: Splits, task: Task, weights: Arrays) -> Fin
 def doubts(model: nn.Module, x: Tensor, classes: int | None, name: str) -> Iterator[str]:
     """Yield what would make the figures of an eval-mode model mislead."""
     with torch.no_grad():
-        logits = sound_logits(model, x, classes, name)
-        if is_random(model, x):
+        classes = sound_logits(model, x, classes, name).shape[1]
+        if randomness(model, x).varies:
             yield (
                 f"{name} is random in eval mode. The attack behind metrics.csv assumes a "
                 f"deterministic model, and so overstates its robustness; the audit allows for "
                 f"randomness. If a dropout is to blame, give it training=self.training"
             )
         elif len(x) > 1:
-            yield from _batch_doubts(model, x, logits, name)
+            yield from _batch_doubts(model, x, classes, name)
     if is_squashed(model, x):
         yield _SQUASHED.format(name=name, mode="eval")
 
@@ -104,25 +106,19 @@ def _training_doubts(model: nn.Module, batch: Batch, classes: int, name: str) ->
 
 def _in_training(model: nn.Module) -> nn.Module:
     """Return a copy in the mode that `train` gives it."""
-    (copy := clone(model)).train()
-    for layer in frozen_layers(copy):
-        layer.eval()
+    copy = clone(model)
+    set_training_modes(copy)
     return copy
 
 
-@torch.no_grad()
-def is_random(model: nn.Module, x: Tensor) -> bool:
-    first = model(x)
-    return not all(torch.allclose(first, model(x), 1e-5, 1e-7) for _ in range(3))
-
-
-def _batch_doubts(model: nn.Module, x: Tensor, logits: Tensor, name: str) -> Iterator[str]:
+def _batch_doubts(model: nn.Module, x: Tensor, classes: int, name: str) -> Iterator[str]:
     try:
-        alone = logits_of(model, x[:1], logits.shape[1], name)
+        logits_of(model, x[:1], classes, name)
     except InputError as error:
         yield f"A batch of one, as evaluation may meet, would fail: {error}"
         return
-    if (alone - logits[:1]).abs().max() > 0.01 * logits.abs().max():
+    no_company = x.new_empty(len(x), 0, *x.shape[1:])
+    if is_coupled(lambda batch: [model(batch)], x, no_company, _NOTICEABLE):
         yield (
             f"{name} answers differently for an input alone and in a batch, so its figures depend "
             f"on the batch. Give BatchNorm running statistics, and normalise by constants"
@@ -132,8 +128,9 @@ def _batch_doubts(model: nn.Module, x: Tensor, logits: Tensor, name: str) -> Ite
 def _briefly_trained(model: nn.Module, examples: Examples, name: str) -> nn.Module:
     """Return a copy after two clean steps."""
     recipe = Recipe(PGD(0), sgd=LocalSGD(steps=2, lr=1e-3))
+    trained = clone(model)
     try:
-        train(trained := clone(model), examples, recipe, Streams(0))
+        train(trained, examples, recipe, Streams(0))
     except RuntimeError as error:
         raise InputError(f"{name} has no working backward pass: {error}") from error
     return trained

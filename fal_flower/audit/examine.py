@@ -13,9 +13,10 @@ from torch import nn
 from clients.examples import Examples
 from clients.fast.fallbacks import collecting_fallbacks, fallback_warning
 from clients.model_state import without_gradients
+from clients.probes import randomness
 from clients.seeds import stream
 from clients.streams import Streams
-from fal_flower.assembly.trial import doubts, is_random
+from fal_flower.assembly.trial import doubts
 from fal_flower.audit.attacks.target import Progress, Target
 from fal_flower.audit.record import Audit, People, record_of
 from fal_flower.audit.verdict import Level, Verdict, judge
@@ -131,7 +132,7 @@ def targeting(
         sample = examples[:8].x
         told = list(doubts(model, sample, classes, "The model"))
         progress = Progress(show, threads)
-        target = Target(model, examples, norm, movable, is_random(model, sample), progress)
+        target = Target(model, examples, norm, movable, randomness(model, sample).varies, progress)
         with collecting_fallbacks() as reasons:
             yield target, streams, told
     if reasons:

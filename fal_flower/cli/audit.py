@@ -21,7 +21,7 @@ from fal_flower.config.parse import absolute
 from fal_flower.support.progress import showing_tasks
 
 if TYPE_CHECKING:
-    from fal_flower.audit.membership.folder import Membership
+    from fal_flower.audit.membership.run_membership import Membership
     from fal_flower.audit.membership.statistics import Estimate
     from fal_flower.audit.record import Audit
 
@@ -96,9 +96,9 @@ def audit(
 ) -> None:
     """Measure a trained model's accuracy under strong attacks, and write audit.json."""
     with resumable("Nothing was written."), showing_tasks() as show:
-        from fal_flower.audit.folder import Options, audit_run
-        from fal_flower.audit.membership.folder import MEMBERSHIP, ROC, audit_membership
+        from fal_flower.audit.membership.run_membership import MEMBERSHIP, ROC, audit_membership
         from fal_flower.audit.record import Audit
+        from fal_flower.audit.run_audit import Options, audit_run
         from fal_flower.audit.writing import CURVE, EXAMPLES
         from fal_flower.runs.manifest import AUDIT
 

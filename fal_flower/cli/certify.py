@@ -80,8 +80,8 @@ def certify(
 ) -> None:
     """Prove a lower bound on a model's accuracy under attack, and write certificate.json."""
     with resumable(), showing_tasks() as show:
-        from fal_flower.audit.certificates.folder import CertifyOptions, certify_run
         from fal_flower.audit.certificates.record import PLOT
+        from fal_flower.audit.certificates.run_certificate import CertifyOptions, certify_run
         from fal_flower.runs.manifest import CERTIFICATE
 
         options = CertifyOptions(

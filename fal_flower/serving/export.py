@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from clients.probes import randomness
 from clients.streams import Streams
-from fal_flower.assembly.trial import is_random
 from fal_flower.runs.manifest import Manifest
 from fal_flower.serving.decision import Decision
 from fal_flower.serving.trials import Trial, raw_trials
@@ -61,7 +61,7 @@ def export_onnx(
         torch.rand(n, *shape, generator=streams.generator(str(n))) for n in (3, 1, 16)
     )
     with streams.as_global("export"):
-        if is_random(model, traced):
+        if randomness(model, traced).varies:
             raise InputError("the model is random in eval mode, so no export could be checked")
         graph = _converted(model, traced, raw_graph.OPSET if raw else None)
     trials = [Trial({"input": x.numpy()}, x.numpy()) for x in (*others, traced.round())]

@@ -13,7 +13,7 @@ from fal_flower.support.progress import showing_tasks
 
 def audit(config: Config, emit: Emit) -> None:
     """It takes the run's number of threads, so that its bytes never depend on the load."""
-    from fal_flower.audit.folder import Options, audit_run
+    from fal_flower.audit.run_audit import Options, audit_run
 
     folder = Path(config.out)
     if (done := read_audit(folder)) is None or done["variant"] or done["level"] == "quick":
@@ -25,7 +25,7 @@ def audit(config: Config, emit: Emit) -> None:
 
 
 def certify(config: Config, emit: Emit) -> None:
-    from fal_flower.audit.certificates.folder import CertifyOptions, certify_run
+    from fal_flower.audit.certificates.run_certificate import CertifyOptions, certify_run
 
     if read_certificate(folder := Path(config.out)) is None:
         emit(Event("note", f"Certifying {folder.name}"))

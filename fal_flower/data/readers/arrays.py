@@ -38,9 +38,8 @@ def read_inputs(raw: NDArray[Any] | Stored, name: str, reading: Reading) -> Inpu
     def decode(remarks: Remarks) -> Decoded:
         array = raw.load() if isinstance(raw, Stored) else raw
         blocks_of = _ranged_blocks if reading.config.input_kind in RANGED else _image_blocks
-        return Decoded.of(
-            len(np.atleast_1d(array)), blocks_of(array, name, reading.config, remarks)
-        )
+        count = len(np.atleast_1d(array))
+        return Decoded.of(count, blocks_of(array, name, reading.config, remarks))
 
     return reading.collected(name, raw.origin if isinstance(raw, Stored) else None, decode)
 

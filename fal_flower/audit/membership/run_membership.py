@@ -9,11 +9,11 @@ from clients.seeds import stream
 from fal_flower.assembly.client import to_examples
 from fal_flower.audit import held_out
 from fal_flower.audit.examine import targeting
-from fal_flower.audit.folder import Options, audited_model, run_threat, variant_name
 from fal_flower.audit.membership.confidence import LeastConfidence
 from fal_flower.audit.membership.figure import draw_roc
 from fal_flower.audit.membership.pairs import matched, sampled
 from fal_flower.audit.membership.statistics import PAIRS_FOR_LOW_RATE, Leakage, leakage
+from fal_flower.audit.run_audit import Options, audited_model, run_threat, variant_name
 from fal_flower.data.examples import Splits, joined
 from fal_flower.runs.loading import client_of
 from fal_flower.runs.manifest import OTHER_AUDITS, Manifest, read_manifest

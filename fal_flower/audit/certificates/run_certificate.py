@@ -12,7 +12,7 @@ from fal_flower.audit.certificates.both import check_against_audits, write_certi
 from fal_flower.audit.certificates.journal import Journal
 from fal_flower.audit.certificates.proving import Method, prove
 from fal_flower.audit.certificates.record import PROGRESS, Certificate
-from fal_flower.audit.folder import Options, Subject, run_threat, subject_of
+from fal_flower.audit.run_audit import Options, Subject, run_threat, subject_of
 from fal_flower.runs.manifest import CERTIFICATE, OTHER_AUDITS, read_manifest
 from fal_flower.runs.stores import run_folder
 from fal_flower.support.errors import RunError

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from clients.bounds.network import Network
 from clients.bounds.rules import UnboundedError
-from clients.model_state import draws_at_random
+from clients.probes import randomness
 
 _QUERIES = ("size", "dim", "__get__", "__len__")
 
@@ -19,7 +19,7 @@ def checked_network(model: nn.Module, sample: Tensor) -> Network:
     """Trace `model`, which is in eval mode."""
     network = Network(model, sample)
     x = torch.rand(2, *sample.shape[1:], generator=Generator().manual_seed(0)).to(sample.device)
-    if draws_at_random(model, x):
+    if any(randomness(model, x)):
         raise UnboundedError("it is random in eval mode")
     if fault := trace_fault(model, network, x):
         raise UnboundedError(fault)
@@ -40,7 +40,8 @@ def trace_fault(model: nn.Module, trace: Callable[[Tensor], Tensor], x: Tensor) 
 
 
 def _observe(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, list[str]]:
-    with _Calls(x := x.clone()) as calls:
+    x = x.clone()
+    with _Calls(x) as calls:
         return function(x), calls.names
 
 
