@@ -18,6 +18,7 @@ from fal_flower.audit.attacks.pgd_variants import targeted
 from fal_flower.audit.attacks.search import search_of
 from fal_flower.audit.examine import Effort, targeting
 from fal_flower.audit.held_out import gather, own_shards
+from fal_flower.audit.subject import Subject
 from fal_flower.data.splitting import take_validation
 from fal_flower.runs.loading import load_model
 from fal_flower.runs.manifest import Manifest, read_manifest
@@ -52,16 +53,16 @@ def scores(run: Path) -> dict[str, float]:
     validation = to_examples(gather(manifest, None, "validation").examples, manifest)
 
     def robust_share(examples: Examples) -> float:
-        with targeting(
-            load_model(run),
-            examples,
-            classes,
+        subject = Subject(
+            model=load_model(run),
+            examples=examples,
+            classes=manifest.classes,
+            rho=config.radius,
             norm=config.norm,
             movable=manifest.input.movable,
             seed=config.seed,
-            effort=Effort(threads=1),
-            show=unseen,
-        ) as (target, streams, _):
+        )
+        with targeting(subject, Effort(threads=1), unseen) as (target, streams, _):
             search = search_of(target, target.predict() == target.examples[:].y, streams, "margins")
             return search.run(targeted(classes), config.radius).accuracy
 

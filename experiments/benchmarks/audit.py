@@ -20,7 +20,7 @@ from fal_flower.assembly.client import to_examples
 from fal_flower.audit.examine import Effort
 from fal_flower.audit.held_out import gather
 from fal_flower.audit.record import share
-from fal_flower.audit.run_audit import Options, audited_model
+from fal_flower.audit.run_subject import Options, audited_model
 from fal_flower.models.baselines import mnist_cnn
 from fal_flower.models.layers import Blueprint
 from fal_flower.runs.manifest import read_manifest
@@ -123,7 +123,7 @@ def standard(
     verdicts = _kept_verdicts(keep, digest)
     if keep:
         keep.parent.mkdir(parents=True, exist_ok=True)
-    found, _, is_own, _ = gather(manifest, data, "test")
+    found, _, is_own, *_ = gather(manifest, data, "test")
     if not is_own:
         raise InputError(f"{data} is not the run's data")
     # In a random order, so that the verdicts so far are always a fair sample.

@@ -18,6 +18,7 @@ from fal_flower.audit.certificates.proving import Method, prove
 from fal_flower.audit.certificates.record import Certificate
 from fal_flower.audit.examine import Effort, examine, threat
 from fal_flower.audit.record import Audit
+from fal_flower.audit.subject import Subject
 from fal_flower.audit.writing import write_audit
 from fal_flower.config.parse import absolute
 from fal_flower.data.image_arrays import clean
@@ -52,23 +53,14 @@ def audit_model(
     you give a folder as `out`.
     """
     (rho, norm), effort = threat(rho, norm), Effort.checked(options)
-    copy, examples, classes, movable = _prepared(model, data, fixed_columns, seed, effort, out)
+    subject = _subject(model, data, rho, norm, fixed_columns, seed, effort)
+    place = _writable(out)
     with unwinding_first(), showing_tasks() as show:
-        record, verdict = examine(
-            copy,
-            examples,
-            classes,
-            rho=rho,
-            norm=norm,
-            movable=movable,
-            seed=seed,
-            effort=effort,
-            show=show,
-        )
-        if out is not None:
-            shape = tuple(examples.images.shape[1:])
+        record, verdict = examine(subject, effort, show)
+        if place:
+            shape = tuple(subject.examples.images.shape[1:])
             found = Input(kind=kind_of(shape), shape=shape)
-            write_audit(Path(absolute(out)), record, verdict, found, list(map(str, classes)))
+            write_audit(place, record, verdict, found, list(map(str, subject.classes)))
     warn(record.warnings)
     return record
 
@@ -94,38 +86,37 @@ def certify_model(
     """
     (rho, norm), method = threat(rho, norm), Method.checked(options)
     vote = method.vote(rho, norm)
-    copy, examples, classes, movable = _prepared(model, data, fixed_columns, seed, method, out)
+    subject = _subject(model, data, rho, norm, fixed_columns, seed, method)
+    place = _writable(out)
     with unwinding_first(), showing_tasks() as show:
-        record, _ = prove(
-            copy,
-            examples,
-            classes,
-            rho=rho,
-            vote=vote,
-            movable=movable,
-            seed=seed,
-            method=method,
-            show=show,
-            journal=Journal(),
-        )
-        if out is not None:
-            write_certificate(Path(absolute(out)), record)
+        record, _ = prove(subject, vote, method, show, Journal())
+        if place:
+            write_certificate(place, record)
     warn(record.warnings)
     return record
 
 
-def _prepared(
+def _writable(out: str | Path | None) -> Path | None:
+    if out is None:
+        return None
+    place = Path(absolute(out))
+    check_writable(place)
+    return place
+
+
+def _subject(
     model: nn.Module,
     data: Any,
+    rho: float,
+    norm: str,
     fixed_columns: Sequence[int],
     seed: int,
     effort: Effort,
-    out: str | Path | None,
-) -> tuple[nn.Module, Examples, range, list[int] | None]:
-    """Return a copy in eval mode, the sample of examples, the classes, and the movable columns."""
+) -> Subject:
     if not isinstance(model, nn.Module):
         raise InputError(f"the model must be an nn.Module, not a {type(model).__name__}")
-    (copy := own_copy(model)).eval()
+    copy = own_copy(model)
+    copy.eval()
     with torch.no_grad(), Streams(seed).as_global("check"):
         examples, classes = _examples(copy, data)
     shape, movable = tuple(examples.images.shape[1:]), None
@@ -136,15 +127,21 @@ def _prepared(
                 f"these inputs have the shape {shape}"
             )
         movable = sorted(set(range(shape[0])) - set(fixed_columns))
-    if out is not None:
-        check_writable(Path(absolute(out)))
-    sample = Examples(*examples[torch.from_numpy(effort.rows(len(examples), seed))])
-    return copy, sample, range(classes), movable
+    return Subject(
+        model=copy,
+        examples=Examples(*examples[torch.from_numpy(effort.rows(len(examples), seed))]),
+        classes=range(classes),
+        rho=rho,
+        norm=norm,
+        movable=movable,
+        seed=seed,
+    )
 
 
 def _examples(model: nn.Module, data: Any) -> tuple[Examples, int]:
     """Inputs go as they are or, if the model refuses those, in the layout that `run` gives them."""
-    if not isinstance(pair := gathered(data, "data"), Pair):
+    pair = gathered(data, "data")
+    if not isinstance(pair, Pair):
         raise InputError("data must be (x, y), or a Dataset of such pairs")
     x, y = np.asarray(pair.x), pair.y
     if y.dtype.kind not in "biuf" or y.size != len(y) or (y % 1).any():
@@ -161,7 +158,8 @@ def _examples(model: nn.Module, data: Any) -> tuple[Examples, int]:
     try:
         classes = logits_of(model, examples[:2].x.clone(), None, "the model").shape[1]
     except InputError:
-        if x.ndim not in (3, 4) or (laid_out := clean(x, y, "x").inputs).shape == x.shape:
+        laid_out = clean(x, y, "x").inputs if x.ndim in (3, 4) else x
+        if laid_out.shape == x.shape:
             raise
         return _examples(model, (laid_out, y))
     if not 0 <= y.min() <= y.max() < classes:

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from fal_flower.audit.certificates.record import Certificate
     from fal_flower.audit.membership.run_membership import Membership
     from fal_flower.audit.record import Audit
-    from fal_flower.audit.run_audit import Options
+    from fal_flower.audit.run_subject import Options
 
 _MOST_WARNINGS = 20
 
@@ -99,7 +99,8 @@ class RunResult:
         that `run`'s `dataset` does. `membership=True` runs a membership inference attack instead.
         """
         from fal_flower.audit.membership.run_membership import audit_membership
-        from fal_flower.audit.run_audit import Options, audit_run
+        from fal_flower.audit.run_audit import audit_run
+        from fal_flower.audit.run_subject import Options
 
         work = audit_membership if membership else audit_run
         record: Audit | Membership = self._examine(work, Options, data, out, options)

@@ -1,6 +1,6 @@
 """Audit a model on examples, wherever the two came from."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Self
@@ -8,9 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
 
-from clients.examples import Examples
 from clients.fast.fallbacks import collecting_fallbacks, fallback_warning
 from clients.model_state import without_gradients
 from clients.probes import randomness
@@ -18,7 +16,8 @@ from clients.seeds import stream
 from clients.streams import Streams
 from fal_flower.assembly.trial import doubts
 from fal_flower.audit.attacks.target import Progress, Target
-from fal_flower.audit.record import Audit, People, record_of
+from fal_flower.audit.record import Audit, record_of
+from fal_flower.audit.subject import Subject
 from fal_flower.audit.verdict import Level, Verdict, judge
 from fal_flower.config.parse import validate
 from fal_flower.config.values import suggestion
@@ -48,7 +47,8 @@ class Effort:
         if self.quick and self.full:
             raise InputError("give quick or full, not both")
         for name, least in (("examples", 0), ("restarts", 1), ("threads", 0)):
-            if not isinstance(value := getattr(self, name), int) or value < least:
+            value = getattr(self, name)
+            if not isinstance(value, int) or value < least:
                 raise InputError(f"{name} must be a whole number from {least}, not {value!r}")
         validate({"device": self.device})
 
@@ -79,60 +79,29 @@ def threat(rho: float | str, norm: str, *, needed: bool = True) -> tuple[float, 
     return config.radius, config.norm
 
 
-def examine(
-    model: nn.Module,
-    examples: Examples,
-    classes: Sequence[object],
-    *,
-    rho: float,
-    norm: str,
-    movable: list[int] | None,
-    seed: int,
-    effort: Effort,
-    show: Show,
-    people: People = None,
-) -> tuple[Audit, Verdict]:
-    with targeting(
-        model,
-        examples,
-        len(classes),
-        norm=norm,
-        movable=movable,
-        seed=seed,
-        effort=effort,
-        show=show,
-    ) as (target, streams, told):
+def examine(subject: Subject, effort: Effort, show: Show) -> tuple[Audit, Verdict]:
+    rho, classes = subject.rho, subject.classes
+    with targeting(subject, effort, show) as (target, streams, told):
         verdict = judge(target, rho, len(classes), streams, effort.restarts, effort.level)
     settings = {"rho": rho, "restarts": effort.restarts, "level": effort.level}
-    return record_of(verdict, people, classes, told, **settings), verdict
+    return record_of(verdict, subject.people, classes, told, **settings), verdict
 
 
 @contextmanager
 def targeting(
-    model: nn.Module,
-    examples: Examples,
-    classes: int,
-    *,
-    norm: str,
-    movable: list[int] | None,
-    seed: int,
-    effort: Effort,
-    show: Show,
+    subject: Subject, effort: Effort, show: Show
 ) -> Iterator[tuple[Target, Streams, list[str]]]:
-    """Yield the target, its streams, and warnings that are complete once the block ends.
-
-    `model` is the audit's own copy, in eval mode.
-    """
-    streams = Streams(seed, device=pick_device(effort.device))
-    model, examples = model.to(streams.device), examples.to(streams.device)
+    """Yield the target, its streams, and warnings that are complete once the block ends."""
+    streams = Streams(subject.seed, device=pick_device(effort.device))
+    model, examples = subject.model.to(streams.device), subject.examples.to(streams.device)
     without_gradients(model)
     threads = None if effort.threads else FreeCores(torch.get_num_threads())
     count = threads() if threads else effort.threads
     with reproducibly(count, effort.device), streams.as_global("audit"):
         sample = examples[:8].x
-        told = list(doubts(model, sample, classes, "The model"))
-        progress = Progress(show, threads)
-        target = Target(model, examples, norm, movable, randomness(model, sample).varies, progress)
+        told = list(doubts(model, sample, len(subject.classes), "The model"))
+        random, progress = randomness(model, sample).varies, Progress(show, threads)
+        target = Target(model, examples, subject.norm, subject.movable, random, progress)
         with collecting_fallbacks() as reasons:
             yield target, streams, told
     if reasons:

@@ -27,11 +27,12 @@ class HeldOut(NamedTuple):
     """Each example's client, where the data is the run's own."""
     whole: bool
     """Whether it is the run's own, from every client."""
+    fingerprint: str
     warnings: tuple[str, ...] = ()
 
-    @property
-    def fingerprint(self) -> str:
-        return Splits(self.examples, self.examples[:0]).fingerprint
+
+def fingerprint_of(examples: Labelled) -> str:
+    return Splits(examples, examples[:0]).fingerprint
 
 
 def gather(manifest: Manifest, data: str | None, split: str, client: int | None = None) -> HeldOut:
@@ -68,9 +69,10 @@ def gather(manifest: Manifest, data: str | None, split: str, client: int | None 
             f"examples. If the model was trained on some of them, the figures are too high."
         )
         warnings = () if source.test else (unsplit,)
-        return HeldOut(_foreign(manifest, data, source), None, whole, warnings)
+        examples = _foreign(manifest, data, source)
+        return HeldOut(examples, None, whole, fingerprint_of(examples), warnings)
     shared = shared_people([*shards.values()]) if split == "test" else ()
-    return HeldOut(examples, clients, whole, tuple(shared))
+    return HeldOut(examples, clients, whole, fingerprint_of(examples), tuple(shared))
 
 
 def own_shards(
@@ -118,8 +120,8 @@ def _recognise(manifest: Manifest, data: str | None) -> dict[int, Splits]:
 
 def _secrets(data: str, config: Config) -> list[bytes]:
     """A private real site's split can be found again only on its machine, with its ledger."""
-    if config.private and config.protects_data and (path := ledger_path(data)).exists():
-        return [bytes.fromhex(load_ledger(path).secret), b""]
+    if config.private and config.protects_data and ledger_path(data).exists():
+        return [bytes.fromhex(load_ledger(ledger_path(data)).secret), b""]
     return [b""]
 
 

@@ -3,34 +3,30 @@
 import math
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
-from typing import Any, TypeAlias
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field
 from scipy.stats import norm
 
 from fal_flower.audit.masking import SIGN
+from fal_flower.audit.subject import People, Record, detail
 from fal_flower.audit.verdict import SQUARE, Level, Verdict
-
-People: TypeAlias = NDArray[np.intp] | None
-"""A number for the person of each example, or None where examples are independent."""
+from fal_flower.runs.manifest import AUDIT
 
 _ONE_CLASS = 0.99
 
 
-def _long(**options: Any) -> Any:
-    return Field(repr=False, **options)
+class Audit(Record):
+    """The fields from `raw_rho` on are those of a run's audit."""
 
-
-class Audit(BaseModel):
-    """The fields from `variant` on are those of a run's audit."""
+    FILE: ClassVar = AUDIT
 
     clean_accuracy: float
     robust_accuracy: float
     confidence_interval: list[float]
     examples: int
-    people: int | None = _long(default=None)
+    people: int | None = detail(None)
     """How many the examples are of. Each example that is in no group counts as one."""
     balanced_clean_accuracy: float
     balanced_robust_accuracy: float
@@ -38,26 +34,20 @@ class Audit(BaseModel):
     rho: float
     norm: str
     level: Level
-    restarts: int = _long()
-    attacks: dict[str, float] = _long()
-    coverage: dict[str, dict[str, int | float]] = _long()
-    random: bool = _long()
-    worst_class: dict[str, Any] = _long()
-    by_class: list[dict[str, Any]] = _long()
-    by_radius: list[dict[str, float]] = _long()
-    masking_probes: dict[str, float] = _long()
-    variant: str = _long(default="")
-    raw_rho: float | None = _long(default=None)
-    worst_client: dict[str, Any] | None = _long(default=None)
-    by_client: list[dict[str, Any]] = _long(default=[])
-    weights: str | None = _long(default=None)
-    weights_sha256: str | None = _long(default=None)
-    round: int | None = _long(default=None)
-    data: str | None = _long(default=None)
-    split: str | None = _long(default=None)
-    site: str | None = _long(default=None)
-    fingerprint: str = _long(default="")
-    outcomes: str = _long(default="")
+    restarts: int = detail()
+    attacks: dict[str, float] = detail()
+    coverage: dict[str, dict[str, int | float]] = detail()
+    random: bool = detail()
+    worst_class: dict[str, Any] = detail()
+    by_class: list[dict[str, Any]] = detail()
+    by_radius: list[dict[str, float]] = detail()
+    masking_probes: dict[str, float] = detail()
+    raw_rho: float | None = detail(None)
+    worst_client: dict[str, Any] | None = detail(None)
+    by_client: list[dict[str, Any]] = detail([])
+    split: str | None = detail(None)
+    fingerprint: str = detail("")
+    outcomes: str = detail("")
     """For each held-out example: 1 if it withstood the audit, 0 if not, and `-` if left out."""
 
     @property

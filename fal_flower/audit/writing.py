@@ -9,8 +9,6 @@ from fal_flower.audit.attacks.search import Search
 from fal_flower.audit.record import Audit
 from fal_flower.audit.verdict import Verdict
 from fal_flower.data.inputs import Input
-from fal_flower.runs.manifest import AUDIT
-from fal_flower.support.files import replace_json, updating_folder
 
 CURVE, EXAMPLES = "audit-radius.png", "audit-examples.png"
 
@@ -19,7 +17,7 @@ _PAIRS = {"image": 8, "volume": 8, "signal": 4}
 
 def write_audit(out: Path, record: Audit, verdict: Verdict, kind: Input, names: list[str]) -> None:
     rho, norm, search = record.rho, record.norm, verdict.search
-    with updating_folder(out) as folder:
+    with record.writing(out) as folder:
         figures.draw_curve(folder / CURVE, verdict.curve, rho, norm)
         if kind.kind == "table":
             changes = _changes(search, kind)
@@ -28,7 +26,6 @@ def write_audit(out: Path, record: Audit, verdict: Verdict, kind: Input, names: 
             pairs = _pairs(search, names, _PAIRS[kind.kind])
             title = figures.heading(pairs, rho, norm, kind.value_range)
             _draw_pairs(folder / EXAMPLES, pairs, title, kind)
-        replace_json(folder / AUDIT, record.model_dump())
 
 
 def _draw_pairs(path: Path, pairs: list[figures.Pair], title: str, found: Input) -> None:

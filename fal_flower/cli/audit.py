@@ -19,8 +19,10 @@ from fal_flower.cli.common import (
 )
 from fal_flower.config.parse import absolute
 from fal_flower.support.progress import showing_tasks
+from fal_flower.support.wording import radius_text
 
 if TYPE_CHECKING:
+    from fal_flower.audit.certificates.record import Certificate
     from fal_flower.audit.membership.run_membership import Membership
     from fal_flower.audit.membership.statistics import Estimate
     from fal_flower.audit.record import Audit
@@ -28,12 +30,30 @@ if TYPE_CHECKING:
 Split = StrEnum("Split", ["test", "validation"])
 Device = StrEnum("Device", ["auto", "cpu", "cuda"])
 
+Rho = Annotated[
+    str | None, typer.Option(help="The attack's radius, such as 4/255. By default, the run's.")
+]
+WhichSplit = Annotated[
+    Split,
+    typer.Option(help="Which held-out examples to use. Use validation when choosing among runs."),
+]
+Sample = Annotated[
+    int, typer.Option(min=0, help="Use a random sample of this many examples. 0 uses all.")
+]
+WhichDevice = Annotated[
+    Device, typer.Option(help="Where to compute. auto uses a GPU if there is one.")
+]
+Threads = Annotated[
+    int, typer.Option(min=0, help="The number of CPU threads. 0 uses the cores that are free.")
+]
+Out = Annotated[
+    Path | None, typer.Option(help="The folder for the results. By default, the run folder.")
+]
+
 
 def audit(
     run_dir: RunDir,
-    rho: Annotated[
-        str | None, typer.Option(help="The attack's radius, such as 4/255. By default, the run's.")
-    ] = None,
+    rho: Rho = None,
     norm: Annotated[
         str | None,
         typer.Option(
@@ -42,10 +62,7 @@ def audit(
     ] = None,
     quick: Annotated[
         bool,
-        typer.Option(
-            "--quick",
-            help="Skip AutoAttack: faster, but can overstate robust accuracy.",
-        ),
+        typer.Option("--quick", help="Skip AutoAttack: faster, but can overstate robust accuracy."),
     ] = False,
     full: Annotated[
         bool,
@@ -61,28 +78,15 @@ def audit(
         ),
     ] = None,
     weights: WhichWeights = Weights.latest,
-    split: Annotated[
-        Split,
-        typer.Option(
-            help="Which held-out examples to use. Use validation when choosing among runs."
-        ),
-    ] = Split.test,
-    examples: Annotated[
-        int, typer.Option(min=0, help="Use a random sample of this many examples. 0 uses all.")
-    ] = 0,
+    split: WhichSplit = Split.test,
+    examples: Sample = 0,
     restarts: Annotated[
         int,
         typer.Option(min=1, help="Random restarts of the projected gradient descent (PGD) attack."),
     ] = 3,
-    device: Annotated[
-        Device, typer.Option(help="Where to compute. auto uses a GPU if there is one.")
-    ] = Device.auto,
-    threads: Annotated[
-        int, typer.Option(min=0, help="The number of CPU threads. 0 uses the cores that are free.")
-    ] = 0,
-    out: Annotated[
-        Path | None, typer.Option(help="The folder for the results. By default, the run folder.")
-    ] = None,
+    device: WhichDevice = Device.auto,
+    threads: Threads = 0,
+    out: Out = None,
     trust: Trust = False,
     site: Site = None,
     membership: Annotated[
@@ -96,11 +100,11 @@ def audit(
 ) -> None:
     """Measure a trained model's accuracy under strong attacks, and write audit.json."""
     with resumable("Nothing was written."), showing_tasks() as show:
-        from fal_flower.audit.membership.run_membership import MEMBERSHIP, ROC, audit_membership
+        from fal_flower.audit.membership.run_membership import ROC, audit_membership
         from fal_flower.audit.record import Audit
-        from fal_flower.audit.run_audit import Options, audit_run
+        from fal_flower.audit.run_audit import audit_run
+        from fal_flower.audit.run_subject import Options
         from fal_flower.audit.writing import CURVE, EXAMPLES
-        from fal_flower.runs.manifest import AUDIT
 
         options = Options(
             rho=rho,
@@ -124,10 +128,10 @@ def audit(
         _list_attacks(record)
         _conclude(record)
         show_both_bounds(target)
-        console.print(f"\nWrote {AUDIT}, {CURVE} and {EXAMPLES} in {short(target)}")
+        console.print(f"\nWrote {record.FILE}, {CURVE} and {EXAMPLES} in {short(target)}")
     else:
         _summarise_membership(record)
-        console.print(f"\nWrote {MEMBERSHIP} and {ROC} in {short(target)}")
+        console.print(f"\nWrote {record.FILE} and {ROC} in {short(target)}")
 
 
 def show_both_bounds(place: Path) -> bool:
@@ -139,17 +143,27 @@ def show_both_bounds(place: Path) -> bool:
     return bool(pair)
 
 
-def _summarise_membership(record: "Membership") -> None:
-    from fal_flower.support.wording import radius_text
+def subject_text(record: "Audit | Certificate") -> str:
+    raw = f" ({record.raw_rho:.4g} in the data's own unit)" if record.raw_rho else ""
+    return (
+        f"{_model_text(record)} on {record.examples:,} {record.split} examples, at "
+        f"{radius_text(record.rho, record.norm)}{raw}."
+    )
 
+
+def _model_text(record: "Audit | Certificate | Membership") -> str:
+    whose = f" of site {record.site}" if record.site else ""
+    return f"The {record.weights} model{whose}"
+
+
+def _summarise_membership(record: "Membership") -> None:
     def line(name: str, found: "Estimate", chance: str, form: str = ".1%") -> None:
         low, high = found.confidence_interval
         interval = f"95% interval {low:{form}} to {high:{form}}; guessing gives {chance}"
         console.print(f"  {name:19}{found.value:6{form}} ({interval})")
 
-    whose = f" of site {record.site}" if record.site else ""
     console.print(
-        f"The {record.weights} model{whose} on {record.members:,} training examples and as many "
+        f"{_model_text(record)} on {record.members:,} training examples and as many "
         f"test examples of the same sites and classes. How well its confidence tells them apart:"
     )
     attacked = f"Attacked at {radius_text(record.rho, record.norm)}"
@@ -172,14 +186,7 @@ def _summarise_membership(record: "Membership") -> None:
 
 
 def _list_attacks(record: "Audit") -> None:
-    from fal_flower.support.wording import radius_text
-
-    whose = f" of site {record.site}" if record.site else ""
-    raw = f" ({record.raw_rho:.4g} in the data's own unit)" if record.raw_rho else ""
-    console.print(
-        f"The {record.weights} model{whose} on {record.examples:,} {record.split} examples, at "
-        f"{radius_text(record.rho, record.norm)}{raw}. Accuracy left after each attack:"
-    )
+    console.print(f"{subject_text(record)} Accuracy left after each attack:")
     for name, accuracy in {"clean": record.clean_accuracy, **record.attacks}.items():
         scope = ""
         if (tried := record.coverage.get(name)) and tried["tried"] < tried["survivors"]:

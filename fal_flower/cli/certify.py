@@ -5,7 +5,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fal_flower.cli.audit import Device, Split, show_both_bounds
+from fal_flower.cli.audit import (
+    Device,
+    Out,
+    Rho,
+    Sample,
+    Split,
+    Threads,
+    WhichDevice,
+    WhichSplit,
+    show_both_bounds,
+    subject_text,
+)
 from fal_flower.cli.common import (
     Confidence,
     Draws,
@@ -22,7 +33,6 @@ from fal_flower.cli.common import (
 )
 from fal_flower.config.parse import absolute
 from fal_flower.support.progress import showing_tasks
-from fal_flower.support.wording import radius_text
 
 if TYPE_CHECKING:
     from fal_flower.audit.certificates.record import Certificate
@@ -30,9 +40,7 @@ if TYPE_CHECKING:
 
 def certify(
     run_dir: RunDir,
-    rho: Annotated[
-        str | None, typer.Option(help="The attack's radius, such as 4/255. By default, the run's.")
-    ] = None,
+    rho: Rho = None,
     norm: Annotated[
         str | None,
         typer.Option(
@@ -57,24 +65,11 @@ def certify(
         ),
     ] = None,
     weights: WhichWeights = Weights.latest,
-    split: Annotated[
-        Split,
-        typer.Option(
-            help="Which held-out examples to use. Use validation when choosing among runs."
-        ),
-    ] = Split.test,
-    examples: Annotated[
-        int, typer.Option(min=0, help="Use a random sample of this many examples. 0 uses all.")
-    ] = 0,
-    device: Annotated[
-        Device, typer.Option(help="Where to compute. auto uses a GPU if there is one.")
-    ] = Device.auto,
-    threads: Annotated[
-        int, typer.Option(min=0, help="The number of CPU threads. 0 uses the cores that are free.")
-    ] = 0,
-    out: Annotated[
-        Path | None, typer.Option(help="The folder for the results. By default, the run folder.")
-    ] = None,
+    split: WhichSplit = Split.test,
+    examples: Sample = 0,
+    device: WhichDevice = Device.auto,
+    threads: Threads = 0,
+    out: Out = None,
     trust: Trust = False,
     site: Site = None,
 ) -> None:
@@ -82,7 +77,6 @@ def certify(
     with resumable(), showing_tasks() as show:
         from fal_flower.audit.certificates.record import PLOT
         from fal_flower.audit.certificates.run_certificate import CertifyOptions, certify_run
-        from fal_flower.runs.manifest import CERTIFICATE
 
         options = CertifyOptions(
             rho=rho,
@@ -113,19 +107,15 @@ def certify(
         console.print("The true robust accuracy is at least this. An audit bounds it from above.")
     for warning in record.warnings:
         console.print(warning, style="yellow")
-    console.print(f"\nWrote {CERTIFICATE} and {PLOT} in {short(target)}")
+    console.print(f"\nWrote {record.FILE} and {PLOT} in {short(target)}")
 
 
 def _summarise(record: "Certificate") -> None:
-    whose = f" of site {record.site}" if record.site else ""
-    raw = f" ({record.raw_rho:.4g} in the data's own unit)" if record.raw_rho else ""
-    noise = (
-        f" Its vote has {record.draws:,} draws with sigma {record.sigma:g}." if record.draws else ""
-    )
-    console.print(
-        f"The {record.weights} model{whose} on {record.examples:,} {record.split} examples, at "
-        f"{radius_text(record.rho, record.norm)}{raw}.{noise}"
-    )
+    heading, figure = subject_text(record), "Certified accuracy"
+    if record.draws:
+        heading += f" Its vote has {record.draws:,} draws with sigma {record.sigma:g}."
+        figure += " of the vote"
+    console.print(heading)
     lines = {
         "clean": record.clean_accuracy,
         "abstained": record.abstained,
@@ -137,8 +127,7 @@ def _summarise(record: "Certificate") -> None:
             console.print(f"  {name:22}{share:7.1%}")
     low, high = record.confidence_interval
     console.print(
-        f"\nCertified accuracy{' of the vote' * bool(noise)}: {record.certified_accuracy:.1%} (95% "
-        f"interval {low:.1%} to {high:.1%})",
+        f"\n{figure}: {record.certified_accuracy:.1%} (95% interval {low:.1%} to {high:.1%})",
         style="bold",
     )
     note_people(record.people, record.examples)

@@ -13,7 +13,8 @@ from fal_flower.support.progress import showing_tasks
 
 def audit(config: Config, emit: Emit) -> None:
     """It takes the run's number of threads, so that its bytes never depend on the load."""
-    from fal_flower.audit.run_audit import Options, audit_run
+    from fal_flower.audit.run_audit import audit_run
+    from fal_flower.audit.run_subject import Options
 
     folder = Path(config.out)
     if (done := read_audit(folder)) is None or done["variant"] or done["level"] == "quick":
@@ -27,7 +28,8 @@ def audit(config: Config, emit: Emit) -> None:
 def certify(config: Config, emit: Emit) -> None:
     from fal_flower.audit.certificates.run_certificate import CertifyOptions, certify_run
 
-    if read_certificate(folder := Path(config.out)) is None:
+    folder = Path(config.out)
+    if read_certificate(folder) is None:
         emit(Event("note", f"Certifying {folder.name}"))
         for site in _sites(folder):
             options = CertifyOptions(**_options(config), site=site)
@@ -42,7 +44,8 @@ def _options(config: Config) -> dict[str, Any]:
 
 
 def _sites(folder: Path) -> list[str | None]:
-    if not (manifest := read_manifest(folder)).local:
+    manifest = read_manifest(folder)
+    if not manifest.local:
         return [None]
     return [manifest.sites[client] for client in tested_clients(folder, manifest)]
 

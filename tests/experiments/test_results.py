@@ -13,7 +13,7 @@ from experiments.auto.tasks import TASKS, UNSEEN
 from experiments.publish import DOCUMENTS
 from experiments.tables import RESULTS, VALIDATION, last_rounds, study_of, with_tables
 from fal_flower.assembly.cost import flops_per_example
-from fal_flower.audit.run_audit import Options, audited_model
+from fal_flower.audit.run_subject import Options, audited_model
 from fal_flower.config.identity import compared_keys
 from fal_flower.config.parse import load
 from fal_flower.runs.loading import load_model

@@ -1,9 +1,7 @@
 """An audit and a certificate together: they must agree, and they share a plot."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TypeVar
 
 from fal_flower.audit.certificates.record import PLOT, Certificate
 from fal_flower.audit.figures import draw_bounds
@@ -11,25 +9,21 @@ from fal_flower.audit.record import Audit
 from fal_flower.audit.writing import CURVE
 from fal_flower.runs.manifest import AUDIT, CERTIFICATE, OTHER_AUDITS
 from fal_flower.support.errors import RunError
-from fal_flower.support.files import replace_json, updating_folder
+from fal_flower.support.files import updating_folder
 from fal_flower.support.wording import counted, radius_text
-
-_Record = TypeVar("_Record", Audit, Certificate)
 
 
 def write_certificate(place: Path, certificate: Certificate) -> None:
-    with updating_folder(place) as folder:
-        replace_json(folder / CERTIFICATE, certificate.model_dump())
+    with certificate.writing(place) as folder:
         draw_bounds(folder / PLOT, certificate, {})
     draw_together(place)
 
 
 def pair_in(place: Path) -> tuple[Certificate, Audit] | None:
     """Return the two records in `place`, if they are of one network, sample and radius."""
-    for _, certificate in _records(Certificate, CERTIFICATE, [place]):
-        for _, audit in _records(Audit, AUDIT, [place]):
-            if audit.rho == certificate.rho and _of_same_examples(audit, certificate):
-                return certificate, audit
+    certificate, audit = Certificate.read(place), Audit.read(place)
+    if certificate and audit and audit.rho == certificate.rho:
+        return (certificate, audit) if _of_same_examples(audit, certificate) else None
     return None
 
 
@@ -41,18 +35,21 @@ def draw_together(place: Path) -> None:
 
 
 def check_against_audits(certificate: Certificate, run: Path, place: Path) -> None:
-    for path, audit in _records(Audit, AUDIT, _places(run, place)):
-        if fault := _contradiction(audit, certificate):
-            raise RunError(f"{fault}, in {path}. No certificate was written. {_MEANING}")
+    for each in _places(run, place):
+        audit = Audit.read(each)
+        if audit and (fault := _contradiction(audit, certificate)):
+            raise RunError(f"{fault}, in {each / AUDIT}. No certificate was written. {_MEANING}")
 
 
 def check_certificates(audit: Audit, run: Path, place: Path) -> None:
     """An attack is confirmed on the model itself, so it is the certificate that is withdrawn."""
     faults = []
-    for path, certificate in _records(Certificate, CERTIFICATE, _places(run, place)):
-        if fault := _contradiction(audit, certificate):
-            path.replace(withdrawn := path.with_suffix(".refuted"))
-            path.with_name(PLOT).unlink(missing_ok=True)
+    for each in _places(run, place):
+        certificate = Certificate.read(each)
+        if certificate and (fault := _contradiction(audit, certificate)):
+            path = each / CERTIFICATE
+            withdrawn = path.replace(path.with_suffix(".refuted"))
+            (each / PLOT).unlink(missing_ok=True)
             faults.append(f"{fault}. That certificate is withdrawn, as {withdrawn}")
     if faults:
         raise RunError(f"{'. '.join(faults)}. {_MEANING}")
@@ -96,11 +93,3 @@ def _of_same_examples(audit: Audit, certificate: Certificate) -> bool:
 
 def _places(run: Path, place: Path) -> Iterable[Path]:
     return dict.fromkeys([place, run, *sorted(run.glob(f"{OTHER_AUDITS}/*"))])
-
-
-def _records(
-    kind: type[_Record], name: str, places: Iterable[Path]
-) -> Iterator[tuple[Path, _Record]]:
-    for place in places:
-        with suppress(OSError, ValueError):
-            yield place / name, kind.model_validate_json((place / name).read_bytes())

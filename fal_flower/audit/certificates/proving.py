@@ -1,23 +1,22 @@
 """Certify a model on examples, wherever the two came from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import nn
 
 from clients.bounds.rules import UnboundedError
-from clients.examples import Examples
 from clients.voting import DependentDrawsError, Vote
 from fal_flower.assembly.voting import vote_of
 from fal_flower.audit.certificates.journal import Journal
 from fal_flower.audit.certificates.provers import BoundProver, VoteProver
 from fal_flower.audit.certificates.record import Certificate
 from fal_flower.audit.examine import Effort, targeting
-from fal_flower.audit.record import People, share, uselessness
+from fal_flower.audit.record import share, uselessness
+from fal_flower.audit.subject import People, Subject
 from fal_flower.audit.verdict import LARGER, SMALLER
 from fal_flower.config.schema import Config
 from fal_flower.support.errors import InputError
@@ -70,34 +69,12 @@ class Proofs(NamedTuple):
 
 
 def prove(
-    model: nn.Module,
-    examples: Examples,
-    classes: Sequence[object],
-    *,
-    rho: float,
-    vote: Vote | None,
-    movable: list[int] | None,
-    seed: int,
-    method: Method,
-    show: Show,
-    journal: Journal,
-    people: People = None,
+    subject: Subject, vote: Vote | None, method: Method, show: Show, journal: Journal
 ) -> tuple[Certificate, Proofs]:
-    norm = "l2" if vote else "linf"
+    model, examples, classes = subject.model, subject.examples, subject.classes
+    rho, movable, seed = subject.rho, subject.movable, subject.seed
     name = "smoothing" if vote else "intervals" if method.quick else "crown"
-    with (
-        targeting(
-            model,
-            examples,
-            len(classes),
-            norm=norm,
-            movable=movable,
-            seed=seed,
-            effort=method,
-            show=show,
-        ) as (target, _, told),
-        _explaining_refusals(),
-    ):
+    with targeting(subject, method, show) as (target, _, told), _explaining_refusals():
         sample = target.examples[:2].x
         prover = (
             VoteProver(target.model, sample, movable, vote, seed)
@@ -110,7 +87,8 @@ def prove(
         target.progress.begin("Certifying", len(examples) - len(journal.proofs))
         try:
             for first in range(len(journal.proofs), len(examples), size):
-                journal.add(proofs := prover(*target.examples[first : first + size], first))
+                proofs = prover(*target.examples[first : first + size], first)
+                journal.add(proofs)
                 target.progress.count(len(proofs))
         finally:
             journal.save()
@@ -119,7 +97,7 @@ def prove(
         np.array, zip(*journal.proofs, strict=True)
     )
     warnings = [*told, *uselessness(answers, labels, classes)]
-    found = Proofs(right, radii, people)
+    found = Proofs(right, radii, subject.people)
     by_class = [{"class": classes[k], **found.figures(rho, labels == k)} for k in np.unique(labels)]
     curve = {0.0: right} | {f * rho: radii >= f * rho for f in (*SMALLER, 1, *LARGER)}
     if (radii >= rho).sum() < _LITTLE * right.sum():
@@ -135,7 +113,7 @@ def prove(
         balanced_certified_accuracy=np.mean([entry["certified_accuracy"] for entry in by_class]),
         warnings=warnings,
         rho=rho,
-        norm=norm,
+        norm=subject.norm,
         method=name,
         by_class=by_class,
         by_radius=[{"rho": r, "certified_accuracy": held.mean()} for r, held in curve.items()],

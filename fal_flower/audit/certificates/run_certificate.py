@@ -1,19 +1,17 @@
 """Certify a run folder, and write `certificate.json` with its plot."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from clients.voting import Vote
-from fal_flower.assembly.client import to_examples
 from fal_flower.audit.certificates.both import check_against_audits, write_certificate
 from fal_flower.audit.certificates.journal import Journal
 from fal_flower.audit.certificates.proving import Method, prove
 from fal_flower.audit.certificates.record import PROGRESS, Certificate
-from fal_flower.audit.run_audit import Options, Subject, run_threat, subject_of
-from fal_flower.runs.manifest import CERTIFICATE, OTHER_AUDITS, read_manifest
+from fal_flower.audit.run_subject import Options, RunSubject, run_threat, subject_of
+from fal_flower.runs.manifest import read_manifest
 from fal_flower.runs.stores import run_folder
 from fal_flower.support.errors import RunError
 from fal_flower.support.events import Show, unseen
@@ -29,25 +27,15 @@ def certify_run(
     folder: Path, out: Path | None, options: CertifyOptions, show: Show = unseen
 ) -> tuple[Certificate, Path]:
     """Return the certificate, and the folder that it was written to."""
-    manifest = read_manifest(folder := run_folder(folder))
+    manifest = read_manifest(run_folder(folder))
     vote = options.vote(*run_threat(manifest, options), manifest.config)
     subject = subject_of(folder, options)
     found, rows = subject.held_out, subject.rows
-    variant = _variant(folder, subject, vote)
-    check_writable(place := out or (folder / OTHER_AUDITS / variant if variant else folder))
-    record, proofs = prove(
-        subject.model,
-        to_examples(found.examples[rows], manifest),
-        manifest.classes,
-        rho=subject.rho,
-        vote=vote,
-        movable=manifest.input.movable,
-        seed=manifest.config.seed,
-        method=options,
-        show=show,
-        people=subject.people,
-        journal=Journal(place / PROGRESS, list(subject.fields.values())),
-    )
+    variant = _variant(subject, vote) if vote else subject.variant
+    place = out or subject.place(variant)
+    check_writable(place)
+    journal = Journal(place / PROGRESS, list(subject.fields.values()))
+    record, proofs = prove(subject, vote, options, show, journal)
     reached = (proofs.radii[:, None] >= list(record.curve)[1:]).sum(1)
     outcomes = subject.outcomes(reached.tolist())
     record = record.model_copy(update=subject.fields | {"variant": variant, "outcomes": outcomes})
@@ -59,7 +47,7 @@ def certify_run(
             for client in np.unique(found.clients[rows]).tolist()
         ]
     try:
-        check_against_audits(record, folder, place)
+        check_against_audits(record, subject.folder, place)
     except RunError:
         (place / PROGRESS).unlink()  # a rerun must not reuse refuted proofs
         raise
@@ -68,17 +56,15 @@ def certify_run(
     return record, place
 
 
-def _variant(folder: Path, subject: Subject, vote: Vote | None) -> str:
+def _variant(subject: RunSubject, vote: Vote) -> str:
     """The run's own vote gives way only to one of as many draws, or to one of newer weights."""
-    config, names = subject.manifest.config, [subject.variant]
-    if vote:
-        trained = config.attack == "gaussian" and vote.sigma == config.noise_sigma
-        names += [f"sigma-{vote.sigma:g}"] * (not trained)
-        names += [f"confidence-{vote.confidence:g}"] * (vote.confidence != Vote.confidence)
-        with suppress(OSError, ValueError):
-            variant = "_".join(filter(None, names))
-            place = folder / OTHER_AUDITS / variant if variant else folder
-            kept = Certificate.model_validate_json((place / CERTIFICATE).read_bytes())
-            if kept.weights_sha256 == subject.digest and (kept.draws or 0) > vote.draws:
-                names.append(f"{vote.draws}-draws")
-    return "_".join(filter(None, names))
+    config = subject.manifest.config
+    names = [subject.variant] if subject.variant else []
+    if config.attack != "gaussian" or vote.sigma != config.noise_sigma:
+        names.append(f"sigma-{vote.sigma:g}")
+    if vote.confidence != Vote.confidence:
+        names.append(f"confidence-{vote.confidence:g}")
+    kept = Certificate.read(subject.place("_".join(names)))
+    if kept and kept.weights_sha256 == subject.digest and (kept.draws or 0) > vote.draws:
+        names.append(f"{vote.draws}-draws")
+    return "_".join(names)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
 from clients.seeds import stream
 from fal_flower.config.schema import Config
@@ -19,11 +20,9 @@ def matched(shards: Mapping[int, Splits], config: Config) -> Labelled:
     """
     parts = {}
     for client, shard in shards.items():
-        members, rng = (
-            take_validation(shard, config, client)[0],
-            stream(config.seed, "pairs", client),
-        )
-        members, tested = _one_each(members, rng), _one_each(shard.test, rng)
+        rng = stream(config.seed, "pairs", client)
+        members = _one_each(take_validation(shard, config, client)[0], rng)
+        tested = _one_each(shard.test, rng)
         rows: list[tuple[int, int]] = []
         for label in tested.counts():
             inside = rng.permutation(np.flatnonzero(members.labels == label))
@@ -49,8 +48,8 @@ def _one_each(data: Labelled, rng: np.random.Generator) -> Labelled:
     return data[order[np.unique(data.people()[0][order], return_index=True)[1]]]
 
 
-def sampled(pairs: Labelled, examples: int, seed: int) -> Labelled:
-    """Keep a seeded sample of whole pairs, with at most this many examples. 0 keeps all."""
-    rows = np.arange(len(pairs)).reshape(-1, 2)
-    kept = stream(seed, "audit").permutation(len(rows))[: examples // 2 or None]
-    return pairs[rows[np.sort(kept)].ravel()]
+def sampled(count: int, most: int, seed: int) -> NDArray[np.intp]:
+    """Return the rows of a seeded sample of whole pairs, up to `most` examples. 0 keeps all."""
+    rows = np.arange(count).reshape(-1, 2)
+    kept = stream(seed, "audit").permutation(len(rows))[: most // 2 or None]
+    return rows[np.sort(kept)].ravel()

@@ -2,34 +2,33 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-
-from pydantic import BaseModel, Field
+from typing import ClassVar
 
 from clients.seeds import stream
-from fal_flower.assembly.client import to_examples
 from fal_flower.audit import held_out
 from fal_flower.audit.examine import targeting
 from fal_flower.audit.membership.confidence import LeastConfidence
 from fal_flower.audit.membership.figure import draw_roc
 from fal_flower.audit.membership.pairs import matched, sampled
 from fal_flower.audit.membership.statistics import PAIRS_FOR_LOW_RATE, Leakage, leakage
-from fal_flower.audit.run_audit import Options, audited_model, run_threat, variant_name
-from fal_flower.data.examples import Splits, joined
-from fal_flower.runs.loading import client_of
-from fal_flower.runs.manifest import OTHER_AUDITS, Manifest, read_manifest
-from fal_flower.runs.stores import run_folder
+from fal_flower.audit.run_subject import Choice, Options, subject_of
+from fal_flower.audit.subject import Record, detail
+from fal_flower.data.examples import joined
+from fal_flower.runs.manifest import Manifest
 from fal_flower.support.errors import InputError
 from fal_flower.support.events import Show, unseen
-from fal_flower.support.files import check_writable, replace_json, updating_folder
+from fal_flower.support.files import check_writable
 from fal_flower.support.wording import radius_text
 
-MEMBERSHIP, ROC = "membership.json", "membership-roc.png"
+ROC = "membership-roc.png"
 
 _WEAK = "A threshold on the confidence is a weak attack, so a low figure does not prove privacy."
 
 
-class Membership(BaseModel):
+class Membership(Record):
     """It holds no example's score, and so no threshold, which is one."""
+
+    FILE: ClassVar = "membership.json"
 
     clean: Leakage
     attacked: Leakage | None
@@ -39,13 +38,7 @@ class Membership(BaseModel):
     warnings: list[str]
     rho: float
     norm: str
-    restarts: int = Field(repr=False)
-    variant: str = Field(repr=False)
-    weights: str = Field(repr=False)
-    weights_sha256: str = Field(repr=False)
-    round: int | None = Field(repr=False)
-    data: str = Field(repr=False)
-    site: str | None = Field(repr=False)
+    restarts: int = detail()
 
 
 def audit_membership(
@@ -53,56 +46,31 @@ def audit_membership(
 ) -> tuple[Membership, Path]:
     """Return the figures, and the folder that they were written to."""
     _check(options)
-    manifest = read_manifest(folder := run_folder(folder))
-    config, client = manifest.config, client_of(manifest, options.site)
-    rho, norm = run_threat(manifest, options, needed=False)
-    model, digest = audited_model(folder, options)
-    shards, whole = _own_shards(manifest, options.data, client)
-    pairs = matched(shards, config)
-    examples = sampled(pairs, options.examples, config.seed)
-    tests = joined({f"site {each}": shard.test for each, shard in shards.items() if shard.test})
-    sample = len(examples) if len(examples) < len(pairs) else 0
-    variant = variant_name(
-        manifest, options, rho, norm, held_out.HeldOut(tests, None, whole), sample
-    )
-    place = out or (folder / OTHER_AUDITS / variant if variant else folder)
+    subject = subject_of(folder, options, _pairs, needs_attack=False)
+    rho, norm, count = subject.rho, subject.norm, len(subject.examples) // 2
+    place = out or subject.place(subject.variant)
     check_writable(place)
-    with targeting(
-        model,
-        to_examples(examples, manifest),
-        len(manifest.classes),
-        norm=norm,
-        movable=manifest.input.movable,
-        seed=config.seed,
-        effort=options,
-        show=show,
-    ) as (target, streams, doubts):
+    with targeting(subject, options, show) as (target, streams, doubts):
         confidence = LeastConfidence(target, streams.generator("membership"))
         curves = {"Clean": confidence.scores}
         if rho:
             confidence.lower(rho, options.restarts)
             curves[f"Attacked at {radius_text(rho, norm)}"] = confidence.scores
-    clean, *attacked = (leakage(each, stream(config.seed, "ties")) for each in curves.values())
-    count = len(examples) // 2
+    clean, *attacked = (leakage(each, stream(subject.seed, "ties")) for each in curves.values())
     record = Membership(
         clean=clean,
         attacked=attacked[0] if attacked else None,
         members=count,
         non_members=count,
-        warnings=[*_warnings(folder, count), *doubts],
+        warnings=[*_warnings(subject.manifest, count), *doubts],
         rho=rho,
         norm=norm,
         restarts=options.restarts,
-        variant=variant,
-        weights=options.weights,
-        weights_sha256=digest,
-        round=manifest.best_round if options.weights == "best" else manifest.rounds_completed,
-        data=options.data or config.dataset,
-        site=None if client is None else manifest.sites[client],
+        variant=subject.variant,
+        **{name: value for name, value in subject.fields.items() if name in Record.model_fields},
     )
-    with updating_folder(place) as scratch:
+    with record.writing(place) as scratch:
         draw_roc(scratch / ROC, curves)
-        replace_json(scratch / MEMBERSHIP, record.model_dump())
     return record, place
 
 
@@ -120,13 +88,12 @@ def _check(options: Options) -> None:
         raise InputError(f"a membership audit needs 4 examples or more, not {options.examples}")
 
 
-def _own_shards(
-    manifest: Manifest, data: str | None, client: int | None
-) -> tuple[dict[int, Splits], bool]:
-    name = data or manifest.config.dataset
-    shards, whole = held_out.own_shards(
-        manifest, data if manifest.own_site is None else name, client
-    )
+def _pairs(manifest: Manifest, options: Options, client: int | None) -> Choice:
+    """Other data is named by its test examples, so that it shares a folder with its audit."""
+    config = manifest.config
+    name = options.data or config.dataset
+    data = options.data if manifest.own_site is None else name
+    shards, whole = held_out.own_shards(manifest, data, client)
     if not shards:
         held_out.read_other(manifest, name)  # data that cannot be read has its own cause
         raise InputError(
@@ -139,16 +106,19 @@ def _own_shards(
             f"{name} is the data of site {manifest.sites[min(shards)]}, not of site "
             f"{manifest.sites[client]}; give --site and --data for the same site"
         )
-    return shards, whole
+    pairs = matched(shards, config)
+    tests = joined({f"site {each}": shard.test for each, shard in shards.items() if shard.test})
+    found = held_out.HeldOut(pairs, None, whole, held_out.fingerprint_of(tests))
+    return found, sampled(len(pairs), options.examples, config.seed)
 
 
-def _warnings(folder: Path, pairs: int) -> Iterator[str]:
+def _warnings(manifest: Manifest, pairs: int) -> Iterator[str]:
     if pairs < PAIRS_FOR_LOW_RATE:
         yield (
             f"There are too few examples to measure 1% false positives: that takes "
             f"{PAIRS_FOR_LOW_RATE} members and as many non-members, and this audit has {pairs}"
         )
-    if (manifest := read_manifest(folder)).privacy or manifest.config.private:
+    if manifest.privacy or manifest.config.private:
         yield (
             "These figures are computed from the training data without noise. The run's privacy "
             "guarantee does not cover them, so sharing them reveals more than its ε allows for"

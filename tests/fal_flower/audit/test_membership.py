@@ -143,7 +143,7 @@ def test_pairs_share_a_site_and_a_class_and_leave_out_validation(train):
                 for x, y in zip(part.inputs, part.labels, strict=True)
             }
     pairs = matched(shards, config)
-    for chosen in (pairs, sampled(pairs, 21, 0)):
+    for chosen in (pairs, pairs[sampled(len(pairs), 21, 0)]):
         found = [roles[x.tobytes()] for x in chosen.inputs]
         assert len({x.tobytes() for x in chosen.inputs}) == len(found) >= 20
         for member, other in zip(found[::2], found[1::2], strict=True):
