@@ -235,7 +235,8 @@ def _clamp(low: str, high: str, call: Call) -> Activation:
 
 
 def _elu(call: Call) -> Activation:
-    _require((alpha := call.option(1, "alpha", 1.0)) >= 0, "has a negative alpha")
+    alpha = call.option(1, "alpha", 1.0)
+    _require(alpha >= 0, "has a negative alpha")
     return Activation(call, (0.0,), curvature=alpha)
 
 

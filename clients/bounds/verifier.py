@@ -57,7 +57,8 @@ class Verifier:
         """Say which examples intervals prove, and which are proved once CROWN has had the rest."""
         margins = self.interval_margins(x, y, rho)
         by_intervals = (margins > 0).all(1)
-        if linear and (rest := ~by_intervals).any():
+        rest = ~by_intervals
+        if linear and rest.any():
             margins[rest] = margins[rest].maximum(self.linear_margins(x[rest], y[rest], rho))
         return by_intervals, (margins > 0).all(1)
 

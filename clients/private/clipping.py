@@ -91,7 +91,8 @@ class Gradients:
             return 0.0
         factors = zip(*(use.factors(self.weight) for use in self.uses), strict=True)
         a, g = (torch.cat(each, 1).double() for each in factors)
-        products = (inner := a @ a.mT) * (g @ g.mT)
+        inner = a @ a.mT
+        products = inner * (g @ g.mT)
         uncancelled = products.diagonal(dim1=1, dim2=2).sqrt().sum(1)
         squares = products.sum((1, 2)).maximum((_CANCELLATION * uncancelled).square())
         # Beside a vast input, the scaled g would be subnormal, and could round up past the clip.

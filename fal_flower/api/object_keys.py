@@ -55,7 +55,8 @@ def _reference(key: str, label: str, value: Any, held: Mapping[str, Any]) -> str
             f"{key}={label} holds a {error}, whose contents cannot be read, so a later call cannot "
             f"resume what this one begins. To allow that, make the {error} inside the factory"
         )
-        warn([told] * (key != "dataset"))  # data has its fingerprints
+        if key != "dataset":  # data has its fingerprints
+            warn([told])
         return f"{OBJECT}{label}_{UNREADABLE}{secrets.token_hex(8)}"
 
 

@@ -107,7 +107,7 @@ def swept(
     with holding(held):
         seconds = running.check_study(study, placement, jobs)
         size = f"{counted(len(study.index.arms), 'arm')} and {counted(len(study.configs), 'run')}"
-        audits = ", and their audits" * study.audit
+        audits = ", and their audits" if study.audit else ""
         print(f"{size}, with about {duration(seconds)} of training left{audits}", flush=True)
         if dry_run:
             return None
@@ -125,19 +125,19 @@ def failed(failures: Mapping[str, str], runs: int) -> RunError:
 
 def _study_with_references(study: Mapping[str, Any], held: dict[str, Any]) -> dict[str, Any]:
     entries = dict(study)
-    if isinstance(keys := study.get("keys"), Mapping):
-        entries["keys"] = with_references(keys, held)
-    if isinstance(arms := study.get("arms"), Mapping):
+    if isinstance(study.get("keys"), Mapping):
+        entries["keys"] = with_references(study["keys"], held)
+    if isinstance(study.get("arms"), Mapping):
         entries["arms"] = {
             name: with_references(own, held) if isinstance(own, Mapping) else own
-            for name, own in arms.items()
+            for name, own in study["arms"].items()
         }
     for part in ("grid", "vary"):
-        if isinstance(lists := study.get(part), Mapping):
+        if isinstance(study.get(part), Mapping):
             entries[part] = {
                 key: [with_references({key: v}, held)[key] for v in values]
                 if isinstance(values, list)
                 else values
-                for key, values in lists.items()
+                for key, values in study[part].items()
             }
     return entries

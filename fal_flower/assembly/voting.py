@@ -29,6 +29,7 @@ def vote_of(
         raise InputError(f"draws must be a whole number from 1 to {_MOST_DRAWS:,}, not {draws!r}")
     if not isinstance(confidence, float) or not 0.5 <= confidence < 1:
         raise InputError(f"confidence must be from 0.5 to below 1, not {confidence!r}")
-    if not (vote := Vote(sigma, draws, confidence)).radius(draws):
+    vote = Vote(sigma, draws, confidence)
+    if not vote.radius(draws):
         raise InputError(f"with draws={draws}, the vote would always abstain; raise it")
     return vote

@@ -104,10 +104,11 @@ def slice_of(volumes: Pair) -> Pair:
     channel, depth = moved.sum(axis=1).argmax(), moved.shape[1]
     changed = np.flatnonzero(moved[channel] >= moved[channel].max() / 2)
     place = changed[np.abs(changed - depth // 2).argmin()]
+    part = f"Slice {place + 1} of {depth}"
     return volumes._replace(
         clean=volumes.clean[None, channel, place],
         attacked=volumes.attacked[None, channel, place],
-        part=f"Slice {place + 1} of {depth}" + f"\nChannel {channel + 1}" * (len(moved) > 1),
+        part=f"{part}\nChannel {channel + 1}" if len(moved) > 1 else part,
     )
 
 
@@ -116,7 +117,8 @@ def draw_signals(path: Path, pairs: Sequence[Pair], title: str, value_range: Ran
     (low, high), moved = value_range, [np.abs(p.attacked - p.clean).sum(axis=1) for p in pairs]
     channels = np.sort(np.argsort(-np.sum(moved, axis=0), kind="stable")[:_CHANNELS])
     size = max(6, 3 * len(pairs)), 1.3 + 2.3 * len(channels)
-    (figure := Figure(figsize=size, layout="constrained")).suptitle(title)
+    figure = Figure(figsize=size, layout="constrained")
+    figure.suptitle(title)
     grid = figure.subplots(
         2 * len(channels),
         len(pairs),

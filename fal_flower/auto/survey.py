@@ -49,7 +49,8 @@ class Survey:
 def survey(config: Config, given: Collection[str]) -> Survey:
     """`given` are the keys that the user sets."""
     shards, named, in_folders = _shards(config, given)
-    kind, imbalance, skew = kind_of(shape := shards[0].train.shape), None, None
+    shape = shards[0].train.shape
+    kind, imbalance, skew = kind_of(shape), None, None
     if kind == "table":
         shape = combine(facts_of(shards), config).input.shape
     if config.privacy == "none":

@@ -112,7 +112,8 @@ def ledger(
         create_ledger(data)
     if old:
         bring_ledger(data, old)
-    if not (path := ledger_path(data)).exists():
+    path = ledger_path(data)
+    if not path.exists():
         raise InputError(f"there is no ledger at {path}; give --new, or --from FILE")
     found = load_ledger(path)
     console.print(f"The ledger is {path}. Back it up.")

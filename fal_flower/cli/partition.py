@@ -60,7 +60,8 @@ def show_data(shards: "list[Splits]", config: Config) -> "tuple[DataFacts, list[
     account, *warnings = summary(sites, data, config)
     console.print(account.text)
     strange = [data.input.encode(shard.test)[1:] for shard in shards]
-    if any(totals := [sum(counts) for counts in zip(*strange, strict=True)]):
+    totals = [sum(counts) for counts in zip(*strange, strict=True)]
+    if any(totals):
         console.print(f"In the test data, {strange_cells(*totals)}")
     names = dict(zip(data.labels, map(shortened, data.class_names), strict=True))
     cells = [["site", "number", "train", "test", "classes", "most common"]]

@@ -71,7 +71,8 @@ def run(
         with resumable(), showing_progress() as emit:
             launch(config, placement, emit)
     except RunError as error:
-        if (log := short(path) / "run.log").exists():
+        log = short(path) / "run.log"
+        if log.exists():
             error.add_note(f"The finished rounds are kept, and {log} has the details.")
         raise
     _summarise(path)
@@ -119,7 +120,8 @@ def _summarise(path: Path) -> None:
     took = duration(last["elapsed_seconds"])
     scored, total = int(last["clients_evaluated"]), len(manifest.sites)
     who = "the clients" if scored == total else f"{scored:,} of the {total:,} clients"
-    who += ", each with its own model" * bool(manifest.local)
+    if manifest.local:
+        who += ", each with its own model"
     console.print(f"\nFinished round {last['round']:.0f} in {took}. Means over {who}:")
     console.print(f"  {'':16}{'train':>8}{'test':>8}{'gap':>8}", style="bold")
     for kind in ("robust", "clean"):
@@ -160,7 +162,7 @@ def _summarise(path: Path) -> None:
     for name, meaning in files.items():
         if (path / name).exists():
             console.print(f"  {name:22}{meaning}")
-    options = " --trust" * ("model" in references(manifest.config))
+    options = " --trust" if "model" in references(manifest.config) else ""
     if manifest.local:
         options += f" --site {shlex.quote(manifest.sites[0])}"
     arguments = shlex.quote(str(short(path))) + options

@@ -93,8 +93,10 @@ class Kind:
         >>> Kind({"a": Part(note="small"), "b": Part()}).choices()
         '`a` (small), `b` or a plug-in'
         """
-        words = [f"`{name}`" + f" ({p.note})" * bool(p.note) for name, p in self.parts.items()]
-        *others, last = words + ["a plug-in"] * (self.plugin_arguments is not None)
+        words = [f"`{n}` ({p.note})" if p.note else f"`{n}`" for n, p in self.parts.items()]
+        if self.plugin_arguments is not None:
+            words.append("a plug-in")
+        *others, last = words
         return f"{', '.join(others)} or {last}"
 
 

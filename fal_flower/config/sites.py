@@ -30,7 +30,8 @@ def find_site(site: object, names: Sequence[str]) -> int:
     word = str(site).strip()
     if word in names:
         return names.index(word)
-    if len(alike := [n for n, name in enumerate(names) if name.casefold() == word.casefold()]) == 1:
+    alike = [n for n, name in enumerate(names) if name.casefold() == word.casefold()]
+    if len(alike) == 1:
         return alike[0]
     if word.isdecimal() and int(word) < len(names):
         return int(word)

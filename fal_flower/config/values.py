@@ -118,7 +118,8 @@ def choice(
             return TIMM + found[1]
         if plugin and _PLUGIN.fullmatch(word):
             return word
-        options = ", ".join([*names, *["timm:NAME"] * timm, *["package.module:name"] * plugin])
+        forms = {"timm:NAME": timm, "package.module:name": plugin}
+        options = ", ".join([*names, *(form for form, allowed in forms.items() if allowed)])
         raise ValueError(f"is not one of {options}{suggestion(word, names)}")
 
     return BeforeValidator(read)

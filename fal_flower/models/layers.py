@@ -60,6 +60,7 @@ class Blueprint:
     def require_side(self, side: int) -> None:
         if min(self.sides) >= side:
             return
+        hint = ". If they are signals, set input-kind=signal" if max(self.sides) >= 4 * side else ""
         found, least = (" x ".join(map(str, s)) for s in (self.sides, [side] * len(self.sides)))
         if len(self.sides) != 2:
             raise InputError(
@@ -68,9 +69,7 @@ class Blueprint:
             )
         raise InputError(
             f"{found} images are too small for this network, which needs {least}; set "
-            f"image-size={side}, or use model=two-layer"
-            + ". If they are signals, set input-kind=signal"
-            * (max(self.sides) >= 4 * side)
+            f"image-size={side}, or use model=two-layer{hint}"
         )
 
     @property

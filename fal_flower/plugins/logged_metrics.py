@@ -52,7 +52,8 @@ def is_name(name: object) -> bool:
 
 @contextmanager
 def collecting() -> Iterator[Logged]:
-    token = _OPEN.set(logged := Logged())
+    logged = Logged()
+    token = _OPEN.set(logged)
     try:
         yield logged
     finally:

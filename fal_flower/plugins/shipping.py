@@ -36,7 +36,8 @@ def unpack(scratch: Path) -> bytes:
     """Hold the objects in this process, and return the parts as workers take them."""
     with (scratch / _DATA).open("rb") as file:
         objects.HELD.update(pickle.load(file))
-    objects.HELD.update(pickle.loads(parts := (scratch / _PARTS).read_bytes()))
+    parts = (scratch / _PARTS).read_bytes()
+    objects.HELD.update(pickle.loads(parts))
     return parts
 
 
@@ -48,7 +49,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             import torch
 
             if isinstance(obj, torch.jit.ScriptModule):
-                torch.jit.save(obj, saved := io.BytesIO())
+                saved = io.BytesIO()
+                torch.jit.save(obj, saved)
                 return torch.jit.load, (io.BytesIO(saved.getvalue()),)
             if torch.nn.utils.parametrize.is_parametrized(obj):
                 return copyreg.__newobj__, (type(obj),), vars(obj)  # type: ignore[attr-defined]

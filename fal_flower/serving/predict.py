@@ -139,8 +139,10 @@ def _grouped(batches: Iterable[Batch], size: int) -> Iterator[list[Batch]]:
 
 
 def _existing(source: Any) -> Any:
-    if isinstance(source, str | Path) and not (source := Path(source).expanduser()).exists():
-        raise InputError(f"there is no {source}")
+    if isinstance(source, str | Path):
+        source = Path(source).expanduser()
+        if not source.exists():
+            raise InputError(f"there is no {source}")
     return source
 
 
@@ -223,8 +225,8 @@ def _loaded(path: Path, manifest: Manifest) -> NDArray[Any]:
     if path.suffix.lower() == ".npy":
         return signal_files.load(str(path)).values
     with opened_npz(path) as archive:
-        names = list(archive)
-        if len(names := ["x"] if "x" in names else names) == 1:
+        names = ["x"] if "x" in list(archive) else list(archive)
+        if len(names) == 1:
             return archive.stored(names[0], Reading(manifest.config)).load()
     raise InputError(f"{path} holds {joined(names) or 'nothing'}; name the array to classify x")
 

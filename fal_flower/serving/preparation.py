@@ -115,7 +115,9 @@ def _frame(raw: NDArray[Any], name: str, manifest: Manifest) -> pd.DataFrame:
 def _channels_first(raw: NDArray[Any], name: str, wanted: Input) -> NDArray[Any]:
     """Find the layout in which the array holds images that the model can take."""
     channels, *sides = wanted.shape
-    layouts = ["NCHW", "NHWC", "CHW", "HWC", *["NHW", "HW"] * (channels == 1)]
+    layouts = ["NCHW", "NHWC", "CHW", "HWC"]
+    if channels == 1:
+        layouts += ["NHW", "HW"]
     for layout in (each for each in layouts if len(each) == raw.ndim):
         lacking = "".join(axis for axis in "NC" if axis not in layout)
         whole = raw.reshape((1,) * len(lacking) + raw.shape)
@@ -124,7 +126,7 @@ def _channels_first(raw: NDArray[Any], name: str, wanted: Input) -> NDArray[Any]
         if pixels.shape[1] == channels and (resizable or [*pixels.shape[2:]] == sides):
             return pixels
     size = "H x W" if wanted.image_size else " x ".join(map(str, sides))
-    other = f"N x {size}" + f" x {channels}" * (channels > 1)
+    other = f"N x {size} x {channels}" if channels > 1 else f"N x {size}"
     raise InputError(
         f"{name} has the shape {raw.shape}, and the model takes images as "
         f"N x {channels} x {size} or {other}"

@@ -156,7 +156,8 @@ def _spellings(category: str, *, declared: bool) -> str:
 def _image(op: _Builder, wanted: Input, *, as_bytes: bool) -> str:
     """Work in units of 1/255. Whole ones are bytes, which resizing rounds after each axis."""
     channels, *sides = wanted.shape
-    shape = [*(("height", "width") if wanted.image_size else sides), *[channels] * (channels > 1)]
+    size = ("height", "width") if wanted.image_size else sides
+    shape = [*size, channels] if channels > 1 else [*size]
     raw = op.input("input", _FLOAT if wanted.pixel_max else TensorProto.UINT8, shape)
     x = op("Cast", raw, to=_DOUBLE)
     x = op("Transpose", x, perm=[0, 3, 1, 2]) if channels > 1 else op("Unsqueeze", x, [1])

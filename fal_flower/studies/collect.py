@@ -143,7 +143,8 @@ def _group(runs: list[Path]) -> Index:
     arms: dict[str, Arm] = {}
     seen = set()
     for run, config, setting in zip(runs, configs, settings, strict=True):
-        shown = {key: f"{v:.4g}" if isinstance(v := setting[key], float) else v for key in varied}
+        shown = {key: setting[key] for key in varied}
+        shown |= {key: f"{value:.4g}" for key, value in shown.items() if isinstance(value, float)}
         name = " ".join(f"{key}={value}" for key, value in shown.items()) or runs[0].name
         if (name, config.seed) in seen:  # a repeat is no second sample
             name += f" ({run})"
@@ -193,7 +194,8 @@ def _results(index: Index, root: Path) -> Results:
             rows[-1][AUDITED] = audit and audit["robust_accuracy"]
             rows[-1][AUDITED_CLEAN] = audit and audit["clean_accuracy"]
             rows[-1] |= _certified(folder, config, audit)
-            if audit and (odd := audit["variant"] or "quick" * (audit["level"] == "quick")):
+            if audit and (audit["variant"] or audit["level"] == "quick"):
+                odd = audit["variant"] or "quick"
                 notes.append(
                     f"{name} has a non-default audit ({odd}); audit it again before publishing"
                 )

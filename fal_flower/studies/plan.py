@@ -135,7 +135,8 @@ def _checked(entries: Mapping[str, Any], path: Path) -> _StudyFile:
             hint = suggestion(place, _StudyFile.model_fields) or "; a run's keys go under [keys]"
             raise InputError(f"{path}: unknown entry {place}{hint}") from None
         if detail["type"] == "extra_forbidden":
-            hint = suggestion(entry := str(detail["loc"][-1]), Claim.model_fields)
+            entry = str(detail["loc"][-1])
+            hint = suggestion(entry, Claim.model_fields)
             raise InputError(f"{path}: a claim has no entry {entry}{hint}") from None
         raise InputError(f"{path}: {place}: {detail['msg']}") from None
     variants = max(1, sum(map(len, study.vary.values())) + len(study.arms))

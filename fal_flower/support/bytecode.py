@@ -32,7 +32,8 @@ def imported_modules(code: CodeType, package: str | None) -> Iterator[str]:
         for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
             if step.opname == "IMPORT_NAME":
                 with suppress(ImportError):
-                    yield (base := resolve_name("." * level.argval + step.argval, package))
+                    base = resolve_name("." * level.argval + step.argval, package)
+                    yield base
                     yield from (f"{base}.{member}" for member in members.argval or ())
 
 

@@ -219,8 +219,8 @@ def _members(owner: type | ModuleType) -> dict[str, object]:
     members = {n: value for n, value in vars(owner).items() if not _INCIDENTAL.fullmatch(n)}
     if isinstance(owner, ModuleType):
         return {name: value for name, value in members.items() if not name.startswith("__")}
-    if getattr(step := members.get("step"), "hooked", False):  # torch's doing, on first use
-        members["step"] = step.__wrapped__  # type: ignore[union-attr]
+    if getattr(members.get("step"), "hooked", False):  # torch's doing, on first use
+        members["step"] = members["step"].__wrapped__
     return members
 
 
@@ -243,7 +243,8 @@ def _function_parts(function: FunctionType) -> list[object]:
 def _script_parts(script: Any) -> Iterator[object]:
     if graph := getattr(script, "inlined_graph", None):
         # Without the places in the source, and the numbers that tell classes of one name apart.
-        yield (text := re.sub(r" # .*|\.___torch_mangle_\d+", "", str(graph)))
+        text = re.sub(r" # .*|\.___torch_mangle_\d+", "", str(graph))
+        yield text
         constants = graph.findAllNodes("prim::Constant")
         yield [
             n.t("value") for n in constants if n.hasAttribute("value") and n.kindOf("value") == "t"

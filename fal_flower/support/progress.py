@@ -102,7 +102,8 @@ def emitting_tasks(emit: Emit) -> Iterator[None]:
     def show(name: str, done: float) -> None:
         nonlocal last
         if (event := Event("task", name, int(100 * done), 100)) != last:
-            emit(last := event)
+            last = event
+            emit(event)
 
     with _watched_by(show):
         yield

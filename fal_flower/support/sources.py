@@ -113,5 +113,6 @@ def _imports(source: bytes, package: str | None) -> Iterator[str]:
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
-                yield (base := resolve_name("." * node.level + (node.module or ""), package))
+                base = resolve_name("." * node.level + (node.module or ""), package)
+                yield base
                 yield from (f"{base}.{alias.name}" for alias in node.names)

@@ -13,7 +13,7 @@ def listed(noun: str, items: Sequence[object], most: int = _MOST) -> str:
     >>> listed("site", [2]), listed("site", [0, 2, 5], most=2)
     ('site 2', 'sites 0, 2 and 1 more')
     """
-    return f"{noun}{'s' * (len(items) > 1)} {joined(items, most)}"
+    return f"{noun}{'s' if len(items) > 1 else ''} {joined(items, most)}"
 
 
 def joined(items: Sequence[object], most: int = _MOST, separator: str = ", ") -> str:
@@ -59,7 +59,7 @@ def counted(count: int, noun: str) -> str:
     >>> counted(1, "client"), counted(1200, "row")
     ('1 client', '1,200 rows')
     """
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def percent(share: float) -> str:

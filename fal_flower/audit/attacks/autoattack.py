@@ -56,10 +56,11 @@ def autoattacks(
         return range(2, 2 + min(attack.n_target_classes, classes - 1))
 
     restarts, targeted = suite.apgd.n_restarts, suite.apgd_targeted
+    # The DLR loss reads three logits, and its targeted form four.
+    dlr_restarts = restarts if classes == 3 else 0
     attacks = [
         costly("apgd-ce", 100, [partial(_apgd, suite.apgd, "ce", 0)] * restarts),
-        # The DLR loss reads three logits, and its targeted form four.
-        costly("apgd-dlr", 100, [partial(_apgd, suite.apgd, "dlr", 0)] * restarts * (classes == 3)),
+        costly("apgd-dlr", 100, [partial(_apgd, suite.apgd, "dlr", 0)] * dlr_restarts),
         costly(
             "apgd-t",
             100,

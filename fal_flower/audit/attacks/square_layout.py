@@ -25,10 +25,12 @@ class SquareLayout:
             shape, cells = (1, 1, count + 1), torch.arange(count)
         elif x.dim() == 4:
             channels, height, width = x.shape[1:]
-            shape = (channels, side := _tiled_side(max(height, width)), side)
+            side = _tiled_side(max(height, width))
+            shape = (channels, side, side)
             cells = torch.arange(math.prod(shape)).view(shape)[:, :height, :width]
         else:
-            shape = (1, side := _tiled_side(2 * max(_TILES, math.sqrt(count))), side)
+            side = _tiled_side(2 * max(_TILES, math.sqrt(count)))
+            shape = (1, side, side)
             order = torch.randperm(side**2, generator=torch.Generator().manual_seed(0))
             cells = order[: side**2 // count * count]
         self._cells = cells.reshape(count, -1).to(x.device)

@@ -127,13 +127,14 @@ def _read_site(site: str, files: dict[str, Path], reading: Reading) -> Source:
         except NoLabelsError:
             return None
 
-    if len(training := [name for name in files if role(name) != "held-out"]) != 1:
+    training = [name for name in files if role(name) != "held-out"]
+    if len(training) != 1:
         names = " and ".join(path.name for path in files.values())
         raise InputError(
             f"{site or 'the folder'} needs exactly one file to train on, and has {names}"
         )
-    source = read_file(files[first := training[0]], reading)
-    others = {name: partial(held_out, path) for name, path in files.items() if name != first}
+    source = read_file(files[training[0]], reading)
+    others = {name: partial(held_out, path) for name, path in files.items() if name not in training}
     if source.test is not None:
         reading.unread += [files[name].name for name in others]
         return source

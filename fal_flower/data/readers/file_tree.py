@@ -38,7 +38,8 @@ def scan(path: Path, kind: str, above: tuple[Path, ...] = ()) -> Folder:
         if entry.name.lower() in _LITTER:
             continue
         if entry.name.startswith("."):
-            folder.others += [entry] * entry.is_dir()
+            if entry.is_dir():
+                folder.others.append(entry)
         elif entry.is_dir():
             inner = scan(entry, kind, (*above, real))
             folder.images += inner.images
@@ -58,7 +59,7 @@ def summarised(paths: list[Path], root: Path) -> list[str]:
     kinds: dict[str, list[str]] = {}
     for path in paths:
         name = readable(path) if path.parent == root else str(path.relative_to(root))
-        kinds.setdefault(path.suffix.lower(), []).append(name + "/" * path.is_dir())
+        kinds.setdefault(path.suffix.lower(), []).append(f"{name}/" if path.is_dir() else name)
     return [
         text
         for kind, names in kinds.items()

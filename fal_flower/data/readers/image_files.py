@@ -48,7 +48,8 @@ def decode_each(
     for row, (name, file) in enumerate(files):
         picture = decode(name, file, config.pixel_max)
         brightness.add(name, picture)
-        stacks += [name] * (picture.pages > 1)
+        if picture.pages > 1:
+            stacks.append(name)
         greyed += picture.greyed
         greys += len(picture.pixels) == 1 and not picture.greyed
         changes.update(picture.changes + resizing(picture.pixels.shape, config.image_size))

@@ -56,7 +56,8 @@ def decode_each(
         values, sound = load(path, reading.sound)
         raw = signal_arrays.channels_first(values[None], config.input_kind, path)
         phrase = f"has {sound or raw.dtype} of shape {raw.shape[1:]}"
-        if told := disagreement((first := first or {path: phrase}) | {path: phrase}):
+        first = first or {path: phrase}
+        if told := disagreement(first | {path: phrase}):
             raise InputError(f"{told}; save all {config.input_kind}s alike")
         found = signal_arrays.finite_extremes(raw, path)
         # One file's extremes say little of the others', so suggest its encoding's.

@@ -100,7 +100,8 @@ def _array(path: Path, wanted: Input, config: Config) -> NDArray[Any]:
     if path.suffix.lower() in signal_files.SUFFIXES[kind]:
         return _recording(path, wanted)
     if path.suffix.lower() != ".npz":
-        suffixes = joined([*signal_files.SUFFIXES[kind], ".npz"] + [".csv"] * (kind == "signal"))
+        others = [".npz", ".csv"] if kind == "signal" else [".npz"]
+        suffixes = joined([*signal_files.SUFFIXES[kind], *others])
         raise InputError(f"this model takes {kind}s ({suffixes}), and {path} is not such a file")
     with opened_npz(path) as archive:
         if archive.is_exported:

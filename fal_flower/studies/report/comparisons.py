@@ -120,7 +120,8 @@ def _changes(rows: pd.DataFrame, claim: Claim) -> Iterator[tuple[str, pd.DataFra
         yield "seeds", frame([a[columns].iloc[-1] - b[columns].iloc[-1] for a, b in pairs])
         return
     by_round = ((a.set_index("round")[columns] - b.set_index("round")[columns]) for a, b in pairs)
-    yield "rounds", frame([known.iloc[-1] for d in by_round if len(known := d.dropna(how="all"))])
+    known = (each.dropna(how="all") for each in by_round)
+    yield "rounds", frame([each.iloc[-1] for each in known if len(each)])
     levels = [(a, b, min(a[TRAIN].max(), b[TRAIN].max())) for a, b in pairs]
     changes = [[value_at(a, at, c) - value_at(b, at, c) for c in columns] for a, b, at in levels]
     yield "training accuracy", frame(changes)

@@ -40,7 +40,7 @@ _BANDS = "A line is the mean over seeds, and its band is their range."
 
 
 def measures(summary: pd.DataFrame) -> str:
-    pooled = [_POOLED] * any(name in summary for name in (AUDITED, *_CERTIFIED))
+    pooled = [_POOLED] if any(name in summary for name in (AUDITED, *_CERTIFIED)) else []
     certified = (text for name, text in _CERTIFIED.items() if name in summary)
     return " ".join([MEASURES, *pooled, *certified])
 
@@ -67,7 +67,8 @@ def sections(
             yield table(table_text.summary_cells(summary, "std"), caption)
         shared = element("code", table_text.shared_settings(study.settings))
         yield f"<h3>Settings</h3><p>Every arm has {shared}, and the defaults.</p>"
-        if len((differing := table_text.settings_cells(study.settings))[0]) > 1:
+        differing = table_text.settings_cells(study.settings)
+        if len(differing[0]) > 1:
             yield table(differing, "The keys in which the arms differ.")
         yield element("h3", "Cost") + table(table_text.cost_cells(summary), _COST)
     if len(claims):

@@ -58,8 +58,11 @@ def claim_cells(claims: pd.DataFrame) -> Cells:
         beside = (_signed(row[f"{name}_difference"], name) for name in (TEST, CLEAN))
         claim = f"({_contrast(row['larger'], row['smaller'])})"
         if row["at_equal"] != "training accuracy":
-            claim = row["claim"] + f" [{HEADINGS.get(column, column)}]" * (column != GAP)
-            claim += f" (mean of {row['evaluations']} evaluations)" * (row["evaluations"] > 1)
+            claim = row["claim"]
+            if column != GAP:
+                claim += f" [{HEADINGS.get(column, column)}]"
+            if row["evaluations"] > 1:
+                claim += f" (mean of {row['evaluations']} evaluations)"
         figures = [str(row["seeds"]), change, low and f"{low} to {high}", *beside]
         cells.append([claim, row["at_equal"], *figures, _verdict(row)])
     return cells

@@ -57,7 +57,8 @@ def together(reported: Sequence[Tables]) -> Tables:
 
 
 def _tables(study: Results, target: float | None) -> Tables:
-    if (rows := study.rows).empty:
+    rows = study.rows
+    if rows.empty:
         return Tables(rows, rows, rows, rows)
     settings = [{"study": study.index.title, "arm": a, **own} for a, own in study.settings.items()]
     claims = weigh_claims(rows, study.index.claims)

@@ -36,7 +36,8 @@ class ImagesNearby:
         return found[0] if 2 * len(found) > len(cells) else None
 
     def path(self, cell: str, table: str) -> str:
-        if len(files := self._named(cell)) != 1:
+        files = self._named(cell)
+        if len(files) != 1:
             found = f"both {files[0]} and {files[1]}" if files else "no image beside it"
             raise InputError(f"{cell!r} in {table} names {found}; write the image's whole path")
         return files[0]

@@ -194,7 +194,8 @@ def _site_and_split(sheet: Sheet, sample: list[list[str]], reading: Reading) -> 
     if (place := sheet.place(reading.config.site_column)) is not None:
         site = found["site"] = Field.of_text(sheet, place)
         # Otherwise a site's name decides nothing.
-        if reading.by_site and len(names := sheet.distinct(place, 2 * MAX_CLASSES)) > 1:
+        names = sheet.distinct(place, 2 * MAX_CLASSES) if reading.by_site else set()
+        if len(names) > 1:
             site.missing = missing_among(names)
             reading.warnings += _taken_as("site", names - site.missing)
     if (place := sheet.place("split")) is not None:
@@ -223,13 +224,13 @@ def _outside(sheet: Sheet, sample: list[list[str]]) -> Iterator[str]:
     if margin := [place + 1 for place in sheet.margin if sample[place]]:
         yield f"{listed('column', margin)} of {sheet.title}, an index with no heading"
     if sheet.frame_index is not None:
-        names = f" ({', '.join(sheet.frame_index)})" * bool(sheet.frame_index)
+        names = f" ({', '.join(sheet.frame_index)})" if sheet.frame_index else ""
         yield f"the index of {sheet.title}{names}"
 
 
 def _in_index(sheet: Sheet, heading: str) -> str:
     held = column_key(heading) in map(column_key, sheet.frame_index or ())
-    return " (its index is not read, so call reset_index)" * held
+    return " (its index is not read, so call reset_index)" if held else ""
 
 
 def _expected_places(sheet: Sheet, reading: Reading) -> list[int]:

@@ -64,7 +64,8 @@ def read_rows(
             refuse(each, each.codes(next(rest)) >= 0, _STRAY)
         short, footnote = map(np.asarray, rest)
         refuse(None, short & (keep | (written & ~footnote)))
-        if (wrong := (block == numbers.NOT_A_NUMBER) & keep[:, None]).any():
+        wrong = (block == numbers.NOT_A_NUMBER) & keep[:, None]
+        if wrong.any():
             place = wrong.any(axis=0).argmax()
             own = fields[place]
             refuse(
@@ -91,10 +92,8 @@ def read_rows(
         bare += int((labelled & ~written).sum())
     if unlabelled and used:
         marks = joined(sorted(map(repr, special["label"].missing)))
-        reading.unread.append(
-            f"{counted(unlabelled, 'row')} of {sheet.title} with no label"
-            + f" (written {marks})" * bool(marks)
-        )
+        told = f"{counted(unlabelled, 'row')} of {sheet.title} with no label"
+        reading.unread.append(f"{told} (written {marks})" if marks else told)
     if bare and used:
         lack = "no image" if "path" in special else "every feature empty"
         reading.unread.append(f"{counted(bare, 'row')} of {sheet.title} with {lack}")

@@ -149,7 +149,7 @@ class Sheet:
 
     def row_name(self, row: int) -> str:
         row += self.rows_before
-        of_data = f" (row {row + 1} below the header)" * (self.first_row > 1)
+        of_data = f" (row {row + 1} below the header)" if self.first_row > 1 else ""
         return f"row {self.first_row + row} of {self.name}{of_data}"
 
     def holds_numbers(self, place: int) -> bool:
