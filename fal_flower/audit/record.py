@@ -1,9 +1,10 @@
 """`audit.json`: an audit's figures, and what is wrong with them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from operator import itemgetter
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,9 @@ from fal_flower.audit.masking import SIGN
 from fal_flower.audit.subject import People, Record, detail
 from fal_flower.audit.verdict import SQUARE, Level, Verdict
 from fal_flower.runs.manifest import AUDIT
+
+Figures: TypeAlias = Callable[[NDArray[np.bool_]], dict[str, Any]]
+"""Gives the accuracies of the chosen examples."""
 
 _ONE_CLASS = 0.99
 
@@ -60,7 +64,7 @@ def record_of(
 ) -> Audit:
     target = verdict.search.target
     labels = target.examples.labels.cpu().numpy()
-    by_class = by_group(verdict, people, labels, "class", classes)
+    by_class = by_group(partial(audit_figures, verdict, people), labels, "class", classes)
     reaches_all = target.movable is None or len(target.movable) == target.examples.values
     useless = list(uselessness(verdict.predicted.cpu().numpy(), labels, classes))
     signs = verdict.probes.warnings(can_reach_all=reaches_all and not useless)
@@ -71,7 +75,7 @@ def record_of(
             f"points that every gradient attack left"
         )
     return Audit(
-        **_figures(verdict, people, np.ones(len(labels), bool)),
+        **audit_figures(verdict, people, np.ones(len(labels), bool)),
         **{
             f"balanced_{kind}": np.mean([entry[kind] for entry in by_class])
             for kind in ("clean_accuracy", "robust_accuracy")
@@ -109,19 +113,16 @@ def share(robust: NDArray[np.bool_], people: People = None) -> dict[str, Any]:
 
 
 def by_group(
-    verdict: Verdict, people: People, groups: NDArray[Any], key: str, names: Sequence[object]
+    figures: Figures, groups: NDArray[Any], key: str, names: Sequence[object]
 ) -> list[dict[str, Any]]:
-    return [
-        {key: names[group], **_figures(verdict, people, groups == group)}
-        for group in np.unique(groups)
-    ]
+    return [{key: names[group], **figures(groups == group)} for group in np.unique(groups)]
 
 
 def worst(entries: list[dict[str, Any]]) -> dict[str, Any]:
     return min(entries, key=itemgetter("robust_accuracy"))
 
 
-def _figures(verdict: Verdict, people: People, rows: NDArray[np.bool_]) -> dict[str, Any]:
+def audit_figures(verdict: Verdict, people: People, rows: NDArray[np.bool_]) -> dict[str, Any]:
     right = (verdict.predicted == verdict.search.target.examples.labels).cpu().numpy()
     robust = verdict.search.robust.cpu().numpy()
     found = share(robust[rows], None if people is None else people[rows])

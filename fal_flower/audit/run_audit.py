@@ -2,11 +2,12 @@
 
 import json
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from fal_flower.audit.certificates.both import check_certificates, draw_together
 from fal_flower.audit.examine import examine
-from fal_flower.audit.record import Audit, by_group, worst
+from fal_flower.audit.record import Audit, audit_figures, worst
 from fal_flower.audit.run_subject import Options, RunSubject, subject_of
 from fal_flower.audit.writing import write_audit
 from fal_flower.runs.manifest import AUDIT
@@ -19,21 +20,18 @@ def audit_run(
 ) -> tuple[Audit, Path]:
     """Return the audit, and the folder that it was written to."""
     subject = subject_of(folder, options)
-    manifest, found, rows = subject.manifest, subject.held_out, subject.rows
     places = [out] if out else _places(subject)
     for place in places:
         check_writable(place)
     record, verdict = examine(subject, options, show)
-    own = {"variant": subject.variant, "outcomes": subject.outcomes(verdict.search.robust.tolist())}
-    record = record.model_copy(update=subject.fields | own)
-    record.warnings += found.warnings
-    if found.clients is not None:
-        numbers = range(len(manifest.sites))
-        sites = by_group(verdict, subject.people, found.clients[rows], "client", numbers)
-        record.by_client = [entry | {"site": manifest.sites[entry["client"]]} for entry in sites]
+    figures = partial(audit_figures, verdict, subject.people)
+    results = subject.results(verdict.search.robust.tolist(), figures)
+    record = record.model_copy(update=results | {"variant": subject.variant})
+    record.warnings += subject.held_out.warnings
+    if record.by_client:
         record.worst_client = worst(record.by_client)
     for place in places:
-        write_audit(place, record, verdict, manifest.input, manifest.class_names)
+        write_audit(place, record, verdict, subject.manifest.input, subject.manifest.class_names)
     check_certificates(record, subject.folder, places[0])
     for place in places:
         draw_together(place)

@@ -14,6 +14,7 @@ from torch import nn
 from fal_flower.assembly.client import to_examples
 from fal_flower.audit.examine import RESTARTS, Effort, threat
 from fal_flower.audit.held_out import HeldOut, gather
+from fal_flower.audit.record import Figures, by_group
 from fal_flower.audit.subject import Subject
 from fal_flower.config.values import OBJECT
 from fal_flower.data.signal_arrays import in_raw_unit
@@ -91,11 +92,16 @@ class RunSubject(Subject):
             "fingerprint": self.held_out.fingerprint,
         }
 
-    def outcomes(self, digits: Sequence[int]) -> str:
-        """Give each of the `rows` its digit, and every other held-out example a dash."""
+    def results(self, digits: Sequence[int], figures: Figures) -> dict[str, Any]:
+        """Return `fields`, each site's figures, and a digit for each of `rows` among dashes."""
+        clients, sites = self.held_out.clients, self.manifest.sites
         marks = np.full(len(self.held_out.examples), "-")
         marks[self.rows] = [str(int(digit)) for digit in digits]
-        return "".join(marks)
+        found = self.fields | {"outcomes": "".join(marks)}
+        if clients is not None:
+            entries = by_group(figures, clients[self.rows], "client", range(len(sites)))
+            found["by_client"] = [entry | {"site": sites[entry["client"]]} for entry in entries]
+        return found
 
 
 Choice: TypeAlias = tuple[HeldOut, NDArray[np.intp]]

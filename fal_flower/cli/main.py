@@ -11,8 +11,7 @@ from typing import Annotated
 import typer
 
 from fal_flower import __version__, plugins
-from fal_flower.cli.audit import audit
-from fal_flower.cli.certify import certify
+from fal_flower.cli.audit import audit, certify
 from fal_flower.cli.common import EPILOG
 from fal_flower.cli.deploy import deploy, ledger
 from fal_flower.cli.partition import partition

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from fal_flower.audit.certificates.journal import Journal
 from fal_flower.audit.certificates.provers import BoundProver, VoteProver
 from fal_flower.audit.certificates.record import Certificate
 from fal_flower.audit.examine import Effort, targeting
-from fal_flower.audit.record import share, uselessness
+from fal_flower.audit.record import by_group, share, uselessness
 from fal_flower.audit.subject import People, Subject
 from fal_flower.audit.verdict import LARGER, SMALLER
 from fal_flower.config.schema import Config
@@ -98,7 +99,7 @@ def prove(
     )
     warnings = [*told, *uselessness(answers, labels, classes)]
     found = Proofs(right, radii, subject.people)
-    by_class = [{"class": classes[k], **found.figures(rho, labels == k)} for k in np.unique(labels)]
+    by_class = by_group(partial(found.figures, rho), labels, "class", classes)
     curve = {0.0: right} | {f * rho: radii >= f * rho for f in (*SMALLER, 1, *LARGER)}
     if (radii >= rho).sum() < _LITTLE * right.sum():
         remedy = "attack=gaussian" if vote else "objective=ibp"

@@ -1,9 +1,8 @@
 """Certify a run folder, and write `certificate.json` with its plot."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-
-import numpy as np
 
 from clients.voting import Vote
 from fal_flower.audit.certificates.both import check_against_audits, write_certificate
@@ -30,22 +29,15 @@ def certify_run(
     manifest = read_manifest(run_folder(folder))
     vote = options.vote(*run_threat(manifest, options), manifest.config)
     subject = subject_of(folder, options)
-    found, rows = subject.held_out, subject.rows
     variant = _variant(subject, vote) if vote else subject.variant
     place = out or subject.place(variant)
     check_writable(place)
     journal = Journal(place / PROGRESS, list(subject.fields.values()))
     record, proofs = prove(subject, vote, options, show, journal)
     reached = (proofs.radii[:, None] >= list(record.curve)[1:]).sum(1)
-    outcomes = subject.outcomes(reached.tolist())
-    record = record.model_copy(update=subject.fields | {"variant": variant, "outcomes": outcomes})
-    record.warnings += found.warnings
-    if found.clients is not None:
-        record.by_client = [
-            {"client": client, "site": manifest.sites[client]}
-            | proofs.figures(record.rho, found.clients[rows] == client)
-            for client in np.unique(found.clients[rows]).tolist()
-        ]
+    results = subject.results(reached.tolist(), partial(proofs.figures, record.rho))
+    record = record.model_copy(update=results | {"variant": variant})
+    record.warnings += subject.held_out.warnings
     try:
         check_against_audits(record, subject.folder, place)
     except RunError:
