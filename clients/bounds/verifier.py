@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from clients.bounds.crown import Crown
-from clients.bounds.fidelity import checked_network
 from clients.bounds.intervals import input_box, propagate, worst_logits
 from clients.bounds.operations import Box
 from clients.bounds.rules import UnboundedError
+from clients.bounds.trace_check import checked_network
 
 _INPUT_ROUNDING = 2.0**-22  # covers float32's x + rho, and a byte's division by 255
 _LARGEST = 1e30  # beyond which float32 could overflow
@@ -57,7 +57,8 @@ class Verifier:
         """Say which examples intervals prove, and which are proved once CROWN has had the rest."""
         margins = self.interval_margins(x, y, rho)
         by_intervals = (margins > 0).all(1)
-        if linear and (rest := ~by_intervals).any():
+        rest = ~by_intervals
+        if linear and rest.any():
             margins[rest] = margins[rest].maximum(self.linear_margins(x[rest], y[rest], rho))
         return by_intervals, (margins > 0).all(1)
 

@@ -1,36 +1,36 @@
 """`audit.json`: an audit's figures, and what is wrong with them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from operator import itemgetter
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field
 from scipy.stats import norm
 
 from fal_flower.audit.masking import SIGN
+from fal_flower.audit.subject import People, Record, detail
 from fal_flower.audit.verdict import SQUARE, Level, Verdict
+from fal_flower.runs.manifest import AUDIT
 
-People: TypeAlias = NDArray[np.intp] | None
-"""A number for the person of each example, or None where examples are independent."""
+Figures: TypeAlias = Callable[[NDArray[np.bool_]], dict[str, Any]]
+"""Gives the accuracies of the chosen examples."""
 
 _ONE_CLASS = 0.99
 
 
-def _long(**options: Any) -> Any:
-    return Field(repr=False, **options)
+class Audit(Record):
+    """The fields from `raw_rho` on are those of a run's audit."""
 
-
-class Audit(BaseModel):
-    """The fields from `variant` on are those of a run's audit."""
+    FILE: ClassVar = AUDIT
 
     clean_accuracy: float
     robust_accuracy: float
     confidence_interval: list[float]
     examples: int
-    people: int | None = _long(default=None)
+    people: int | None = detail(None)
     """How many the examples are of. Each example that is in no group counts as one."""
     balanced_clean_accuracy: float
     balanced_robust_accuracy: float
@@ -38,26 +38,20 @@ class Audit(BaseModel):
     rho: float
     norm: str
     level: Level
-    restarts: int = _long()
-    attacks: dict[str, float] = _long()
-    coverage: dict[str, dict[str, int | float]] = _long()
-    random: bool = _long()
-    worst_class: dict[str, Any] = _long()
-    by_class: list[dict[str, Any]] = _long()
-    by_radius: list[dict[str, float]] = _long()
-    masking_probes: dict[str, float] = _long()
-    variant: str = _long(default="")
-    raw_rho: float | None = _long(default=None)
-    worst_client: dict[str, Any] | None = _long(default=None)
-    by_client: list[dict[str, Any]] = _long(default=[])
-    weights: str | None = _long(default=None)
-    weights_sha256: str | None = _long(default=None)
-    round: int | None = _long(default=None)
-    data: str | None = _long(default=None)
-    split: str | None = _long(default=None)
-    site: str | None = _long(default=None)
-    fingerprint: str = _long(default="")
-    outcomes: str = _long(default="")
+    restarts: int = detail()
+    attacks: dict[str, float] = detail()
+    coverage: dict[str, dict[str, int | float]] = detail()
+    random: bool = detail()
+    worst_class: dict[str, Any] = detail()
+    by_class: list[dict[str, Any]] = detail()
+    by_radius: list[dict[str, float]] = detail()
+    masking_probes: dict[str, float] = detail()
+    raw_rho: float | None = detail(None)
+    worst_client: dict[str, Any] | None = detail(None)
+    by_client: list[dict[str, Any]] = detail([])
+    split: str | None = detail(None)
+    fingerprint: str = detail("")
+    outcomes: str = detail("")
     """For each held-out example: 1 if it withstood the audit, 0 if not, and `-` if left out."""
 
     @property
@@ -70,7 +64,7 @@ def record_of(
 ) -> Audit:
     target = verdict.search.target
     labels = target.examples.labels.cpu().numpy()
-    by_class = by_group(verdict, people, labels, "class", classes)
+    by_class = by_group(partial(audit_figures, verdict, people), labels, "class", classes)
     reaches_all = target.movable is None or len(target.movable) == target.examples.values
     useless = list(uselessness(verdict.predicted.cpu().numpy(), labels, classes))
     signs = verdict.probes.warnings(can_reach_all=reaches_all and not useless)
@@ -81,7 +75,7 @@ def record_of(
             f"points that every gradient attack left"
         )
     return Audit(
-        **_figures(verdict, people, np.ones(len(labels), bool)),
+        **audit_figures(verdict, people, np.ones(len(labels), bool)),
         **{
             f"balanced_{kind}": np.mean([entry[kind] for entry in by_class])
             for kind in ("clean_accuracy", "robust_accuracy")
@@ -119,19 +113,16 @@ def share(robust: NDArray[np.bool_], people: People = None) -> dict[str, Any]:
 
 
 def by_group(
-    verdict: Verdict, people: People, groups: NDArray[Any], key: str, names: Sequence[object]
+    figures: Figures, groups: NDArray[Any], key: str, names: Sequence[object]
 ) -> list[dict[str, Any]]:
-    return [
-        {key: names[group], **_figures(verdict, people, groups == group)}
-        for group in np.unique(groups)
-    ]
+    return [{key: names[group], **figures(groups == group)} for group in np.unique(groups)]
 
 
 def worst(entries: list[dict[str, Any]]) -> dict[str, Any]:
     return min(entries, key=itemgetter("robust_accuracy"))
 
 
-def _figures(verdict: Verdict, people: People, rows: NDArray[np.bool_]) -> dict[str, Any]:
+def audit_figures(verdict: Verdict, people: People, rows: NDArray[np.bool_]) -> dict[str, Any]:
     right = (verdict.predicted == verdict.search.target.examples.labels).cpu().numpy()
     robust = verdict.search.robust.cpu().numpy()
     found = share(robust[rows], None if people is None else people[rows])

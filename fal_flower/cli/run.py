@@ -149,7 +149,7 @@ def _summarise(path: Path) -> None:
     for name, meaning in files.items():
         if (path / name).exists():
             console.print(f"  {name:22}{meaning}")
-    options = " --trust" * ("model" in references(manifest.config))
+    options = " --trust" if "model" in references(manifest.config) else ""
     if manifest.local:
         options += f" --site {shlex.quote(manifest.sites[0])}"
     arguments = shlex.quote(str(short(path))) + options
