@@ -17,7 +17,7 @@ def suits_lanes(x: Any) -> bool:
         type(x) is Tensor
         and x.is_cpu
         and x.dtype == torch.float32
-        and x.dim() == 4
+        and x.dim() in (3, 4)
         and len(x) >= FEWEST
         and x.numel() > 0
         and not torch.is_autocast_enabled("cpu")
@@ -29,12 +29,14 @@ def in_lanes(value: Any) -> bool:
     return type(value) is InLanes and value.left is None
 
 
-def to_lanes(value: Any, channels: int | None) -> InLanes | None:
-    """Return None for what torch should get, such as a batch with other `channels`."""
+def to_lanes(value: Any, channels: int | None, axes: int | None) -> InLanes | None:
+    """Return None for what torch should get, such as a batch with other `channels` or `axes`."""
     if in_lanes(value):
-        return value if channels in (None, value.channels) else None
+        fits = channels in (None, value.channels) and axes in (None, len(value.image))
+        return value if fits else None
     x = to_torch(value)
-    return InLanes.entering(x) if suits_lanes(x) and channels in (None, x.shape[1]) else None
+    fits = suits_lanes(x) and channels in (None, x.shape[1]) and axes in (None, x.dim() - 2)
+    return InLanes.entering(x) if fits else None
 
 
 def to_torch(value: Any) -> Any:

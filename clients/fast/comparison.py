@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Generator, Tensor, fx, nn
-from torch.nn.functional import pad, pixel_unshuffle
+from torch.nn.functional import pad
 
 from clients.fast.batch import to_torch
 from clients.fast.ending import Ending
@@ -193,7 +193,9 @@ def _if_tensor(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 def _is_clear(x: Tensor, ending: Ending) -> Tensor:
     """Return, for each window, whether its largest value, or else the floor, leads clearly."""
-    height, width = (side - side % ending.pool for side in x.shape[-2:])
-    windows = pixel_unshuffle(x[..., None, :height, :width], ending.pool).movedim(-3, -1)
+    windows, first = x[..., None], -1 - len(ending.pool)
+    for side in ending.pool:
+        windows = windows.unfold(first, side, side)  # which adds an axis at the end
+    windows = windows.flatten(first)
     best, second = pad(windows, (0, 1), value=ending.floor).topk(2).values.unbind(-1)
     return best - second > _TIE

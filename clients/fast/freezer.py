@@ -12,7 +12,7 @@ from clients.examples import row_major
 from clients.fast.batch import FEWEST, suits_lanes
 from clients.fast.fallbacks import collecting_fallbacks, note_fallback
 from clients.fast.fidelity import check_logits, checked_trace
-from clients.fast.layers import NORMS
+from clients.fast.layers import CONVS
 from clients.fast.rewrite import Rewritten
 from clients.fast.stock import rewrite_stock
 from clients.fast.tracing import MismatchError, StatefulError, UntraceableError, is_stock, trace
@@ -30,14 +30,14 @@ class Freezer:
         self._frozen: Rewritten | None = None
         self._obstacle = ""
         try:
-            if any(isinstance(layer, (nn.Conv2d, *NORMS)) for layer in model.modules()):
+            if any(isinstance(layer, CONVS) for layer in model.modules()):
                 self._frozen = self._freeze()
         except UntraceableError as error:
             self.give_up(error)
 
     @property
     def is_fast(self) -> bool:
-        """A model with no layer that has a kernel is as fast as it can be."""
+        """A model with no convolution that has a kernel is as fast as it can be."""
         return self._frozen is not None or not self._obstacle
 
     def give_up(self, reason: UntraceableError) -> None:
@@ -73,7 +73,7 @@ class Freezer:
             return f"none; the model runs as it is, because {self._obstacle}"
         x = torch.cat([self._sample] * FEWEST)
         if not (self._frozen and self._convolves and suits_lanes(x)):
-            return "every layer runs in torch; the kernels are for 2-D convolutions on a CPU"
+            return "every layer runs in torch; the kernels are for Conv1d and Conv2d on a CPU"
         with collecting_fallbacks() as reasons:
             with eval_mode(self._model), unobserved(self._model, x.device):
                 kinds = Counter(self._frozen.in_torch(x))

@@ -14,11 +14,13 @@ from clients.fast.lanes.tape import InLanes
 _LAYERS = (
     *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.CELU, nn.GELU, nn.SiLU, nn.Mish, nn.Softplus),
     *(nn.Tanh, nn.Sigmoid, nn.Hardswish, nn.Hardsigmoid, nn.Identity, nn.Dropout, nn.Dropout2d),
+    *(nn.MaxPool1d, nn.AvgPool1d, nn.AdaptiveAvgPool1d, nn.AdaptiveMaxPool1d, nn.Dropout1d),
     *(nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d, nn.ZeroPad2d),
 )
 _NAMES = [
     *("relu", "relu6", "leaky_relu", "elu", "celu", "gelu", "silu", "mish", "softplus", "tanh"),
     *("sigmoid", "hardswish", "hardsigmoid", "dropout", "dropout2d", "add", "sub", "mul"),
+    *("max_pool1d", "avg_pool1d", "adaptive_avg_pool1d", "dropout1d"),
     *("max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"),
 ]
 _FUNCTIONS = [
@@ -42,7 +44,7 @@ def is_lanewise(node: fx.Node, layer: Any) -> bool:
 
 
 def lanewise(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Stay in lanes if every tensor is there, with the same examples and channels."""
+    """Stay in lanes if every tensor is there, with the same examples, channels and axes."""
     tensors = batches_in(args, kwargs)
     if not (tensors and all(map(in_lanes, tensors)) and _alike(tensors, operation is torch.cat)):
         return in_torch(operation, *args, **kwargs)
@@ -50,6 +52,12 @@ def lanewise(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     result = operation(*args, **kwargs)
     changed_in_place = (each for each in tensors if each.lanes() is result)
     return next(changed_in_place, None) or InLanes.of(result, tensors[0].count)
+
+
+def lanewise_on_images(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A 2-D pool or pad takes a batch of signals for one image, whose rows are their channels."""
+    images = all(in_lanes(each) and len(each.image) == 2 for each in batches_in(args, kwargs))
+    return (lanewise if images else in_torch)(operation, *args, **kwargs)
 
 
 def in_torch(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -66,7 +74,7 @@ def batches_in(*arguments: Any) -> list[Any]:
 
 
 def _alike(batches: list[Any], joined: bool) -> bool:
-    return len({(each.count, joined or each.channels) for each in batches}) == 1
+    return len({(each.count, len(each.image), joined or each.channels) for each in batches}) == 1
 
 
 def _tensor(value: Any) -> Any:

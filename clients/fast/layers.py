@@ -9,18 +9,19 @@ from typing import Any, get_args
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv2d, max_pool2d
 
 from clients.fast.batch import to_lanes, to_torch
 from clients.fast.ending import Ending
-from clients.fast.lanes.convolution import Convolution
+from clients.fast.lanes.convolution import Convolution, convolve
 from clients.fast.lanes.normalisation import Normalisation
 from clients.fast.lanes.tape import InLanes
-from clients.fast.lanes.tiling import Geometry, Pair
+from clients.fast.lanes.tiling import Geometry, Sides
 from clients.fast.lanes.vectors import LANES
 
-Norm = nn.BatchNorm2d | nn.GroupNorm
-NORMS = get_args(Norm)
+AnyConv = nn.Conv1d | nn.Conv2d
+BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d
+Norm = BatchNorm | nn.GroupNorm
+CONVS, NORMS = get_args(AnyConv), get_args(Norm)
 
 
 class Conv:
@@ -31,16 +32,19 @@ class Conv:
     """
 
     def __init__(
-        self, ending: Ending, frozen: bool, conv: nn.Conv2d, norm: nn.BatchNorm2d | None = None
+        self, ending: Ending, frozen: bool, conv: AnyConv, norm: BatchNorm | None = None
     ) -> None:
         self._conv, self._norm, self._ending, self._frozen = conv, norm, ending, frozen
-        self._kernels: dict[Pair, Convolution | None] = {}
+        self._geometry = _geometry(conv)
+        self._kernels: dict[Sides, Convolution | None] = {}
 
     def __call__(self, value: Any) -> Any:
         conv, (weight, bias) = self._conv, self._parameters
         outputs, inputs = weight.shape[0], weight.shape[1] * conv.groups
         depthwise = 1 < conv.groups == inputs == outputs
-        if (depthwise or conv.groups == 1) and (x := _if_it_fits(value, inputs, weight)):
+        axes = weight.dim() - 2
+        covered = (depthwise or conv.groups == 1) and len(self._ending.pool) in (0, axes)
+        if covered and (x := _if_it_fits(value, inputs, axes, weight)):
             if depthwise:  # which in lanes is one of 16 times the channels
                 return InLanes.of(self._in_torch(x.lanes(), *self._repeated, LANES), x.count)
             if kernel := self._kernel(x.image):
@@ -48,14 +52,12 @@ class Conv:
         return self._in_torch(to_torch(value), self._channels_last, bias, 1)
 
     def _in_torch(self, x: Tensor, weight: Tensor, bias: Tensor | None, copies: int) -> Tensor:
-        conv = self._conv
-        geometry: Any = conv.stride, conv.padding, conv.dilation, conv.groups * copies
-        return self._ending(conv2d(x, weight, bias, *geometry))
+        return self._ending(convolve(x, weight, bias, self._geometry, self._conv.groups * copies))
 
-    def _kernel(self, image: Pair) -> Convolution | None:
+    def _kernel(self, image: Sides) -> Convolution | None:
         if image not in self._kernels:
-            geometry = _geometry(self._conv)
-            fits = min(geometry.output(image)) >= self._ending.pool  # or else torch says why not
+            geometry = self._geometry
+            fits = geometry.fits(image, self._ending.window(image))  # or else torch says why not
             self._kernels[image] = (
                 Convolution(*self._parameters, geometry, image, self._ending) if fits else None
             )
@@ -72,7 +74,8 @@ class Conv:
 
     @cached_property
     def _channels_last(self) -> Tensor:
-        return self._parameters[0].contiguous(memory_format=torch.channels_last)
+        weight = self._parameters[0]
+        return weight.contiguous(memory_format=torch.channels_last) if weight.dim() == 4 else weight
 
     @cached_property
     def _repeated(self) -> tuple[Tensor, Tensor | None]:
@@ -83,26 +86,27 @@ class Conv:
 
 def has_kernel(conv: Any) -> bool:
     return (
-        type(conv) is nn.Conv2d
+        type(conv) in CONVS
         and conv.padding_mode == "zeros"
         and (conv.padding != "same" or all(side % 2 for side in conv.weight.shape[2:]))
     )
 
 
-def _geometry(conv: nn.Conv2d) -> Geometry:
-    kernel, dilation = tuple(conv.weight.shape[2:]), _pair(conv.dilation)
+def _geometry(conv: AnyConv) -> Geometry:
+    kernel = tuple(conv.weight.shape[2:])
+
+    def each_axis(size: Any) -> Sides:
+        """torch takes one number, alone or in a sequence, for every axis."""
+        sizes = tuple(map(operator.index, size if isinstance(size, Sequence) else [size]))
+        return sizes * len(kernel) if len(sizes) == 1 else sizes
+
+    dilation = each_axis(conv.dilation)
     if isinstance(conv.padding, str):
         sides = zip(kernel, dilation, strict=True)
         padding = tuple(side // 2 * step * (conv.padding == "same") for side, step in sides)
     else:
-        padding = _pair(conv.padding)
-    return Geometry(kernel, _pair(conv.stride), padding, dilation)
-
-
-def _pair(size: Any) -> Pair:
-    """torch takes one number, alone or in a sequence, for both axes."""
-    sizes = tuple(map(operator.index, size if isinstance(size, Sequence) else [size]))
-    return sizes * 2 if len(sizes) == 1 else sizes
+        padding = each_axis(conv.padding)
+    return Geometry(kernel, each_axis(conv.stride), padding, dilation)
 
 
 def fold_together(convs: Iterable[Conv]) -> None:
@@ -128,7 +132,7 @@ def _folded(convs: Sequence[Any]) -> list[tuple[Tensor, Tensor]]:
     torch._foreach_mul_(shifts, scales)
     torch._foreach_add_(shifts, filled((norm.bias for norm in norms), 0))
     return [
-        (layer.weight * scale.view(-1, 1, 1, 1), shift)
+        (layer.weight * scale.view(-1, *[1] * (layer.weight.dim() - 1)), shift)
         for layer, scale, shift in zip(layers, scales, shifts, strict=True)
     ]
 
@@ -136,19 +140,19 @@ def _folded(convs: Sequence[Any]) -> list[tuple[Tensor, Tensor]]:
 def normalise(ending: Ending, frozen: bool, norm: Norm, value: Any) -> Any:
     """`ending(norm(x))`. A `frozen` norm's parameters get no gradient."""
     weight, bias = (p.detach() if frozen and p is not None else p for p in (norm.weight, norm.bias))
-    if not (x := _if_it_fits(value, None, weight)):
+    if not (x := _if_it_fits(value, None, len(ending.pool) or None, weight)):
         return ending(norm.forward(to_torch(value)))
-    odd = any(side % ending.pool for side in x.image)
-    fused = ending._replace(pool=1) if odd else ending
+    odd = any(map(operator.mod, x.image, ending.pool))
+    fused = ending._replace(pool=()) if odd else ending
     kernel = Normalisation(weight, bias, norm.eps, x.image, fused, x.count, **_statistics(norm))
     y = x.through(kernel)
-    if isinstance(norm, nn.BatchNorm2d) and norm.training and norm.track_running_stats:
+    if isinstance(norm, BatchNorm) and norm.training and norm.track_running_stats:
         _track(norm, kernel, x.count * math.prod(x.image))
-    return InLanes.of(max_pool2d(y.lanes(), ending.pool), x.count) if odd else y
+    return InLanes.of(Ending(pool=ending.pool)(y.lanes()), x.count) if odd else y
 
 
 def uses_running_statistics(norm: Any) -> bool:
-    return type(norm) is nn.BatchNorm2d and not norm.training and norm.running_mean is not None
+    return type(norm) in get_args(BatchNorm) and not norm.training and norm.running_mean is not None
 
 
 def _statistics(norm: Norm) -> dict[str, Any]:
@@ -160,7 +164,7 @@ def _statistics(norm: Norm) -> dict[str, Any]:
 
 @np.errstate(all="ignore")  # a diverged run is reported by its loss
 def _track(norm: Any, batch: Normalisation, values: int) -> None:
-    """Move the running statistics as `BatchNorm2d` does."""
+    """Move the running statistics as torch's BatchNorm does."""
     # In NumPy, since an earlier pass in torch may hold them for its backward pass.
     seen, mean, variance = (
         each.numpy() for each in (norm.num_batches_tracked, norm.running_mean, norm.running_var)
@@ -171,7 +175,9 @@ def _track(norm: Any, batch: Normalisation, values: int) -> None:
     variance += share * (batch.variance * (values / (values - 1)) - variance)
 
 
-def _if_it_fits(value: Any, channels: int | None, weight: Tensor | None) -> InLanes | None:
+def _if_it_fits(
+    value: Any, channels: int | None, axes: int | None, weight: Tensor | None
+) -> InLanes | None:
     if weight is not None and not (weight.is_cpu and weight.dtype == torch.float32):
         return None
-    return to_lanes(value, channels)
+    return to_lanes(value, channels, axes)

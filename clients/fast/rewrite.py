@@ -11,7 +11,8 @@ from torch.nn import functional
 from clients.fast.batch import in_lanes, to_torch
 from clients.fast.comparison import Block
 from clients.fast.ending import Ending
-from clients.fast.lanewise import in_torch, is_lanewise, lanewise
+from clients.fast.lanes.tiling import Sides
+from clients.fast.lanewise import in_torch, is_lanewise, lanewise, lanewise_on_images
 from clients.fast.layers import (
     NORMS,
     Conv,
@@ -25,7 +26,14 @@ from clients.fast.tracing import Steps, layer_of, operation_of, run
 
 _RELUS = (functional.relu, torch.relu, "relu")
 _INPUT: Any = ...
-_HALVING = {"stride": 2, "padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False}
+_PLAIN_POOL = {"padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False}
+_POOL_ARGUMENTS = ("input", "kernel_size", "stride", *_PLAIN_POOL)
+_WINDOWS: dict[Any, list[Sides]] = {
+    nn.MaxPool1d: [(2,), (4,)],
+    functional.max_pool1d: [(2,), (4,)],
+    nn.MaxPool2d: [(2, 2)],
+    functional.max_pool2d: [(2, 2)],
+}
 
 
 class Rewritten:
@@ -85,10 +93,9 @@ class Rewritten:
         """A ReLU and a max-pool give the same in either order."""
         if type(layers[0]) in NORMS and (silu := self._take(node, self._is_silu)):
             return self._step(node, fast, layers, silu, Ending(silu=True))
-        pool, relu = self._take(node, self._halves), self._take(node, self._is_relu)
-        late_pool = () if pool else self._take(node, self._halves)
-        ending = Ending(bool(relu), 2 if pool or late_pool else 1)
-        return self._step(node, fast, layers, pool + relu + late_pool, ending)
+        (pool, window), relu = self._take_pool(node), self._take(node, self._is_relu)
+        late_pool, window = ((), window) if pool else self._take_pool(node)
+        return self._step(node, fast, layers, pool + relu + late_pool, Ending(bool(relu), window))
 
     def _step(
         self, node: fx.Node, fast: Callable[..., Any], layers: Any, after: Any, ending: Ending
@@ -99,7 +106,7 @@ class Rewritten:
     def _layer(self, node: fx.Node) -> Any:
         return layer_of(self._model, node)
 
-    def _take(self, node: fx.Node, wanted: Callable[[fx.Node], bool]) -> tuple[Any, ...]:
+    def _take(self, node: fx.Node, wanted: Callable[[fx.Node], object]) -> tuple[Any, ...]:
         """Remove the step that alone reads `node`, if it is `wanted`, and return it or nothing."""
         reader = next(iter(node.users)) if len(node.users) == 1 else None
         if reader is None or reader.all_input_nodes != [node] or not wanted(reader):
@@ -110,6 +117,10 @@ class Rewritten:
         reader.replace_all_uses_with(node)
         self._graph.erase_node(reader)
         return (taken,)
+
+    def _take_pool(self, node: fx.Node) -> tuple[tuple[Any, ...], Sides]:
+        windows, pool = list(map(self._window, node.users)), self._take(node, self._window)
+        return pool, windows[0] if pool else ()
 
     def _is_foldable(self, node: fx.Node) -> bool:
         """A SiLU needs a pass of its own, which the norm can share."""
@@ -124,18 +135,19 @@ class Rewritten:
         layer = self._layer(node)
         return node.target in _RELUS if layer is None else type(layer) is nn.ReLU
 
-    def _halves(self, node: fx.Node) -> bool:
-        """Whether this is the plain 2 x 2 max-pool."""
-        if type(layer := self._layer(node)) is nn.MaxPool2d:
-            given = vars(layer)
-        elif node.target is functional.max_pool2d:
-            given = dict(zip(("input", "kernel_size", *_HALVING), node.args, strict=False))
-            given |= node.kwargs
+    def _window(self, node: fx.Node) -> Sides:
+        """Return the window of a plain max-pool that the kernels have, or else nothing."""
+        if (layer := self._layer(node)) is None:
+            kind, given = node.target, dict(zip(_POOL_ARGUMENTS, node.args, strict=False))
         else:
-            return False
-        sizes = {name: given[name] for name in ("kernel_size", *_HALVING) if given.get(name)}
-        wanted = {"kernel_size": 2, **_HALVING}
-        return all(size in (wanted[name], (wanted[name],) * 2) for name, size in sizes.items())
+            kind, given = type(layer), vars(layer)
+        given = given | node.kwargs
+        for window in _WINDOWS.get(kind, ()):
+            wanted = {"kernel_size": window[0], "stride": window[0], **_PLAIN_POOL}
+            sizes = [(given[name], size) for name, size in wanted.items() if given.get(name)]
+            if all(found in (size, (size,) * len(window)) for found, size in sizes):
+                return window
+        return ()
 
 
 def _name(node: fx.Node, layer: Any) -> str:
@@ -147,7 +159,9 @@ def _normalising(*settings: Any) -> Callable[..., Any]:
 
 
 def _lanewise(layer: Any) -> Callable[..., Any]:
-    return partial(lanewise, layer.forward if isinstance(layer, nn.Module) else layer)
+    name = getattr(layer, "__name__", type(layer).__name__)
+    how = lanewise_on_images if name.endswith("2d") else lanewise
+    return partial(how, layer.forward if isinstance(layer, nn.Module) else layer)
 
 
 def _applied(function: Callable[..., Tensor], arguments: Any, x: Tensor) -> Tensor:

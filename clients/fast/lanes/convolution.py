@@ -33,7 +33,7 @@ from clients.fast.lanes.products import (
 )
 from clients.fast.lanes.stages import emit, gather, scatter, spread
 from clients.fast.lanes.tape import Backward, Gradients
-from clients.fast.lanes.tiling import Geometry, Pair, tiling
+from clients.fast.lanes.tiling import Geometry, Sides, tiling
 from clients.fast.lanes.vectors import LANES
 from clients.fast.lanes.weights import transformed, untransformed
 
@@ -42,11 +42,22 @@ _TILES_FOR_WEIGHTS = 8
 _TILES_FOR_SUMS = 16  # to repay adding up the lanes
 
 
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, groups: int = 1
+) -> Tensor:
+    """In torch. A signal is an image of one row here, since `conv1d` copies a batch in lanes."""
+    _, stride, padding, dilation = geometry
+    if weight.dim() == 4:
+        return conv2d(x, weight, bias, stride, padding, dilation, groups)
+    sizes = (1, *stride), (0, *padding), (1, *dilation)
+    return conv2d(x.unsqueeze(-2), weight.unsqueeze(-2), bias, *sizes, groups).squeeze(-2)
+
+
 class Convolution:
     """One set of weights, for one size of image."""
 
     def __init__(
-        self, weight: Tensor, bias: Tensor | None, geometry: Geometry, image: Pair, ending: Ending
+        self, weight: Tensor, bias: Tensor | None, geometry: Geometry, image: Sides, ending: Ending
     ) -> None:
         self.weight, self.bias, self._geometry, self._ending = weight, bias, geometry, ending
         self._outputs, self._inputs = weight.shape[:2]
@@ -54,7 +65,7 @@ class Convolution:
         if bias is not None:
             check_shape(bias, self._outputs)
         self._trains = weight.requires_grad or (bias is not None and bias.requires_grad)
-        self._pixels, self._tiling = math.prod(image), tiling(geometry, image, ending.pool)
+        self._pixels, self._tiling = math.prod(image), tiling(geometry, image, ending.window(image))
         self.output = self._tiling.output
         _, self._elements, taps = self._tiling.reads.shape
         self._rows = taps * self._inputs
@@ -65,13 +76,14 @@ class Convolution:
         self._work = TILES if cached else _TILES_FOR_WEIGHTS, self._elements + 1, rows, LANES
 
     def in_torch(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self._ending(conv2d(x, weight, bias, *self._geometry[1:]))
+        return self._ending(convolve(x, weight, bias, self._geometry))
 
     def forward(self, x: F32) -> tuple[F32, Backward]:
         check_shape(x, len(x), self._pixels, self._inputs, LANES)
         (tiles, windows), fixed = self._tiling.writes.shape, self._forward_arguments
         y = empty(len(x), math.prod(self.output), self._outputs, LANES)
-        gates = np.empty((len(x), tiles, self._outputs, windows, self._ending.pool**2), np.uint16)
+        window = math.prod(self._ending.pool)
+        gates = np.empty((len(x), tiles, self._outputs, windows, window), np.uint16)
         by_groups(partial(self._run, _forward, fixed), x, gates, y)
         return y, partial(self._backward, x if self._trains else None, gates)
 

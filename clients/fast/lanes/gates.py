@@ -1,4 +1,4 @@
-"""ReLU and 2 x 2 max-pooling, as one step: the largest of a floor and a window of 1 or 4 values.
+"""ReLU and max-pooling, as one step: the largest of a floor and a window of 1, 2 or 4 values.
 
 The backward pass needs only a bit for each value, its gate: whether it beat all before it.
 """
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from clients.fast.lanes.vectors import ZERO, Masks, Value, where
 
-WINDOWS = (1, 4)
+WINDOWS = (1, 2, 4)
 
 
 def largest(window: Sequence[Value], floor: Value, gates: Masks) -> Value:

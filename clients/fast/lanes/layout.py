@@ -1,5 +1,6 @@
 """Move a batch into lanes, and out again."""
 
+import math
 from functools import lru_cache
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch.nn.functional import pad
 
 from clients.fast.lanes.compilation import kernel
 from clients.fast.lanes.kernels import F32, Table, check_shape, empty
-from clients.fast.lanes.tiling import Pair
+from clients.fast.lanes.tiling import Sides
 from clients.fast.lanes.vectors import (
     LANES,
     ZERO,
@@ -24,35 +25,35 @@ from clients.fast.lanes.vectors import (
 
 
 def entered(x: F32) -> F32:
-    """From NCHW to lanes. Lanes that no example fills hold zeros."""
-    count, channels, height, width = x.shape
-    check_shape(x, count, channels, height, width)
-    lanes = empty(-(-count // LANES), height * width, channels, LANES)
-    _enter(np.ascontiguousarray(x).reshape(count, -1), _places(height * width, channels), lanes)
+    """From [examples, channels, *image] to lanes. Lanes that no example fills hold zeros."""
+    count, channels, pixels = *x.shape[:2], math.prod(x.shape[2:])
+    check_shape(x, *x.shape)
+    lanes = empty(-(-count // LANES), pixels, channels, LANES)
+    _enter(np.ascontiguousarray(x).reshape(count, -1), _places(pixels, channels), lanes)
     return lanes
 
 
-def left(lanes: F32, count: int, image: Pair) -> F32:
-    check_shape(lanes, -(-count // LANES), image[0] * image[1], lanes.shape[2], LANES)
+def left(lanes: F32, count: int, image: Sides) -> F32:
+    check_shape(lanes, -(-count // LANES), math.prod(image), lanes.shape[2], LANES)
     x = empty(count, lanes.shape[2], *image)
     _leave(lanes, _places(*lanes.shape[1:3]), x.reshape(count, -1))
     return x
 
 
-def as_tensor(lanes: F32, image: Pair) -> Tensor:
-    return torch.from_numpy(lanes.reshape(len(lanes), *image, -1).transpose(0, 3, 1, 2))
+def as_tensor(lanes: F32, image: Sides) -> Tensor:
+    array = lanes.reshape(len(lanes), *image, -1)
+    return torch.from_numpy(array.transpose(0, -1, *range(1, array.ndim - 1)))
 
 
 def as_array(lanes: Tensor) -> F32:
-    groups, _, height, width = lanes.shape
-    array = np.ascontiguousarray(lanes.numpy(force=True).transpose(0, 2, 3, 1))
-    return array.reshape(groups, height * width, -1, LANES)
+    array = np.ascontiguousarray(lanes.numpy(force=True).transpose(0, *range(2, lanes.dim()), 1))
+    return array.reshape(len(array), -1, array.shape[-1] // LANES, LANES)
 
 
 def entered_in_torch(x: Tensor) -> Tensor:
     """`as_tensor` of `entered`, slowly, for autograd to follow."""
-    groups = torch.unflatten(pad(x, (0, 0, 0, 0, 0, 0, 0, -len(x) % LANES)), 0, (-1, LANES))
-    return groups.transpose(1, 2).flatten(1, 2)
+    padded = pad(x, (0, 0) * (x.dim() - 1) + (0, -len(x) % LANES))
+    return torch.unflatten(padded, 0, (-1, LANES)).transpose(1, 2).flatten(1, 2)
 
 
 def left_in_torch(lanes: Tensor, count: int) -> Tensor:

@@ -1,6 +1,7 @@
 """BatchNorm and GroupNorm with their activation and pooling, and their gradients."""
 
 import math
+import operator
 from collections.abc import Iterator
 from functools import partial
 
@@ -17,7 +18,7 @@ from clients.fast.lanes.kernels import F32, Bits, Table, by_groups, check_shape,
 from clients.fast.lanes.silu import silu, silu_slope
 from clients.fast.lanes.statistics import BIAS, MEAN, SCALE, TERMS
 from clients.fast.lanes.tape import Backward, Gradients
-from clients.fast.lanes.tiling import Pair, pooling_windows
+from clients.fast.lanes.tiling import Sides, pooling_windows
 from clients.fast.lanes.vectors import LANES, Integers, Masks, Value, Vectors, cases, inlined, loop
 
 _SILU = 0
@@ -36,19 +37,20 @@ class Normalisation:
         weight: Tensor | None,
         bias: Tensor | None,
         eps: float,
-        image: Pair,
+        image: Sides,
         ending: Ending,
         count: int,
         running: tuple[Tensor, Tensor] | None = None,
         groups: int = 0,
     ) -> None:
-        if any(side % ending.pool for side in image):
+        window = ending.window(image)
+        if any(map(operator.mod, image, window)) or math.prod(window) not in WINDOWS:
             raise ValueError(f"a kernel cannot pool an image of {tuple(image)} by {ending.pool}")
         self.weight, self.bias, self._pixels = weight, bias, math.prod(image)
         self._eps, self._count, self._running, self._groups = eps, count, running, groups
-        self._windows = pooling_windows(image, ending.pool)
-        self._ending, self.output = ending, tuple(side // ending.pool for side in image)
-        self._kind = _SILU if ending.silu else ending.pool**2
+        self._windows = pooling_windows(image, window)
+        self._ending, self.output = ending, tuple(map(operator.floordiv, image, window))
+        self._kind = _SILU if ending.silu else math.prod(window)
 
     def in_torch(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         if self._groups:

@@ -40,7 +40,7 @@ def _layouts(work: Vectors, gates: Masks) -> Iterator[tuple[int, list[list[int]]
         if elements != _TILE:
             yield elements, [list(range(elements))]
             continue
-        for window in cases(gates.shape[2], WINDOWS):
+        for window in cases(gates.shape[2], (1, 4)):
             corners, steps = (range(16), [0]) if window == 1 else ([0, 2, 8, 10], [0, 1, 4, 5])
             yield elements, [[corner + step for step in steps] for corner in corners]
 

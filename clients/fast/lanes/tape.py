@@ -8,7 +8,7 @@ from torch import Tensor
 
 from clients.fast.lanes import layout
 from clients.fast.lanes.kernels import F32
-from clients.fast.lanes.tiling import Pair
+from clients.fast.lanes.tiling import Sides
 from clients.fast.lanes.vectors import LANES
 
 Gradients: TypeAlias = tuple[Any, Tensor | None, Tensor | None]
@@ -20,12 +20,12 @@ Backward: TypeAlias = Callable[[F32, bool], Gradients]
 class Layer(Protocol):
     weight: Any
     bias: Any
-    output: Pair
+    output: Sides
 
     def forward(self, x: F32) -> tuple[F32, Backward]: ...
 
     def in_torch(self, x: Tensor, weight: Any, bias: Any) -> Tensor:
-        """Compute the same from an NCHW batch."""
+        """Compute the same from a batch as torch has it."""
 
 
 class _Tape(NamedTuple):
@@ -43,7 +43,7 @@ class InLanes:
     From then on that tensor is its only copy, so that no change in place is lost.
     """
 
-    def __init__(self, tape: _Tape, image: Pair, channels: int, array: F32 | None = None) -> None:
+    def __init__(self, tape: _Tape, image: Sides, channels: int, array: F32 | None = None) -> None:
         self._tape, self._array = tape, array
         self.count, self.image, self.channels = tape.examples, image, channels
         self.left: Tensor | None = None
@@ -84,7 +84,7 @@ class InLanes:
         return recorded
 
 
-def _tensor(array: F32, image: Pair, in_lanes: bool, count: int) -> Tensor:
+def _tensor(array: F32, image: Sides, in_lanes: bool, count: int) -> Tensor:
     if in_lanes:
         return layout.as_tensor(array, image)
     return torch.from_numpy(layout.left(array, count, image))
@@ -92,7 +92,7 @@ def _tensor(array: F32, image: Pair, in_lanes: bool, count: int) -> Tensor:
 
 class _Record(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tape: _Tape, result: tuple[F32, Pair, bool], *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, tape: _Tape, result: tuple[F32, Sides, bool], *inputs: Tensor) -> Tensor:
         ctx.tape, ctx.in_lanes = tape, result[2]
         ctx.save_for_backward(*inputs)  # so that autograd refuses one that is changed in place
         return _tensor(*result, tape.examples)
