@@ -1,11 +1,13 @@
 """Which batches go into lanes."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from clients.fast.lanes.tape import InLanes
+from clients.fast.lanes.vectors import LANES
 
 FEWEST = 4
 """Fewer examples cost torch less than the kernels' sixteen lanes."""
@@ -23,6 +25,11 @@ def suits_lanes(x: Any) -> bool:
         and not torch.is_autocast_enabled("cpu")
         and torch.func.debug_unwrap(x) is x  # not inside `torch.func.grad` or `vmap`
     )
+
+
+def filled_lanes(x: Tensor) -> float:
+    """Return how many of each group's lanes the batch would fill, on average."""
+    return len(x) / max(1, math.ceil(len(x) / LANES))
 
 
 def in_lanes(value: Any) -> bool:

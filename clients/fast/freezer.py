@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
 
 from clients.examples import row_major
-from clients.fast.batch import FEWEST, suits_lanes
+from clients.fast.batch import FEWEST, filled_lanes, suits_lanes
 from clients.fast.fallbacks import collecting_fallbacks, note_fallback
 from clients.fast.fidelity import check_logits, checked_trace
 from clients.fast.layers import CONVS
@@ -20,6 +20,8 @@ from clients.model_state import eval_mode, same_draws, unobserved
 from clients.objectives import Classifier
 
 _NO_UPDATE = "torch runs the update, because {}"
+_WIDE = 2**15  # weights in a Conv1d, beyond which torch is nearly as fast for each example
+_WORTH_A_TRACE = 10_000  # time steps in a batch of signals
 
 
 class Freezer:
@@ -56,11 +58,15 @@ class Freezer:
     def frozen(self) -> Iterator[Classifier]:
         """Yield the model in eval mode. The view is valid until the weights change."""
         with eval_mode(self._model):
-            yield self._model if self._frozen is None else self._frozen.bind()
+            if self._frozen is None:
+                yield self._model
+            else:
+                yield partial(self._by_size, self._frozen.bind())
 
     def train(self, x: Tensor) -> Tensor:
         """Do what the model does, with its layers in the modes that they had at the first call."""
-        rewritten = self._training if self._convolves and suits_lanes(x) else None
+        fills = self._convolves and suits_lanes(x) and filled_lanes(x) >= self._fewest_lanes
+        rewritten = self._training if fills and len(x) >= self._fewest_to_trace(x) else None
         if rewritten and not self._stock:
             # Its Python may choose differently at each step, as in dropping layers at random.
             rewritten = self._retrace()
@@ -73,7 +79,7 @@ class Freezer:
             return f"none; the model runs as it is, because {self._obstacle}"
         x = torch.cat([self._sample] * FEWEST)
         if not (self._frozen and self._convolves and suits_lanes(x)):
-            return "every layer runs in torch; the kernels are for Conv1d and Conv2d on a CPU"
+            return "every layer runs in torch; the kernels are for 1-D and 2-D convolutions on CPUs"
         with collecting_fallbacks() as reasons:
             with eval_mode(self._model), unobserved(self._model, x.device):
                 kinds = Counter(self._frozen.in_torch(x))
@@ -84,7 +90,26 @@ class Freezer:
         rest = f" but {', '.join(names)}, which torch runs" if names else ""
         if not self._training and (update := _NO_UPDATE.format(self._obstacle)) not in reasons:
             reasons.append(update)
+        if self._fewest_lanes:
+            reasons.append(f"torch runs a batch of under {self._fewest_lanes}")
+        if self._training and self._fewest_to_trace(x) > max(self._fewest_lanes, FEWEST):
+            reasons.append(f"torch runs the update of a batch of under {self._fewest_to_trace(x)}")
         return "; ".join([f"the CPU kernels cover every layer{rest}", *reasons])
+
+    def _by_size(self, fast: Classifier, x: Tensor) -> Tensor:
+        return (fast if filled_lanes(x) >= self._fewest_lanes else self._model)(x)
+
+    @cached_property
+    def _fewest_lanes(self) -> int:
+        """A Conv1d has no Winograd saving, and so beats torch only if its lanes are well filled."""
+        sizes = [each.weight.numel() for each in self._model.modules() if type(each) is nn.Conv1d]
+        if not sizes:
+            return 0
+        return 12 if max(sizes) > _WIDE else 8
+
+    def _fewest_to_trace(self, x: Tensor) -> int:
+        """A trace at every step costs more than the kernels save on a few short signals."""
+        return 0 if self._stock or x.dim() != 3 else _WORTH_A_TRACE // x.shape[2]
 
     @property
     def _convolves(self) -> bool:

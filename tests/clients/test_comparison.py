@@ -127,6 +127,38 @@ def test_a_random_network_with_edited_attributes(data, examples, training, flat)
     assert fallbacks_on_the_way_to_torchs_results(model, x, training) == []
 
 
+ON_SIGNALS = {
+    "pool across channels": lambda: [nn.Conv1d(2, 4, 3), nn.MaxPool2d(2)],
+    "the same after a norm": lambda: [nn.Conv1d(2, 4, 3), nn.GroupNorm(2, 4), nn.MaxPool2d(2)],
+    "mean across channels": lambda: [nn.Conv1d(2, 4, 3), nn.AvgPool2d(2)],
+    "padded channels": lambda: [nn.Conv1d(2, 4, 3), nn.ZeroPad2d(1)],
+    "grouped": lambda: [nn.Conv1d(2, 8, 3), nn.Conv1d(8, 8, 1, groups=2), nn.Tanh()],
+    "signals as images": lambda: [nn.Unflatten(1, (1, 2)), nn.Conv2d(1, 3, (2, 5))],
+    "images as signals": lambda: [
+        *(nn.Unflatten(2, (3, 7)), nn.Conv2d(2, 3, 3), nn.Flatten(2), nn.Conv1d(3, 2, 3))
+    ],
+    "even kernel": lambda: [nn.Conv1d(2, 4, 4, padding="same"), nn.BatchNorm1d(4)],
+    "norm of features": lambda: [nn.Conv1d(2, 2, 9), nn.Tanh(), nn.Flatten(), nn.BatchNorm1d(26)],
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("name", ON_SIGNALS)
+def test_an_unusual_layer_on_signals_fails_no_check(name, training):
+    model, x = nn.Sequential(*ON_SIGNALS[name]()), torch.randn(8, 2, 21)
+    assert fallbacks_on_the_way_to_torchs_results(model, x, training) == []
+
+
+@pytest.mark.parametrize("layer", [Convolution, Normalisation])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_faulty_kernel_is_left_out_for_signals_too(monkeypatch, fault, layer):
+    break_kernels(monkeypatch, fault, layer)
+    model = nn.Sequential(nn.Conv1d(2, 4, 3), nn.GroupNorm(2, 4), nn.ReLU(), nn.MaxPool1d(2))
+    (reason,) = fallbacks_on_the_way_to_torchs_results(model, torch.randn(8, 2, 20), True)
+    assert fault in reason
+
+
 def small_network():
     layers = nn.Conv2d(2, 4, 3), nn.GroupNorm(2, 4), nn.ReLU(), nn.Conv2d(4, 3, 3), nn.MaxPool2d(2)
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(12, 3))
@@ -147,7 +179,9 @@ def test_a_faulty_kernel_is_left_out_and_named(monkeypatch, fault, layer, traini
 
 
 def test_a_pool_that_is_mistaken_for_the_plain_one_is_noticed(monkeypatch):
-    monkeypatch.setattr(Rewritten, "_halves", lambda self, node: node.target == "1")
+    monkeypatch.setattr(
+        Rewritten, "_window", lambda self, node: (2, 2) if node.target == "1" else ()
+    )
     model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.AvgPool2d(2))
     for examples in (2, 6):
         x = torch.randn(examples, 1, 8, 8)
@@ -203,8 +237,8 @@ def conv_kernel(side=3, biases=5, **geometry):
     return Convolution(torch.ones(5, 2, 3, 3), torch.ones(biases), geometry, (4, 4), Ending())
 
 
-def norm_kernel(channels=2, image=(4, 4)):
-    return Normalisation(torch.ones(channels), None, 1e-5, image, Ending(pool=2), 5)
+def norm_kernel(channels=2, image=(4, 4), pool=(2, 2)):
+    return Normalisation(torch.ones(channels), None, 1e-5, image, Ending(pool=pool), 5)
 
 
 MISFITS = {
@@ -220,6 +254,7 @@ MISFITS = {
     "norm's pixels": lambda: norm_kernel().forward(lanes(pixels=17)),
     "norm's examples": lambda: norm_kernel().forward(lanes(groups=2)),
     "norm's pool": lambda: norm_kernel(image=(3, 4)),
+    "norm's window": lambda: norm_kernel(image=(9,), pool=(3,)),
     "norm's gradient": lambda: norm_kernel().forward(lanes())[1](lanes(), True),
     "entering": lambda: layout.entered(np.zeros((5, 1, 2, 2))),
     "leaving": lambda: layout.left(lanes(), 17, (4, 4)),

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from clients.attacks import input_gradient
 from clients.fast.freezer import Freezer
+from clients.fast.lanes.tape import InLanes
 from clients.model_state import trainable
 from fal_flower.assembly.model import NETWORKS
 from fal_flower.models.layers import Blueprint
@@ -170,6 +171,65 @@ def test_every_network_takes_the_fast_path(name, normalization):
     assert not any(kind in left for kind in ("Conv", "Norm", "Pool", "add", "because"))
 
 
+@pytest.mark.parametrize("normalization", ["batch", "group"])
+@pytest.mark.parametrize("name", NETWORKS)
+def test_every_network_takes_the_fast_path_for_signals(name, normalization):
+    shape = 2, 700  # whose pools have windows of 4, and leave a remainder
+    model, x = NETWORKS[name](Blueprint(shape, 5, 0.0625, normalization)), torch.rand(16, *shape)
+    check_after_training(model, x, fast=True)
+    left = Freezer(model.train(), x).describe()
+    assert ("cover every layer" in left) == any(type(m) is nn.Conv1d for m in model.modules())
+    assert not any(kind in left for kind in ("Conv", "Norm", "Pool", "add", "because"))
+
+
+class SignalNet(nn.Module):
+    def __init__(self, channels=4):
+        super().__init__()
+        self.conv, self.norm = nn.Conv1d(2, channels, 3), nn.BatchNorm1d(channels)
+        self.second = nn.Conv1d(channels, channels, 3, padding=1)
+
+    def forward(self, x):
+        x = functional.max_pool1d(self.norm(self.conv(x)).relu(), 2)
+        x = torch.cat([x + self.second(x), x * functional.adaptive_avg_pool1d(x, 1)], dim=1)
+        return functional.avg_pool1d(x, 3).flatten(1)
+
+
+def test_a_users_model_of_signals():
+    model, x = SignalNet(), torch.rand(20, 2, 500)
+    twin, freezer = copy.deepcopy(model), Freezer(model, x)
+    assert freezer.describe() == (
+        "the CPU kernels cover every layer but flatten, which torch runs; torch runs a batch of "
+        "under 8; torch runs the update of a batch of under 20"
+    )
+    found, exact = trained_once(model, freezer.train, x), trained_once(twin, twin, x)
+    assert torch.dist(found, exact) < 1e-5 * exact.norm()
+
+
+@pytest.mark.parametrize(
+    ("channels", "examples", "length", "attack", "update"),
+    [
+        (4, 7, 2000, False, False),
+        (4, 8, 2000, True, True),
+        (4, 8, 100, True, False),
+        (128, 11, 1000, False, False),
+        (128, 12, 1000, True, True),
+        (128, 17, 1000, False, False),
+    ],
+)
+def test_torch_runs_the_signals_on_which_it_is_faster(
+    monkeypatch, channels, examples, length, attack, update
+):
+    x, entered, enter = torch.rand(examples, 2, length), [], InLanes.entering
+    freezer = Freezer(SignalNet(channels), x)
+    monkeypatch.setattr(InLanes, "entering", lambda x: entered.append(x) or enter(x))
+    with freezer.frozen() as frozen:
+        frozen(x)
+    assert bool(entered) == attack
+    entered.clear()
+    freezer.train(x)
+    assert bool(entered) == update
+
+
 def test_a_sequence_that_uses_a_layer_twice():
     conv, relu = nn.Conv2d(3, 3, 3, padding=1), nn.ReLU()
     model = nn.Sequential(
@@ -254,9 +314,12 @@ def test_stochastic_depth_keeps_the_fast_update(seed):
     assert "update" not in Freezer(model, x).describe()
 
 
-def test_a_gradient_can_be_differentiated_again():
+@pytest.mark.parametrize(
+    ("make", "shape"), [(FAST["shared layers"], (6, 3, 8, 8)), (SignalNet, (20, 2, 500))]
+)
+def test_a_gradient_can_be_differentiated_again(make, shape):
     """As a plug-in's smoothing step or attack may."""
-    model, x = FAST["shared layers"](), torch.rand(6, 3, 8, 8, requires_grad=True)
+    model, x = make(), torch.rand(shape, requires_grad=True)
     model(x)
 
     def curvature(classify):

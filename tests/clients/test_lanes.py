@@ -61,9 +61,9 @@ def results(model, classify, x, frozen):
     return output, dx, torch.cat([each.flatten() for each in (dx[:0], *others)]), *model.buffers()
 
 
-def assert_exact(model, x, frozen):
+def assert_exact(model, x, frozen, remark=""):
     twin, freezer = copy.deepcopy(model).double().train(not frozen), Freezer(model, x)
-    assert freezer.describe() == "the CPU kernels cover every layer"
+    assert freezer.describe() == f"the CPU kernels cover every layer{remark}"
     if frozen:
         with freezer.frozen() as view:
             found = results(model, view, x, frozen)
@@ -102,6 +102,51 @@ def test_a_block_equals_torchs(examples, channels, image, geometry, bias, norm, 
         for tensor in model[1].state_dict().values():
             tensor.copy_(torch.rand(tensor.shape) + 0.5)
     assert_exact(model, x, frozen)
+
+
+SIGNAL_NORMS = [
+    nn.Identity,
+    nn.BatchNorm1d,
+    lambda channels: nn.BatchNorm1d(channels, affine=False, momentum=None),
+    NORMS[-1],
+]
+SIGNAL_ENDINGS = [
+    [],
+    [nn.ReLU(), nn.MaxPool1d(2)],
+    [nn.MaxPool1d(4), nn.ReLU()],
+    [nn.ReLU(), nn.MaxPool1d(3)],
+    [nn.MaxPool1d(2, 1), nn.Tanh()],
+    [nn.SiLU(), nn.AvgPool1d(2, ceil_mode=True)],
+    [nn.AdaptiveAvgPool1d(3)],
+]
+
+
+@settings(max_examples=80)
+@given(
+    examples=st.integers(8, 35),
+    channels=pairs(1, 11),
+    length=st.integers(24, 40),
+    geometry=st.fixed_dictionaries(
+        {"kernel_size": st.integers(3, 7), "dilation": st.integers(1, 2)},
+        optional={"stride": st.integers(1, 3), "padding": st.integers(0, 2), "bias": st.booleans()},
+    ),
+    depthwise=st.booleans(),
+    norm=st.sampled_from(SIGNAL_NORMS),
+    ending=st.sampled_from(SIGNAL_ENDINGS),
+    frozen=st.booleans(),
+)
+def test_a_block_on_signals_equals_torchs(
+    examples, channels, length, geometry, depthwise, norm, ending, frozen
+):
+    torch.manual_seed(0)
+    inputs, outputs = channels
+    last = nn.Conv1d(outputs, outputs, 3, padding="same", groups=outputs if depthwise else 1)
+    model = nn.Sequential(nn.Conv1d(*channels, **geometry), norm(outputs), *ending, last)
+    with torch.no_grad():
+        for tensor in model[1].state_dict().values():
+            tensor.copy_(torch.rand(tensor.shape) + 0.5)
+    x = torch.randn(examples, inputs, length)
+    assert_exact(model, x, frozen, "; torch runs a batch of under 8")
 
 
 def _shape(conv):
