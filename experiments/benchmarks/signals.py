@@ -2,14 +2,16 @@
 
 import copy
 import time
+from functools import partial
 
 import torch
 from torch import nn
 
-from clients.attacks import PGD, Attack, NoisyFGSM
+from clients.attacks import PGD, Attack
 from clients.examples import Batch
 from clients.streams import Streams
 from clients.training import Recipe, Trainer
+from experiments.benchmarks.timing import alternately
 from fal_flower.assembly.model import NETWORKS
 from fal_flower.models.layers import Blueprint
 from fal_flower.support.compute import reproducibly
@@ -20,24 +22,24 @@ _CASES = (
     ("small-cnn", 1, (2, 128)),
     ("laptop-cnn", 0.5, (1, 5000)),
 )
-_ATTACKS = {"PGD-10": PGD(0.01, steps=10, trusted=True), "One step": NoisyFGSM(0.01, 1.25)}
+_ATTACKS = {
+    "PGD-10": PGD(0.01, steps=10, trusted=True),
+    "`fast`": PGD(0.01, steps=1, step_size=1.25, trusted=True),
+}
 _BATCHES = (8, 16, 64)
-_REPEATS = 4  # the first also checks the kernels, so the best one counts
+_REPEATS = 5
 
 
 def _cell(model: nn.Module, attack: Attack, batch: Batch) -> str:
-    ours, plain = copy.deepcopy(model), copy.deepcopy(model)
-    plain.register_forward_hook(lambda *_: None)  # which switches the fast path off
-    trainers = [Trainer(each, Recipe(attack), Streams(0), batch.x) for each in (ours, plain)]
-    turns = [[_milliseconds(trainer, batch) for trainer in trainers] for _ in range(_REPEATS)]
-    fast, slow = map(min, zip(*turns, strict=True))
-    return f"{fast:.1f}, {slow:.1f}: {slow / fast:.2f}x"
-
-
-def _milliseconds(trainer: Trainer, batch: Batch) -> float:
-    start = time.process_time()
-    trainer.step(batch)
-    return 1000 * (time.process_time() - start)
+    models = {"ours": copy.deepcopy(model), "plain": copy.deepcopy(model)}
+    models["plain"].register_forward_hook(lambda *_: None)  # which switches the fast path off
+    work = {
+        name: partial(Trainer(each, Recipe(attack), Streams(0), batch.x).step, batch)
+        for name, each in models.items()
+    }
+    alternately(work, 1)
+    ours, plain = alternately(work, _REPEATS, time.process_time).values()
+    return f"{1000 * ours:.1f}, {1000 * plain:.1f}: {plain / ours:.2f}x"
 
 
 def main() -> None:
