@@ -105,7 +105,11 @@ def trained(tmp_path_factory):
     return fal_flower.run(engine="inline", out=out, eval_every=6, smoothing="ssa", **keys).path
 
 
-@pytest.fixture
-def no_pictures(monkeypatch):
-    for picture in ("gap", "breakdown"):
-        monkeypatch.setattr(f"fal_flower.federation.server.figures.draw_{picture}", lambda *_: None)
+@pytest.fixture(autouse=True)
+def _no_pictures(request, monkeypatch):
+    """A run's two pictures take longer than most tests' training."""
+    if not request.node.get_closest_marker("pictures"):
+        for name in ("gap", "breakdown"):
+            monkeypatch.setattr(
+                f"fal_flower.federation.server.figures.draw_{name}", lambda *_: None
+            )

@@ -151,8 +151,7 @@ def first_client(config, shard, task):
     """Client 0 as round 1 makes it."""
     from fal_flower.assembly.client import build_client, client_data, client_splits
     from fal_flower.assembly.model import model_for
-    from fal_flower.support.compute import pick_device
 
     data = client_data(config, client_splits(config, shard, task, 0), task)
-    model = model_for(config, task).to(pick_device(config.device))
+    model = model_for(config, task).to(data.train.labels.device)
     return build_client(config, data, task, 0, 1, model)

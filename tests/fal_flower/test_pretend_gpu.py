@@ -21,6 +21,9 @@ from tests.helpers import first_client
 from tests.methods import METHODS
 from tests.pretend_gpu import DEVICE, PretendGPU
 
+# Tensors that pretend to be on a card are of the device `meta`, into which torch warns of copying.
+pytestmark = pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
+
 
 @pytest.fixture
 def gpu(monkeypatch):

@@ -150,11 +150,13 @@ def score(
 ) -> tuple[RecordDict, dict[str, Curves]]:
     """Of the site's own keys, only those that say where it computes apply."""
     config, site, curves = request.config, request.site, {}
-    device = pick_device(request.own_config.device)
-    streams = replace(streams or Streams(config.seed, request.round, request.client), device=device)
-    attack = confined(build_eval_attack(config), request.run.task.input.movable, device)
-    splits = {name: examples.to(device) for name, examples in splits.items()}
     with _working(request.own_config) as notes, loaded_model(request) as model:
+        device = next(model.parameters()).device
+        streams = replace(
+            streams or Streams(config.seed, request.round, request.client), device=device
+        )
+        attack = confined(build_eval_attack(config), request.run.task.input.movable, device)
+        splits = {name: examples.to(device) for name, examples in splits.items()}
         found = evaluation.evaluate(model, splits, attack, streams, config.batch_size)
     counts = counting(found.scores, request.run.task.input.encode(request.shard.test))
     for split, details in found.details.items():

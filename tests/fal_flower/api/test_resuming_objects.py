@@ -17,12 +17,6 @@ def keys(digit_arrays):
     return TINY | {"dataset": data, "engine": "inline", "rounds": 1, "partition": "iid"}
 
 
-@pytest.fixture(autouse=True)
-def _no_pictures(monkeypatch):
-    for picture in ("gap", "breakdown"):
-        monkeypatch.setattr(f"fal_flower.federation.server.figures.draw_{picture}", lambda *_: None)
-
-
 def capturing(value):
     return lambda shape, classes: (value, mlp(shape, classes))[1]
 

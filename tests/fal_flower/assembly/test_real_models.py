@@ -15,12 +15,6 @@ from tests.helpers import outcome, rows
 from tests.odd_models import around, with_buffer
 
 
-@pytest.fixture(autouse=True)
-def _no_pictures(monkeypatch):
-    for picture in ("gap", "breakdown"):
-        monkeypatch.setattr(f"fal_flower.federation.server.figures.draw_{picture}", lambda *_: None)
-
-
 def loss(folder):
     return float(rows(folder, "metrics.csv")[-1]["train_robust_loss"])
 

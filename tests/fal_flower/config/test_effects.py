@@ -84,9 +84,7 @@ def test_every_key_is_covered():
 
 
 @pytest.mark.parametrize("base", CHANGES)
-def test_every_key_has_an_effect(train, base, monkeypatch):
-    for picture in ("gap", "breakdown"):
-        monkeypatch.setattr(f"fal_flower.federation.server.figures.draw_{picture}", lambda *_: None)
+def test_every_key_has_an_effect(train, base):
     seen = {}
     for change in ["", *CHANGES[base].split()]:
         keys = keys_of(f"{base} {change}")

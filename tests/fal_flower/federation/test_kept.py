@@ -10,8 +10,6 @@ from clients.examples import Examples
 from fal_flower.federation.site import examples, models
 from tests.helpers import outcome, stores
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
-
 
 class Plain(nn.Module):
     def __init__(self, shape, classes):

@@ -46,8 +46,6 @@ class Stray(Copy):
 
 @pytest.fixture
 def run(train, monkeypatch):
-    for picture in ("gap", "breakdown"):
-        monkeypatch.setattr(f"fal_flower.federation.server.figures.draw_{picture}", lambda *_: None)
     Path("lies.py").write_text(PLUGINS)
     monkeypatch.syspath_prepend(Path.cwd())
     return lambda **keys: train(**QUICK | {"attackers": 1} | keys)

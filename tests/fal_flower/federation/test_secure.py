@@ -23,12 +23,6 @@ PRIVATE = {"privacy": "example", "dp-noise": 1, "normalization": "group"} | DIGI
 SCAFFOLD = {"correction": "scaffold", "strategy": "vfal", "local-steps": 2}
 
 
-@pytest.fixture(autouse=True)
-def _no_pictures(monkeypatch):
-    for picture in ("gap", "breakdown"):
-        monkeypatch.setattr(f"fal_flower.federation.server.figures.draw_{picture}", lambda *_: None)
-
-
 @pytest.fixture
 def sites(tiny, digit_arrays, monkeypatch):
     monkeypatch.setenv("FLWR_HOME", str(Path("flower").absolute()))

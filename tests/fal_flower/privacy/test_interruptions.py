@@ -26,12 +26,6 @@ STORE = {"correction": "scaffold", "local-layers": "head"}
 FULL_DISK = OSError(errno.ENOSPC, "No space left on device")
 
 
-@pytest.fixture(autouse=True)
-def _no_pictures(monkeypatch):
-    for picture in ("gap", "breakdown"):
-        monkeypatch.setattr(f"fal_flower.federation.server.figures.draw_{picture}", lambda *_: None)
-
-
 def statuses(folder):
     """Check that the run ended within its budget, and that it states all that its sites paid."""
     manifest = read_manifest(folder)

@@ -215,12 +215,6 @@ def check(seed, monkeypatch):
     monkeypatch.setattr(SecretStreams, "noised", noised)
 
 
-@pytest.fixture(autouse=True)
-def _no_pictures(monkeypatch):
-    for picture in ("gap", "breakdown"):
-        monkeypatch.setattr(f"fal_flower.federation.server.figures.draw_{picture}", lambda *_: None)
-
-
 @pytest.mark.parametrize("seed", range(24))
 def test_one_person_changes_no_more_than_the_accounting_allows(seed, monkeypatch):
     check(seed, monkeypatch)

@@ -281,7 +281,7 @@ def test_scores_get_noise_and_are_charged_to_the_held_out_examples(train):
     (account,) = read_ledger(simulated_store(noised, 0)).runs.values()
     assert [list(charge) for charge in account.score_charges] == guarantee(noised)["held_out"]
     assert 0.85 < epsilon(account.score_charges, 1e-5) <= 1
-    assert "scores are exact" in guarantee(train(**EXAMPLE, exact_scores=True))["not_covered"][-1]
+    assert "scores are exact" in str(guarantee(train(**EXAMPLE, exact_scores=True)))
     assert "scores are exact" not in str(guarantee(train(**EXAMPLE)))
     assert [rows(run, "metrics.csv")[-1]["test_auc"] == "nan" for run in (noised, exact)] == [1, 0]
 

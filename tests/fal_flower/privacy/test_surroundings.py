@@ -30,7 +30,6 @@ from tests.fal_flower.privacy.test_privacy import EXAMPLE, SITE, guarantee
 KEYS = {"dataset": "t.csv", "privacy": "example", "dp-noise": 2, "classes": "ill,well"}
 KEYS |= {"column-ranges": {"age": [0, 9999]}, "rho": 0.01}
 QUICK = {"engine": "inline", "rounds": 1, "local_steps": 1, "device": "cpu"}
-pytestmark = pytest.mark.usefixtures("no_pictures")
 
 
 def patients(count=200):

@@ -66,8 +66,6 @@ def test_a_clients_state_is_never_lost_in_silence(train, refuses):
 @pytest.mark.parametrize("more", [{}, {"local_layers": "head", "ema_decay": 0}], ids=str)
 def test_a_fault_at_any_write_costs_at_most_the_round_in_flight(train, monkeypatch, tmp_path, more):
     """Fail each sync in turn, as a full disk does, with half of the file written."""
-    for picture in ("gap", "breakdown"):
-        monkeypatch.setattr(f"fal_flower.federation.server.figures.draw_{picture}", lambda *_: None)
     keys = RICH | {"eval_every": 1, "model": "mlp", "correction": "scaffold"} | more
     expected, fsync = train(**keys), os.fsync
     for failing in itertools.count():
