@@ -1,18 +1,13 @@
 """Ways to use a model and leave it as it was."""
 
-import pickle
-import random
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 
 @contextmanager
@@ -37,26 +32,6 @@ def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
 def same_draws(device: torch.device) -> AbstractContextManager[None]:
     """Put torch's global generators back afterwards, so that they draw the same again."""
     return torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda")
-
-
-def draws_at_random(model: nn.Module, x: Tensor) -> bool:
-    """Whether a pass moves a generator of torch, Python or NumPy: a global one, or a layer's."""
-    held = [value for module in model.modules() for value in vars(module).values()]
-    own = [value for value in held if type(value) in _GENERATORS]
-
-    def states() -> bytes:
-        torchs = [
-            torch.get_rng_state(),
-            *([torch.cuda.get_rng_state(x.device)] if x.is_cuda else []),
-            *(value.get_state() for value in held if isinstance(value, torch.Generator)),
-        ]
-        others = random.getstate(), np.random.get_state()  # noqa: NPY002
-        return pickle.dumps([[state.numpy() for state in torchs], others, own])
-
-    with unobserved(model, x.device):
-        before = states()
-        model(x.clone())
-        return states() != before
 
 
 @contextmanager

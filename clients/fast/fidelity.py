@@ -4,18 +4,17 @@ A trace silently loses `no_grad` blocks, custom backward passes, what `+=` does 
 choices made in Python.
 """
 
-import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
 from clients.fast.tracing import MismatchError, UntraceableError, operation_of, run, trace
 from clients.model_state import restored, same_draws, trainable, unobserved
+from clients.probes import generator_states
 
 Forward: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -25,9 +24,9 @@ _SILENT = 1e-3  # a tensor of no larger values may be a closed gate
 def checked_trace(model: nn.Module, sample: Tensor) -> fx.Graph:
     """The trace runs the model's own layers here, so the two round alike on any device."""
     with same_draws(sample.device):
-        before = _generators()
+        before = generator_states(model, sample.device)
         graph = trace(model)
-        if not model.training and _generators() != before:
+        if not model.training and generator_states(model, sample.device) != before:
             raise UntraceableError("it draws random numbers in eval mode")
     traced = partial(run, [(node, operation_of(model, node)) for node in graph.nodes])
     _compare(partial(_passes, model), traced, model, sample, tolerance=1e-3)
@@ -42,11 +41,6 @@ def check_logits(model: nn.Module, bind: Callable[[], Forward], sample: Tensor) 
             return [forward(x)]
 
     _compare(logits, lambda x: bind()(x), model, sample, tolerance=1e-2)
-
-
-def _generators() -> object:
-    numpys = str(np.random.get_bit_generator().state)  # type: ignore[attr-defined]
-    return torch.get_rng_state().numpy().tobytes(), random.getstate(), numpys
 
 
 def _compare(
