@@ -28,10 +28,21 @@ def audit_run(
     results = subject.results(verdict.search.robust.tolist(), figures)
     record = record.model_copy(update=results | {"variant": subject.variant})
     record.warnings += subject.held_out.warnings
+    config, kind, names = (
+        subject.manifest.config,
+        subject.manifest.input,
+        subject.manifest.class_names,
+    )
+    is_secret = config.private and bool(options.data or not config.built_in)
+    if is_secret:
+        record.warnings.append(
+            "These figures are exact, so the run's privacy guarantee does not cover them. Do not "
+            "share the audit's files with the run's folder"
+        )
     if record.by_client:
         record.worst_client = worst(record.by_client)
     for place in places:
-        write_audit(place, record, verdict, subject.manifest.input, subject.manifest.class_names)
+        write_audit(place, record, verdict, kind, names, shows_examples=not is_secret)
     check_certificates(record, subject.folder, places[0])
     for place in places:
         draw_together(place)

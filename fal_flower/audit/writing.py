@@ -15,11 +15,21 @@ CURVE, EXAMPLES = "audit-radius.png", "audit-examples.png"
 _PAIRS = {"image": 8, "volume": 8, "signal": 4}
 
 
-def write_audit(out: Path, record: Audit, verdict: Verdict, kind: Input, names: list[str]) -> None:
+def write_audit(
+    out: Path,
+    record: Audit,
+    verdict: Verdict,
+    kind: Input,
+    names: list[str],
+    *,
+    shows_examples: bool = True,
+) -> None:
     rho, norm, search = record.rho, record.norm, verdict.search
     with record.writing(out) as folder:
         figures.draw_curve(folder / CURVE, verdict.curve, rho, norm)
-        if kind.kind == "table":
+        if not shows_examples:
+            figures.draw_images(folder / EXAMPLES, [], "A private run's examples are not shown")
+        elif kind.kind == "table":
             changes = _changes(search, kind)
             figures.draw_changes(folder / EXAMPLES, changes, len(search.found), rho, norm)
         else:

@@ -178,3 +178,12 @@ def test_auto_takes_a_files_keys_and_the_summary_gives_the_margin(capsys):
     assert "auto chose these keys" in told
     assert "% ± " in told
     assert "Worst site" not in told
+
+
+def test_an_audit_of_a_private_run_draws_nobodys_picture(train, monkeypatch):
+    drawn = []
+    monkeypatch.setattr("fal_flower.audit.figures.draw_images", lambda *given: drawn.append(given))
+    audit = fal_flower.open_run(train(**EXAMPLE, rho=0.5)).audit(quick=True)
+    assert audit.robust_accuracy < audit.clean_accuracy
+    assert [pairs for _, pairs, _ in drawn] == [[]]
+    assert "does not cover them" in audit.warnings[-1]
