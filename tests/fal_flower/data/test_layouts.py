@@ -145,6 +145,7 @@ def test_every_form_of_a_federation_is_the_same_data(federation, write):
     assert told(write(*federation), partition="natural")[0] == expected
 
 
+@pytest.mark.pictures
 def test_sites_keep_their_names_and_their_data_when_written_out(federation, train):
     keys = {"dataset": as_archive(*federation), "partition": "natural"}
     folder = train(**keys)

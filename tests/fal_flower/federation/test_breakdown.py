@@ -228,6 +228,7 @@ def test_best_by_names_the_column_that_chooses(train):
     assert len(chosen) == 2
 
 
+@pytest.mark.pictures
 def test_a_runs_page_shows_each_site_and_captions_everything(payments):
     rows = payments.assign(site=np.where(payments.index < 150, "<b>north</b>", "south"))
     keys = {"rho": 0.05, "rounds": 1, "partition": "natural"}

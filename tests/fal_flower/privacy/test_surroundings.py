@@ -168,6 +168,7 @@ def test_the_stated_margin_is_that_of_the_noise():
     assert 1.96 * found.std(0) == pytest.approx([margin] * 2, rel=0.05)
 
 
+@pytest.mark.pictures
 def test_auto_takes_a_files_keys_and_the_summary_gives_the_margin(capsys):
     patients().to_csv("t.csv", index=False)
     lines = [f"{key} = {json.dumps(value)}" for key, value in KEYS.items() if "ranges" not in key]

@@ -32,6 +32,7 @@ def refuses(train):
     return check
 
 
+@pytest.mark.pictures
 def test_the_folder_and_its_config_can_be_run_again(train):
     folder = train()
     assert set(snapshot(folder)) == {
@@ -104,6 +105,7 @@ def test_a_run_cut_back_to_where_it_stands_is_evaluated(train, monkeypatch, tmp_
     assert outcome(train(out="out", rounds=1)) == outcome(train(rounds=1))
 
 
+@pytest.mark.pictures
 def test_derived_files_are_rebuilt_and_the_data_may_move(train, tiny):
     folder = train()
     expected = outcome(folder)

@@ -29,6 +29,7 @@ def run(rounds):
     )
 
 
+@pytest.mark.pictures
 def test_only_the_csv_files_have_the_guard_even_after_resuming(monkeypatch):
     drawn = []
     monkeypatch.setattr(figures, "save", lambda figure, _: drawn.append(figure))
