@@ -31,6 +31,17 @@ def isolated(model: Classifier) -> Classifier:
     return each
 
 
+class Isolated(nn.Module):
+    """`isolated`, for code that wants a module."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor) -> Tensor:
+        return isolated(self.model)(x)
+
+
 class PerExample:
     """The gradients of one batch's examples, summed over any number of backward passes.
 

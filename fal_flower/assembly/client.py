@@ -20,7 +20,7 @@ from fal_flower.data.inputs import Task
 from fal_flower.data.mapped import Mapped
 from fal_flower.data.splitting import take_validation
 from fal_flower.support.compute import pick_device
-from fal_flower.support.errors import InputError
+from fal_flower.support.errors import InputError, RunError
 
 
 class ClientData(NamedTuple):
@@ -54,6 +54,8 @@ def build_client(
     config: Config, data: ClientData, task: Task, client: int, round_number: int, model: nn.Module
 ) -> AdversarialClient:
     """A client is made for each round, as its recipe is. It copies nothing, so that is quick."""
+    if config.private and not data.options.get("privacy"):
+        raise RunError("a private run never trains without noise")
     device, movable = pick_device(config.device), task.input.movable
     recipe = build_recipe(config, round_number, data.class_counts.to(device, copy=True), movable)
     return _client_class(config)(

@@ -12,11 +12,11 @@ from fal_flower.assembly.layers import roles_of
 from fal_flower.assembly.model import model_for
 from fal_flower.federation.site.request import Request
 from fal_flower.federation.transport.messages import read_arrays
-from fal_flower.support.compute import pick_device
+from fal_flower.support.compute import pick_device, reproducibly
 from fal_flower.support.errors import PublicError
 from strategies.arrays import Arrays
 
-_SEE_THE_MODEL = {"model", "attack", "objective", "smoothing", "optimizer", "correction"}
+_AT_THE_SERVER = {"strategy", "aggregator"}
 _CONSTANTS = (type(None), int, float, str, bytes, type, BuiltinFunctionType, torch.dtype)
 _COMPARED_APART = {"training", "_parameters", "_buffers", "_modules"}
 
@@ -26,18 +26,19 @@ class KeptModel:
 
     def __init__(self, request: Request) -> None:
         config, self.purpose = request.config, _purpose(request)
-        self.module = model_for(config, request.run.task)
+        with reproducibly(config.threads, config.device):
+            self.module = model_for(config, request.run.task)
         local = roles_of(self.module, config, request.run.roles.frozen).local
         tensors = self.module.state_dict()
         self._names = list(tensors)
         self._first_local = {name: tensors[name].numpy().copy() for name in local}
         self.module.to(pick_device(request.own_config.device))
-        self._exposed = bool(_SEE_THE_MODEL & plugins.references(config).keys())
-        self._made = _appearance(self.module) if self._exposed else None
+        self.is_exposed = bool(plugins.references(config).keys() - _AT_THE_SERVER)
+        self._made = _appearance(self.module) if self.is_exposed else None
 
     @property
     def is_as_made(self) -> bool:
-        return not self._exposed or _appearance(self.module) == self._made
+        return not self.is_exposed or _appearance(self.module) == self._made
 
     def weights(self, request: Request, local: Arrays) -> Arrays:
         """Return all of them, in order. A site that has no `local` ones yet gets a new model's."""

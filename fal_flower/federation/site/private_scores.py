@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from flwr.app import ConfigRecord, MetricRecord, RecordDict
+from torch import nn
 
 from clients.attacks import PGD
 from clients.private.checks import require_private
+from clients.private.per_example import Isolated
+from clients.private.rowwise import is_rowwise
 from clients.private.streams import SecretStreams
 from clients.score_bins import Curves
 from clients.training import Recipe
@@ -20,7 +23,6 @@ from fal_flower.data.examples import Labelled
 from fal_flower.data.holding_out import one_example_each
 from fal_flower.federation.site import recounting, work
 from fal_flower.federation.site.gate import HELD_OUT, NOISED, NOISED_COUNTS
-from fal_flower.federation.site.models import lent_model
 from fal_flower.federation.site.private import hash_of, within_budget
 from fal_flower.federation.site.request import Request
 from fal_flower.federation.transport.counts import read_counts
@@ -111,7 +113,11 @@ def _score(
     request: Request, splits: Mapping[str, Labelled], streams: SecretStreams | None = None
 ) -> tuple[RecordDict, dict[str, Curves]]:
     task = request.run.task
-    with lent_model(request) as model:  # or one example could move the others' scores
-        require_private(model.module, task.input.shape, Recipe(PGD(0)))
+
+    def apart(model: nn.Module) -> nn.Module:
+        """No example may move another's score, whatever weights the server sends."""
+        require_private(model, task.input.shape, Recipe(PGD(0)))
+        return model if is_rowwise(model) else Isolated(model)
+
     examples = {name: to_examples(part, task) for name, part in splits.items()}
-    return work.score(request, examples, streams)
+    return work.score(request, examples, streams, apart)

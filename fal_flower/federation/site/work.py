@@ -97,6 +97,8 @@ def fit(
     state = kept.state or {name: np.zeros_like(array) for name, array in mean_state.items()}
     with _working(config) as notes, collecting() as logged, lent_model(request) as model:
         weights, device = model.weights(request, kept.local), pick_device(config.device)
+        if model.is_exposed:  # or a part's factory would see the last client's weights
+            load_arrays(model.module, weights.values())
 
         def start_model() -> nn.Module:
             copy = model_for(request.config, task)
@@ -146,9 +148,15 @@ def evaluate(request: Request, data_of: DataOf) -> RecordDict:
 
 
 def score(
-    request: Request, splits: Mapping[str, Examples], streams: Streams | None = None
+    request: Request,
+    splits: Mapping[str, Examples],
+    streams: Streams | None = None,
+    view: Callable[[nn.Module], nn.Module] = lambda model: model,
 ) -> tuple[RecordDict, dict[str, Curves]]:
-    """Of the site's own keys, only those that say where it computes apply."""
+    """Of the site's own keys, only those that say where it computes apply.
+
+    `view` returns what is scored, given the loaded model.
+    """
     config, site, curves = request.config, request.site, {}
     with _working(request.own_config) as notes, loaded_model(request) as model:
         device = next(model.parameters()).device
@@ -157,7 +165,7 @@ def score(
         )
         attack = confined(build_eval_attack(config), request.run.task.input.movable, device)
         splits = {name: examples.to(device) for name, examples in splits.items()}
-        found = evaluation.evaluate(model, splits, attack, streams, config.batch_size)
+        found = evaluation.evaluate(view(model), splits, attack, streams, config.batch_size)
     counts = counting(found.scores, request.run.task.input.encode(request.shard.test))
     for split, details in found.details.items():
         logits = details["logits"] / temperature(config)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import fal_flower
 from clients.examples import Examples
 from fal_flower.federation.site import examples, models
 from tests.helpers import outcome, stores
@@ -114,3 +115,19 @@ def test_a_batch_is_a_copy():
     before = data.images.clone()
     data[:2].x.zero_()
     assert torch.equal(data.images, before)
+
+
+SEEN = []
+
+
+def looking(rho, norm):
+    site = fal_flower.current_site()
+    SEEN.append(all(map(torch.equal, site.model.parameters(), site.start_model.parameters())))
+    return lambda loss, x, rng: x
+
+
+def test_a_parts_factory_sees_the_rounds_weights_and_no_other_clients(train):
+    SEEN.clear()
+    train(attack=f"{__name__}:looking")
+    assert len(SEEN) >= 6
+    assert all(SEEN)

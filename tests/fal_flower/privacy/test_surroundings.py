@@ -26,6 +26,7 @@ from fal_flower.runs.manifest import read_manifest
 from fal_flower.runs.stores import FolderStore
 from fal_flower.support.user_state import secret_path
 from tests.fal_flower.privacy.test_privacy import EXAMPLE, SITE, guarantee
+from tests.helpers import rows
 
 KEYS = {"dataset": "t.csv", "privacy": "example", "dp-noise": 2, "classes": "ill,well"}
 KEYS |= {"column-ranges": {"age": [0, 9999]}, "rho": 0.01}
@@ -188,3 +189,21 @@ def test_an_audit_of_a_private_run_draws_nobodys_picture(train, monkeypatch):
     assert audit.robust_accuracy < audit.clean_accuracy
     assert [pairs for _, pairs, _ in drawn] == [[]]
     assert "does not cover them" in audit.warnings[-1]
+
+
+class Mixing(nn.Module):
+    """It mixes a batch only where the first pixel is black, as in no made-up input."""
+
+    def __init__(self, shape, classes, mixes=True):
+        super().__init__()
+        self.linear, self.mixes = nn.Linear(64, classes), mixes
+
+    def forward(self, x):
+        y, black = self.linear(x.flatten(1)), (x.flatten(1)[:, :1] == 0).float()
+        return y + 100 * self.mixes * black * (y.mean(0) - y)
+
+
+def test_no_example_moves_anothers_score_even_if_no_probe_can_tell(train):
+    keys = EXAMPLE | {"model": f"{__name__}:Mixing", "dp-seed": 1, "exact-scores": True}
+    mixing, plain = (train(**keys, plugin_options={"model": {"mixes": m}}) for m in (True, False))
+    assert rows(mixing, "confusion.csv") == rows(plain, "confusion.csv") != []
