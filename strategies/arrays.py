@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 Arrays: TypeAlias = Mapping[str, NDArray[Any]]
 
 _NEGLIGIBLE = 1e-6  # of the largest weight
+_BATCH = 2**13  # values
 
 
 def cast_like(value: ArrayLike, template: NDArray[Any]) -> NDArray[Any]:
@@ -75,11 +76,42 @@ def weighted_mean(models: Sequence[Arrays], weights: Iterable[float]) -> Arrays:
     pairs = [(model, weight) for model, weight in zip(models, weights, strict=True) if weight]
     least = _NEGLIGIBLE * max(weight for _, weight in pairs)
     anchor = dict(pairs.pop(next(i for i, (_, w) in enumerate(pairs) if w >= least))[0])
-    shift = {name: np.zeros(array.shape) for name, array in anchor.items()}
-    for model, weight in pairs:
-        for name, base in anchor.items():
-            shift[name] += weight * difference(model[name], base)
-    return {name: cast_like(base + shift[name], base) for name, base in anchor.items()}
+    mean = {}
+    for names in _batches(anchor):
+        base = _joined(anchor, names)
+        shift = np.zeros(base.shape)
+        for model, weight in pairs:
+            shift += weight * difference(_joined(model, names), base)
+        values = base + shift
+        for name in names:
+            like = anchor[name]
+            mean[name] = cast_like(values[: like.size].reshape(like.shape), like)
+            values = values[like.size :]
+    return mean
+
+
+def non_finite(model: Arrays) -> list[str]:
+    """Name the arrays that hold NaN or infinity."""
+    suspect = (names for names in _batches(model) if not np.isfinite(_joined(model, names)).all())
+    return [name for names in suspect for name in names if not np.isfinite(model[name]).all()]
+
+
+def _batches(model: Arrays) -> Iterator[list[str]]:
+    """Group small arrays, for which a call of NumPy costs more than its arithmetic."""
+    names, size = list[str](), 0
+    for name, array in model.items():
+        if names and size + array.size > _BATCH:
+            yield names
+            names, size = [], 0
+        names.append(name)
+        size += array.size
+    if names:
+        yield names
+
+
+def _joined(model: Arrays, names: Sequence[str]) -> NDArray[Any]:
+    parts = [model[name].ravel() for name in names]
+    return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
 from numpy.typing import DTypeLike, NDArray
 
-from strategies.arrays import Arrays
+from strategies.arrays import Arrays, non_finite
 from strategies.weighting import Report
 
 _Record = TypeVar("_Record")
@@ -47,7 +47,7 @@ def _decoded(array: Array) -> NDArray[Any]:
     header, _ = _header(array.dtype, shape := tuple(array.shape))
     if array.stype != _NUMPY or not array.data.startswith(header):  # as in Fortran's order
         return array.numpy()
-    return np.frombuffer(array.data, array.dtype, offset=len(header)).reshape(shape).copy()
+    return np.ndarray(shape, array.dtype, array.data, len(header)).copy()
 
 
 @lru_cache(maxsize=4096)
@@ -107,15 +107,17 @@ def read_arrays(content: RecordDict, key: str, expected: Arrays) -> Arrays:
     if odd := sorted(arrays.keys() ^ expected.keys()):
         whose = "the model's" if key == "arrays" else "those of the method's state"
         raise BadReplyError(f"its arrays are not {whose}: {', '.join(odd[:3])}")
+    label = "" if key == "arrays" else f"its {key} for "
     for name, array in arrays.items():
-        label = name if key == "arrays" else f"its {key} for {name}"
-        if (array.dtype, array.shape) != (expected[name].dtype, expected[name].shape):
+        if array.dtype != expected[name].dtype or array.shape != expected[name].shape:
             found, wanted = (f"{a.dtype}{list(a.shape)}" for a in (array, expected[name]))
-            raise BadReplyError(f"{label} is {found}, not {wanted}")
-        if not np.isfinite(array).all() and not np.array_equal(array, expected[name], True):
-            raise NonFiniteError(f"{label} holds NaN or infinity")
+            raise BadReplyError(f"{label}{name} is {found}, not {wanted}")
+    for name in non_finite(arrays):
+        if not np.array_equal(arrays[name], expected[name], equal_nan=True):
+            raise NonFiniteError(f"{label}{name} holds NaN or infinity")
+    for name, array in arrays.items():
         if name.endswith("running_var") and (array < 0).any():
-            raise BadReplyError(f"{label} holds a negative variance")
+            raise BadReplyError(f"{label}{name} holds a negative variance")
     return arrays
 
 

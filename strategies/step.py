@@ -139,7 +139,8 @@ class ServerStep:
         return credible(reports) if self.guard and reports else reports
 
     def _defended(self, models: Sequence[Arrays], start: Arrays) -> Sequence[Arrays]:
-        buffers = [name for name in floats(start) if name not in self.parameters]
+        parameters = set(self.parameters)
+        buffers = [name for name in floats(start) if name not in parameters]
         if self.clip_norm:
             models = [clipped(model, start, self.parameters, self.clip_norm) for model in models]
         if self.clip_norm and self.guard:

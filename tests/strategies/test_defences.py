@@ -30,6 +30,7 @@ def test_mixing_is_byzfls():
 @pytest.mark.parametrize("name", AFTER_MIXING)
 def test_an_aggregate_after_mixing_is_byzfls(name, monkeypatch):
     monkeypatch.setattr(aggregators, "_SLICE", 1)
+    monkeypatch.setattr("fal_flower.federation.server.update_store._IN_MEMORY", 1)
     step = ServerStep(equal, AGGREGATORS[name], parameters=["w", "b"], mixing=NearestMixing(0.3))
     with update_store() as hold:
         state, weights = step(ServerState(MODELS[0]), updates(map(hold, MODELS)))
@@ -95,6 +96,7 @@ def test_the_weight_of_a_client_that_is_always_trimmed_is_zero():
 
 def test_the_memory_of_mixing_does_not_grow_with_the_clients(monkeypatch):
     monkeypatch.setattr(aggregators, "_ALL_SLICES", 2**15)
+    monkeypatch.setattr("fal_flower.federation.server.update_store._IN_MEMORY", 1)
     rng, size = np.random.default_rng(0), 2**16
     parts = {"parameters": ["w"], "clip_norm": 1, "mixing": NearestMixing(), "trims": 0.2}
     step = ServerStep(equal, TrimmedMean(), **parts)

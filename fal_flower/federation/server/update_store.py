@@ -7,7 +7,6 @@ clients' order. So all updates are kept to the end of the round, and memory coul
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from os import SEEK_END
 from typing import IO, Any
 
@@ -22,27 +21,36 @@ _IN_MEMORY = 2**25  # bytes; a small round never touches the disk
 
 @contextmanager
 def update_store() -> Iterator[Callable[[Arrays], Arrays]]:
-    """Yield a function that stores arrays, and returns a stand-in that reads each when asked.
+    """Yield a function that keeps arrays. Once memory is used up, it returns stand-ins for them.
 
     The file has no name, so that not even `kill -9` leaves it behind.
     """
-    with tempfile.SpooledTemporaryFile(_IN_MEMORY) as file:
-        yield partial(_StoredArrays, file)
+    room = _IN_MEMORY
 
-
-class _StoredArrays(LazyArrays):
-    def __init__(self, file: IO[bytes], arrays: Arrays) -> None:
-        self._file, self._places = file, {}
+    def hold(arrays: Arrays) -> Arrays:
+        nonlocal room
+        room -= sum(array.nbytes for array in arrays.values())
+        if room >= 0:
+            return arrays
         try:
-            for name, array in arrays.items():
-                self._places[name] = file.seek(0, SEEK_END), array.nbytes, array.dtype, array.shape
-                file.write(array.tobytes())
-            file.flush()
+            return _StoredArrays(file, arrays)
         except OSError as error:
             raise RunError(
                 f"cannot keep the round's updates in {tempfile.gettempdir()}: {error.strerror}; "
                 f"set TMPDIR to a folder with room for a model from each client"
             ) from error
+
+    with tempfile.SpooledTemporaryFile(max_size=1) as file:  # made at the first write
+        yield hold
+
+
+class _StoredArrays(LazyArrays):
+    def __init__(self, file: IO[bytes], arrays: Arrays) -> None:
+        self._file, self._places = file, {}
+        for name, array in arrays.items():
+            self._places[name] = file.seek(0, SEEK_END), array.nbytes, array.dtype, array.shape
+            file.write(array.tobytes())
+        file.flush()
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         offset, size, dtype, shape = self._places[name]
