@@ -15,7 +15,6 @@ from strategies import rounds
 from strategies.arrays import Arrays
 from strategies.replies import to_arrays, to_record
 from strategies.rounds import Aggregate, Exchange, Hold, Rules
-from strategies.secure.server import SumLog, secure_round
 from strategies.step import ServerState, ServerStep, Update
 from strategies.tally import Failure, Tally, by_client, described, tally
 from strategies.weighting import Slack, Weighting, equal
@@ -66,29 +65,24 @@ class WeightedFedAvg(Strategy):
         return self.step.weighting
 
     @property
-    def _rules(self) -> Rules:
+    def rules(self) -> Rules:
         return Rules(self.step, *self._sampling, self.required_scores)
 
     def train_round(
         self, state: ServerState, number: int, clients: Sequence[int], send: Exchange, hold: Hold
     ) -> tuple[ServerState, Aggregate]:
-        return rounds.train_round(self._rules, state, number, clients, send, hold)
-
-    def secure_round(
-        self, state: ServerState, number: int, clients: Sequence[int], send: Exchange, log: SumLog
-    ) -> tuple[ServerState, Aggregate]:
-        return secure_round(self._rules, state, number, clients, send, log)
+        return rounds.train_round(self.rules, state, number, clients, send, hold)
 
     def evaluation_round(
         self, model: Arrays, number: int, clients: Sequence[int], send: Exchange
     ) -> Tally[dict[str, float]]:
-        return rounds.evaluation_round(self._rules, model, number, clients, send)
+        return rounds.evaluation_round(self.rules, model, number, clients, send)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self.state = replace(self.state, model=to_arrays(arrays))
-        nodes = self._rules.trainers(self._nodes(grid), server_round)
+        nodes = self.rules.trainers(self._nodes(grid), server_round)
         content = rounds.instructions(arrays, server_round, config)
         return self._address(content, nodes, MessageType.TRAIN)
 
@@ -97,7 +91,7 @@ class WeightedFedAvg(Strategy):
     ) -> tuple[ArrayRecord, MetricRecord]:
         updates = tally(by_client(replies), self._read_update)
         self._require_quorum(updates)
-        self.state, self.trained = rounds.aggregate(self._rules, self.state, server_round, updates)
+        self.state, self.trained = rounds.aggregate(self.rules, self.state, server_round, updates)
         metrics = MetricRecord({"weights": self.trained.weights})
         loss = float(np.mean([report.adversarial_loss for report in self.trained.reports]))
         if not np.isnan(loss):
@@ -108,13 +102,13 @@ class WeightedFedAvg(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         content = rounds.instructions(arrays, server_round, config)
-        return self._address(content, self._rules.scorers(self._nodes(grid)), MessageType.EVALUATE)
+        return self._address(content, self.rules.scorers(self._nodes(grid)), MessageType.EVALUATE)
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
         """Return the unweighted mean of each score, over the clients that gave it, and the gaps."""
-        scores = rounds.read_all_scores(self._rules, by_client(replies))
+        scores = rounds.read_all_scores(self.rules, by_client(replies))
         if not scores.sound and _none_evaluates(scores.failures):
             _log.warning("The ClientApp has no evaluate function, so nothing is evaluated")
             return None
@@ -123,10 +117,10 @@ class WeightedFedAvg(Strategy):
         return MetricRecord({**rounds.mean_scores(list(scores.sound.values()))})
 
     def summary(self) -> None:
-        _log.info("\t└──> Weighting: %s, fraction: %s", self.weighting, self._rules.fraction)
+        _log.info("\t└──> Weighting: %s, fraction: %s", self.weighting, self.rules.fraction)
 
     def _read_update(self, client: int, reply: RecordDict) -> Update:
-        return rounds.read_update(self._rules, self.state, client, reply, dict)
+        return rounds.read_update(self.rules, self.state, client, reply, dict)
 
     def _nodes(self, grid: Grid) -> list[int]:
         deadline = time.monotonic() + self._wait_timeout
@@ -141,7 +135,7 @@ class WeightedFedAvg(Strategy):
         return [Message(content, node, kind) for node in nodes]
 
     def _require_quorum(self, replies: Tally[Any]) -> None:
-        replies.require(self._rules.quorum, self._asked)
+        replies.require(self.rules.quorum, self._asked)
         for failure in described(replies.failures):
             _log.warning("Left out %s", failure)
 

@@ -2,14 +2,13 @@
 
 import logging
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fal_flower import plugins
-from fal_flower.assembly.strategy import build_strategy, initial_state, shared_parameters
+from fal_flower.assembly.strategy import build_strategy, initial_state
 from fal_flower.config.attackers import refuse_at_real_sites
 from fal_flower.config.identity import changed_keys, data_name, run_path
 from fal_flower.config.parse import paths, validate
@@ -18,20 +17,18 @@ from fal_flower.config.secure import changing_roster
 from fal_flower.config.unused_keys import unused_key_warnings
 from fal_flower.data import facts
 from fal_flower.data.summary import summary
+from fal_flower.federation.server.features import Federation
 from fal_flower.federation.server.figures import drawing
 from fal_flower.federation.server.first_model import first_model
 from fal_flower.federation.server.guard import check_guarded
-from fal_flower.federation.server.loop import Loop
 from fal_flower.federation.server.priors import Priors
-from fal_flower.federation.server.records import findings
-from fal_flower.federation.server.rounds import Federation
 from fal_flower.federation.transport.link import Link
 from fal_flower.federation.transport.roster import Nodes, Roster
 from fal_flower.privacy.guarantee import announcement, plan_guarantee
 from fal_flower.runs.checkpoint import CHECKPOINT
 from fal_flower.runs.folder import open_folder
 from fal_flower.runs.initial_weights import private_start, with_origin
-from fal_flower.runs.pending_sum import PendingSum
+from fal_flower.runs.manifest import Manifest, library_versions
 from fal_flower.runs.resuming import check_resumable
 from fal_flower.support import internals
 from fal_flower.support.errors import InputError
@@ -100,18 +97,20 @@ def _serve(grid: Nodes, config: Config, path: Path, show: Emit, *, simulated: bo
     for event in remarks:
         emit(event)
     strategy = build_strategy(config, model, roles, roster.quorum)
-    trained = [*shared_parameters(model, roles)]
     priors = Priors(config, data, sites, known.logit_offsets if known else {})
-    run = Federation(
-        config, data, roles, strategy, trained, roster.clients(), privacy, PendingSum(path), priors
+    manifest = Manifest(
+        **data.model_dump(include=set(facts.DataFacts.model_fields)),
+        **dict(roles),
+        privacy=privacy,
+        logit_offsets=priors.first,
+        versions=library_versions(),
+        keys=config.flat() | {"out": ""},
     )
     weights = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
     initial = ServerState(weights, mean_state=initial_state(config, model, roles))
 
     with (
-        open_folder(
-            path, config, data, roles, initial, partial(findings, config, data, privacy, priors)
-        ) as folder,
+        open_folder(path, config, manifest, initial) as folder,
         drawing(folder, config, data_name(config, deployed=not simulated)) as redraw,
         plugins.blaming(config),
     ):
@@ -119,7 +118,7 @@ def _serve(grid: Nodes, config: Config, path: Path, show: Emit, *, simulated: bo
             folder.log(event)
         listeners += [folder.log, redraw]
         emit(Event("opened", str(path), folder.checkpoint.round, config.rounds))
-        Loop(run, roster, folder, emit).run()
+        Federation(config, data, roles, strategy, privacy, priors, roster, folder, emit).run()
 
 
 def _log(event: Event) -> None:

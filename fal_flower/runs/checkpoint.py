@@ -1,22 +1,27 @@
-"""`checkpoint.safetensors`: all that resuming needs, under a checksum."""
+"""All that resuming needs, under checksums.
+
+`checkpoint.safetensors` has what changes. The frozen tensors, and the local ones as the run began
+with them, are written once, to `constants.safetensors`.
+"""
 
 import hashlib
 import json
 import secrets
-from collections.abc import Collection
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
+from safetensors.numpy import load_file, save
 
 from fal_flower.support.errors import InputError
 from fal_flower.support.files import replace
 from strategies.arrays import Arrays
 
-CHECKPOINT = "checkpoint.safetensors"
+CHECKPOINT, CONSTANTS = "checkpoint.safetensors", "constants.safetensors"
 WEIGHT_FILES = {
     "latest": "model.safetensors",
     "averaged": "averaged.safetensors",
@@ -30,7 +35,7 @@ _GROUPS = ("model", "averaged", "best", "optimizer", "mean_state", "initial_stat
 class Checkpoint:
     """`run` is a hash of the keys and the data, or random in a private run.
 
-    Whatever is not kept is empty. A model's local tensors are those that the run began with.
+    Whatever is not kept is empty. A model has its shared tensors alone.
     """
 
     run: str
@@ -53,8 +58,10 @@ class Checkpoint:
     """Tells this run's store from others' at a real site, even if they have the same keys."""
     client_states: dict[str, str] = field(default_factory=dict)
     """The hash of each client's file in `state/`, until that is handed over."""
+    constants: str = ""
+    """The checksum of their file. Formats 1 to 3 have none, and keep them in the models."""
     subject: str = ""
-    """That hash, if `run` is random. Unlike `run`, it is never sent to a site."""
+    """The hash of the keys and the data, if `run` is random. It is never sent to a site."""
     round: int = 0
     elapsed_seconds: float = 0.0
     best_round: int | None = None
@@ -73,36 +80,41 @@ class Checkpoint:
         facts["checksum"] = checksum(facts, tensors)
         replace(folder / name, encode(tensors, {"checkpoint": json.dumps(facts)}))
 
-    def write_models(self, folder: Path, local: Collection[str]) -> None:
-        """In place of the `local` tensors, a file names the stores' versions that hold them."""
-        for file, model in zip(
-            WEIGHT_FILES.values(), (self.model, self.averaged, self.best), strict=True
-        ):
-            if model:
-                versions = self.best_versions if file == WEIGHT_FILES["best"] else self.versions
-                arrays = {name: array for name, array in model.items() if name not in local}
-                stores = {"stores": json.dumps([self.run, versions], sort_keys=True)}
-                replace(folder / file, encode(arrays, stores if local else None))
-
 
 def read_checkpoint(folder: Path, file_name: str = CHECKPOINT) -> Checkpoint:
-    path = folder / file_name
-    try:
-        with safe_open(path, framework="numpy") as file:
+    with _reading(folder / file_name):
+        with safe_open(folder / file_name, framework="numpy") as file:
             facts = json.loads(file.metadata()["checkpoint"])
             names = file.keys()
             tensors = {name: file.get_tensor(name) for name in names}
         if facts.pop("checksum") != checksum(facts, tensors):
             raise ValueError("its checksum does not match")
-    except (SafetensorError, OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(
-            f"{path} is damaged ({error}); restore it from a copy, or choose another out"
-        ) from None
     groups: dict[str, Any] = {group: {} for group in _GROUPS}
     for key, array in tensors.items():
         group, _, name = key.partition("/")
         groups[group][name] = array
     return Checkpoint(**groups, **facts)
+
+
+def read_constants(folder: Path, wanted: str) -> Arrays:
+    """Return the constants with the `wanted` checksum. A run that names none has none."""
+    if not wanted:
+        return {}
+    with _reading(folder / CONSTANTS):
+        tensors = load_file(folder / CONSTANTS)
+        if checksum(CONSTANTS, tensors) != wanted:
+            raise ValueError("its checksum does not match")
+    return tensors
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"{path} is damaged ({error}); restore it from a copy, or choose another out"
+        ) from None
 
 
 def encode(tensors: Arrays, metadata: dict[str, str] | None = None) -> bytes:

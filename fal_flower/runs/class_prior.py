@@ -58,6 +58,16 @@ def logit_offsets(
     return offsets
 
 
+def noisy_offsets(
+    config: Config, names: Sequence[str], counts: Mapping[str, Sequence[float]]
+) -> Offsets:
+    """A private site's `counts` are known only with noise, and once it has trained."""
+    if not counts:
+        return {}
+    noisy = {int(client): own for client, own in counts.items()}
+    return logit_offsets(noisy, balanced_sites(config, names), local=bool(config.local_layers))
+
+
 def offsets_of(offsets: Offsets, client: int | None) -> list[float]:
     return offsets.get(str(client), offsets.get(ALL, []))
 

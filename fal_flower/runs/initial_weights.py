@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
-from torch import Tensor, nn
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, from_numpy, nn
 
 from fal_flower.assembly.layers import head_of, inner_prefix
 from fal_flower.assembly.model import build_model
@@ -12,7 +11,7 @@ from fal_flower.config.schema import Config
 from fal_flower.config.values import TIMM
 from fal_flower.data.facts import DataFacts
 from fal_flower.privacy.guarantee import Start
-from fal_flower.runs.checkpoint import WEIGHT_FILES
+from fal_flower.runs.checkpoint import WEIGHT_FILES, read_constants
 from fal_flower.runs.manifest import MANIFEST, read_manifest
 from fal_flower.runs.resuming import init_file
 from fal_flower.support.errors import InputError
@@ -110,6 +109,16 @@ def load_init(model: nn.Module, config: Config, data: DataFacts) -> list[str]:
     return warnings
 
 
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """The model of a run that is going on, or was killed, has its frozen tensors beside it."""
+    with safe_open(path, framework="pt") as file:
+        names, wanted = file.keys(), (file.metadata() or {}).get("constants", "")
+        weights = {name: file.get_tensor(name) for name in names}
+    if constants := read_constants(path.parent, wanted):
+        weights |= {name: from_numpy(constants[name]) for name in read_manifest(path.parent).frozen}
+    return weights
+
+
 def _finite(tensor: Tensor) -> bool:
     return bool(tensor.isfinite().all())
 
@@ -122,7 +131,7 @@ def _require_file(path: Path) -> None:
 def _read(path: Path) -> dict[str, Tensor]:
     _require_file(path)
     try:
-        return load_file(path)
+        return read_weights(path)
     except (SafetensorError, OSError) as error:
         raise InputError(
             f"init={path} is not a .safetensors file ({error}). Pickles such as .pt are never "

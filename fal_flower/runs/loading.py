@@ -7,7 +7,6 @@ from typing import TypeAlias
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
 from torch import nn
 
 from fal_flower import plugins
@@ -15,13 +14,14 @@ from fal_flower.assembly.model import own_copy
 from fal_flower.assembly.model_checks import build_checked_model
 from fal_flower.config.sites import find_site
 from fal_flower.config.values import OBJECT
-from fal_flower.models.roles import Roles
 from fal_flower.plugins import objects
-from fal_flower.runs.checkpoint import WEIGHT_FILES, read_checkpoint
+from fal_flower.runs.checkpoint import WEIGHT_FILES, read_checkpoint, read_constants
+from fal_flower.runs.initial_weights import read_weights
 from fal_flower.runs.manifest import Manifest, read_manifest
 from fal_flower.runs.stores import SiteStore, run_folder, simulated_store
 from fal_flower.support.errors import InputError
 from fal_flower.support.wording import joined
+from strategies.arrays import Arrays
 
 Architecture: TypeAlias = nn.Module | Callable[..., nn.Module]
 
@@ -76,7 +76,7 @@ def load_model(
         local = {}
         if manifest.local and manifest.own_site is None and client is not None:
             local = _local_tensors(path, manifest, client)
-        network.load_state_dict(load_file(path) | local)
+        network.load_state_dict(read_weights(path) | local)
     except (SafetensorError, OSError, RuntimeError, TypeError, KeyError) as error:
         raise InputError(f"{path} is damaged, or is not this run's model: {error}") from None
     network.eval()
@@ -106,7 +106,9 @@ def _local_tensors(path: Path, manifest: Manifest, client: int) -> dict[str, tor
     with safe_open(path, framework="numpy") as file:
         run, versions = json.loads(file.metadata()["stores"])
     if str(client) not in versions:  # it has not trained, and has those that the run began with
-        local = Roles(local=manifest.local).only("local", read_checkpoint(path.parent).model)
+        state = read_checkpoint(path.parent)
+        first = read_constants(path.parent, state.constants) or state.model
+        local: Arrays = {name: first[name] for name in manifest.local}
     elif store.path.exists():
         local = SiteStore(store, run, client).load(versions[str(client)]).local
     else:

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fal_flower.runs import tables
 from fal_flower.runs.classification import Counts, confusion_figures
 from fal_flower.runs.manifest import Manifest
-from fal_flower.runs.tables import Row
+from fal_flower.runs.tables import Row, Tested
 from fal_flower.support import files, pages
 from fal_flower.support.wording import counted, listed, radius_text, unguarded
 
@@ -21,18 +20,13 @@ _HEADINGS = {"auc": "AUC", "precision": "Precision", "recall": "Recall", "f1": "
 _BOTH = "Each cell has the clean figure, and then the figure under attack."
 
 
-def write_page(folder: Path, manifest: Manifest, number: int, title: str) -> None:
-    parts = [*sections(folder, manifest, number), *_pictures(folder, manifest)]
+def write_page(folder: Path, manifest: Manifest, tested: Tested, title: str) -> None:
+    parts = [*sections(manifest, tested), *_pictures(folder, manifest)]
     files.replace(folder / PAGE, pages.page(title, parts).encode())
 
 
-def sections(folder: Path, manifest: Manifest, number: int) -> Iterator[str]:
-    """Describe the test examples of an evaluated round."""
-    config = manifest.config
-    sites, classes, cells = (
-        [row for row in table(folder).rows_of([number]) if row["split"] == "test"]
-        for table in (tables.sites_table, tables.classes_table, tables.confusion_table)
-    )
+def sections(manifest: Manifest, tested: Tested) -> Iterator[str]:
+    config, (number, sites, classes, cells) = manifest.config, tested
     if not sites:
         return
     yield pages.element(

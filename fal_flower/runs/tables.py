@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from fal_flower.config import scores
 from fal_flower.config.schema import Config
@@ -54,20 +54,28 @@ class Table:
     path: Path
     columns: tuple[str, ...]
 
-    def append(self, rows: Sequence[Row]) -> None:
-        if not self.path.exists() and rows:
-            self.rewrite(rows)
-        elif rows:
+    def append(self, rows: Sequence[Row]) -> int:
+        """Return the place in the file from which `rows_of` finds these rows."""
+        start = self.path.stat().st_size if self.path.exists() else 0
+        if rows and start:
             files.append(self.path, self._encode(rows, header=False))
+        elif rows:
+            self.rewrite(rows)
+        return start
 
     def rewrite(self, rows: Iterable[Row]) -> None:
         files.replace(self.path, self._encode(rows, header=True))
 
-    def rows_of(self, rounds: Iterable[int]) -> list[Row]:
+    def rows_of(self, rounds: Iterable[int], start: int = 0) -> list[Row]:
         """Return the whole rows of these rounds, as text. An older file lacks the last columns."""
-        text = self.path.read_text("utf-8-sig", "replace") if self.path.exists() else ""
+        if not self.path.exists():
+            return []
+        with self.path.open("rb") as file:
+            header = file.readline()
+            file.seek(max(start, len(header)))
+            text = (header + file.read()).decode("utf-8-sig", "replace")
         whole = text[: text.rfind("\n") + 1]  # what follows the last newline is torn
-        reader, wanted = csv.DictReader(io.StringIO(whole)), set(map(str, rounds))
+        reader, wanted = csv.DictReader(io.StringIO(whole, None)), set(map(str, rounds))
         try:
             rows: list[Row] = [row for row in reader if row.get("round") in wanted]
         except csv.Error as error:
@@ -137,6 +145,24 @@ def clients_table(folder: Path) -> Table:
 
 def logged_table(folder: Path) -> Table:
     return Table(folder / LOGGED, _LOGGED_COLUMNS)
+
+
+class Tested(NamedTuple):
+    """An evaluated round's rows for the test examples."""
+
+    number: int
+    sites: list[Row]
+    classes: list[Row]
+    cells: list[Row]
+
+
+def read_tested(folder: Path, number: int, starts: Mapping[str, int]) -> Tested:
+    """`starts` says where the round's rows begin in each file, if that is known."""
+    sites, classes, cells = (
+        [r for r in table.rows_of([number], starts.get(table.path.name, 0)) if r["split"] == "test"]
+        for table in (sites_table(folder), classes_table(folder), confusion_table(folder))
+    )
+    return Tested(number, sites, classes, cells)
 
 
 def read_attacker_weights(folder: Path, rounds: int) -> dict[int, float]:

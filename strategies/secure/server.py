@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from strategies.arrays import Arrays, Untied
 from strategies.replies import BadReplyError, read_arrays, read_report, read_steps, to_record
-from strategies.rounds import Aggregate, Exchange, Rules, instructions
+from strategies.rounds import Aggregate, Exchange, Hold, Rules, instructions
 from strategies.secure import primitives
 from strategies.secure.encoding import EncodingError, Layout
 from strategies.secure.limits import LEAST_SITES, fault_in
@@ -41,13 +41,17 @@ class _Trained(NamedTuple):
 
 def secure_round(
     rules: Rules,
+    log: SumLog,
     state: ServerState,
     number: int,
     clients: Sequence[int],
     exchange: Exchange,
-    log: SumLog,
+    hold: Hold,
 ) -> tuple[ServerState, Aggregate]:
-    """Do what `train_round` does. A site that fails once its update is in still counts."""
+    """Do what `train_round` does, with no update to `hold`, since they are summed as they come.
+
+    A site that fails once its update is in still counts.
+    """
     step, drawn = rules.step, rules.trainers(clients, number)
     talk = _Talk(exchange, len(drawn))
 

@@ -1,109 +1,106 @@
 """What each site is told beside a round's own content: the task, its keys, and its version."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from flwr.app import ConfigRecord, Error, MessageType, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Error, MessageType, RecordDict
 
-from fal_flower.config.sites import entries_by_client
-from fal_flower.federation.server.rounds import Federation
 from fal_flower.federation.transport.messages import (
+    DELIVERY,
     FROZEN,
     HANDOVER,
-    RECOUNT,
-    STARTING_LOCAL,
     STARTING_STATE,
     Code,
-    RunBrief,
     SiteBrief,
 )
-from fal_flower.federation.transport.roster import Roster
 from fal_flower.runs.checkpoint import Checkpoint
 from fal_flower.runs.class_prior import Offsets, offsets_of
 from fal_flower.runs.states import read_state
 from strategies.replies import to_record
 from strategies.rounds import Exchange
-from strategies.secure.protocol import SECURE
+
+_TRAINING = (MessageType.TRAIN, HANDOVER)
+_BRIEFED = (*_TRAINING, MessageType.EVALUATE, DELIVERY)
+"""For any other message, a site has all that it needs from the one before."""
 
 
+@dataclass
 class Briefing:
     """Makes the exchanges that rounds use. It remembers who has been sent the frozen weights."""
 
-    def __init__(self, run: Federation, roster: Roster, folder: Path, first: Checkpoint) -> None:
-        self._run, self._roster, self._folder = run, roster, folder
-        self._entries = entries_by_client(run.config, run.data.sites)
-        store_id = "" if roster.simulated else first.store_id
-        self._brief = RunBrief(task=run.data, roles=run.roles, run=first.run, store_id=store_id)
-        self._frozen = to_record(run.roles.only("frozen", first.model))
+    send: Exchange
+    run: ConfigRecord
+    sites: Sequence[SiteBrief]
+    """What stays the same for each client."""
+    offsets_at: Callable[[Checkpoint], Offsets]
+    frozen: ArrayRecord
+    initial_state: ArrayRecord
+    folder: Path
+
+    def __post_init__(self) -> None:
         self._have_frozen: set[int] = set()
-        # Without `init`, a site draws the same first weights from the seed.
-        self._local = to_record(run.roles.only("local", first.model) if run.config.init else {})
-        self._state = to_record(first.initial_state)
+        # Flower checks a record's every value, so one is made again only if its brief has changed.
+        self._last: dict[int, tuple[SiteBrief, ConfigRecord]] = {}
 
     def exchange_at(self, state: Checkpoint) -> Exchange:
         """Return an exchange whose messages name the versions that count in `state`."""
-        return partial(self._exchange, state, self._brief.record())
+        return partial(self._exchange, state, self.offsets_at(state))
 
     def _exchange(
         self,
         state: Checkpoint,
-        brief: ConfigRecord,
+        offsets: Offsets,
         kind: str,
         contents: Iterable[tuple[int, RecordDict]],
     ) -> Iterator[tuple[int, RecordDict | Error]]:
         """A site that has restarted has lost the frozen weights, and is asked again."""
-        waiting, offsets = dict(contents), self._run.priors.offsets_at(state)
+        waiting = dict(contents)
         for last_try in (False, True):
             briefed = (
-                (client, self._briefed(content, client, kind, state, brief, offsets))
+                (client, self._briefed(content, client, kind, state, offsets))
                 for client, content in list(waiting.items())
             )
-            for client, reply in self._roster.exchange(kind, briefed):
-                if isinstance(reply, Error):
-                    if reply.code == Code.FORGOTTEN and not last_try:
-                        self._have_frozen.discard(client)
-                        continue
-                else:
+            for client, reply in self.send(kind, briefed):
+                if not isinstance(reply, Error):
                     self._have_frozen.add(client)
+                elif reply.code == Code.FORGOTTEN and not last_try:
+                    self._have_frozen.discard(client)
+                    continue
                 del waiting[client]
                 yield client, reply
             if not waiting:
                 return
 
     def _briefed(
-        self,
-        content: RecordDict,
-        client: int,
-        kind: str,
-        state: Checkpoint,
-        brief: ConfigRecord,
-        offsets: Offsets,
+        self, content: RecordDict, client: int, kind: str, state: Checkpoint, offsets: Offsets
     ) -> RecordDict:
-        if kind in (SECURE, RECOUNT):  # the site has all the rest from the message before
+        if kind not in _BRIEFED:
             return content
-        trains = kind in (MessageType.TRAIN, HANDOVER)
-        version = state.versions.get(str(client), 0) if trains or self._run.roles.local else 0
-        name, keys = self._run.data.sites[client], self._entries.get(client, "")
-        site = SiteBrief(name, keys, version, state.best_versions.get(str(client), 0))
-        site = site._replace(
-            offsets=offsets_of(offsets, client), pooled_offsets=offsets_of(offsets, None)
+        site = self.sites[client]._replace(
+            version=self._version(client, kind, state),
+            best=state.best_versions.get(str(client), 0),
+            offsets=offsets_of(offsets, client),
+            pooled_offsets=offsets_of(offsets, None),
         )
-        if (privacy := self._run.privacy) and privacy.sites:
-            site = site._replace(
-                noise=privacy.sites[client].noise, rounds=privacy.sites[client].rounds
+        if client not in self._last or self._last[client][0] != site:
+            self._last[client] = site, site.record()
+        starting = self._starting(client, kind, state)
+        return RecordDict({**content, "run": self.run, "site": self._last[client][1], **starting})
+
+    def _version(self, client: int, kind: str, state: Checkpoint) -> int:
+        return state.versions.get(str(client), 0) if kind in _TRAINING else 0
+
+    def _starting(self, client: int, kind: str, state: Checkpoint) -> dict[str, ArrayRecord]:
+        """Return the arrays that the site does not have yet."""
+        records = {}
+        if self.frozen and client not in self._have_frozen:
+            records[FROZEN] = self.frozen
+        if kind in _TRAINING and str(client) in state.client_states:
+            records[STARTING_STATE] = to_record(
+                read_state(self.folder, state.client_states, client)
             )
-        for noise, _, count in privacy.held_out if privacy else ():
-            site = site._replace(score_noise=noise, evaluations=count)
-        content = RecordDict({**content, "run": brief, "site": site.record()})
-        if self._frozen and client not in self._have_frozen:
-            content[FROZEN] = self._frozen
-        # Under secure aggregation, sites check that they were all sent the same.
-        if self._local and (not version or self._run.config.secure_aggregation):
-            content[STARTING_LOCAL] = self._local
-        if trains and str(client) in state.client_states:
-            held = read_state(self._folder, state.client_states, client)
-            content[STARTING_STATE] = to_record(held)
-        elif trains and self._state and not version:
-            content[STARTING_STATE] = self._state
-        return content
+        elif kind in _TRAINING and self.initial_state and not self._version(client, kind, state):
+            records[STARTING_STATE] = self.initial_state
+        return records

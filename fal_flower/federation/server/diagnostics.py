@@ -1,17 +1,21 @@
 """Signs, in a run's evaluations, that its figures will mislead."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from flwr.app import RecordDict
 
 from fal_flower.config.schema import Config
 from fal_flower.data.summary import strange_cells
 from fal_flower.federation.server.collapse import Sites, likely_cause
+from fal_flower.federation.server.rounds import Outcome, Rounds
 from fal_flower.federation.transport.counts import read_total
 from fal_flower.federation.transport.messages import site_record
-from fal_flower.runs.tables import Row
+from fal_flower.runs.checkpoint import Checkpoint
+from fal_flower.runs.tables import CLASSES, METRICS, Row
 from fal_flower.support.events import Emit, Event
 from strategies.replies import metrics_of
+from strategies.rounds import Exchange
 
 _COLLAPSED = 0.99
 _ROBUST, _CLEAN = "train_robust_accuracy", "train_clean_accuracy"
@@ -24,7 +28,7 @@ class Diagnostics:
         self, config: Config, sites: Sites, emit: Emit, earlier: Sequence[Mapping[str, float]]
     ) -> None:
         self._config, self._sites, self._emit = config, sites, emit
-        self._history = [(row[_ROBUST], row[_CLEAN]) for row in earlier]
+        self._best = max(((row[_ROBUST], row[_CLEAN]) for row in earlier), default=(0.0, 0.0))
         self._seen: set[str] = set()
 
     def collapse(
@@ -73,8 +77,7 @@ class Diagnostics:
     def overfitting(self, number: int, scores: Mapping[str, float]) -> None:
         """Ordinary overfitting spares the training data. This does not (Wong et al. 2020)."""
         robust, clean = scores[_ROBUST], scores[_CLEAN]
-        self._history.append((robust, clean))
-        best, clean_then = max(self._history)
+        best, clean_then = self._best = max(self._best, (robust, clean))
         fell = best - robust >= max(0.1, best / 4)
         if fell and clean >= clean_then - 0.02 and self._config.attack != "none":
             self._warn(
@@ -114,3 +117,25 @@ class Diagnostics:
         if sign not in self._seen or number == self._config.rounds:
             self._seen.add(sign)
             self._emit(Event("warning", f"After round {number} {text}"))
+
+
+@dataclass(frozen=True)
+class Diagnosed:
+    inner: Rounds
+    diagnostics: Diagnostics
+
+    def train(self, before: Checkpoint, exchange: Exchange) -> Outcome:
+        outcome = self.inner.train(before, exchange)
+        self.diagnostics.fallback(list(outcome.notes.values()))
+        self.diagnostics.devices(before.round + 1, before.device, outcome.state.device or "")
+        return outcome
+
+    def evaluate(self, state: Checkpoint, exchange: Exchange) -> Outcome:
+        outcome = self.inner.evaluate(state, exchange)
+        notes, classes = list(outcome.notes.values()), outcome.rows[CLASSES]
+        scores = {name: float(value) for name, value in outcome.rows[METRICS][0].items()}
+        self.diagnostics.fallback(notes)
+        self.diagnostics.overfitting(state.round, scores)
+        self.diagnostics.strange_cells(notes)
+        fell = self.diagnostics.collapse(state.round, notes, classes, scores["test_robust_loss"])
+        return outcome._replace(state=replace(outcome.state, collapsed=fell))

@@ -12,14 +12,7 @@ from fal_flower.config.schema import Config
 from fal_flower.privacy.accounting import shown
 from fal_flower.runs.folder import RunFolder
 from fal_flower.runs.page import write_page
-from fal_flower.runs.tables import (
-    BACKDOOR,
-    Row,
-    classes_table,
-    read_attacker_weights,
-    read_metrics,
-    sites_table,
-)
+from fal_flower.runs.tables import BACKDOOR, Row, Tested, read_attacker_weights, read_metrics
 from fal_flower.support.events import Emit, Event
 from fal_flower.support.plots import BLUE, GREY, ORANGE, Shown, save, tidy, whole_ticks
 from fal_flower.support.wording import counted, radius_text, shortened
@@ -36,9 +29,10 @@ def drawing(folder: RunFolder, config: Config, data: str) -> Iterator[Emit]:
     def draw() -> None:
         nonlocal drawn
         if folder.last_evaluated:
+            tested = folder.last_tested()
             draw_gap(folder.path, config, data)
-            draw_breakdown(folder.path, folder.last_evaluated, config)
-            write_page(folder.path, folder.manifest, folder.last_evaluated, data)
+            draw_breakdown(folder.path, tested, config)
+            write_page(folder.path, folder.manifest, tested, data)
         drawn = time.monotonic()
 
     def redraw(event: Event) -> None:
@@ -106,7 +100,8 @@ def gap_figure(
     )
     if config.aggregator != "mean":
         strategy = f"{strategy} and {config.aggregator}" if config.weighs else config.aggregator
-    strategy += " after mixing" * (config.mixing != "none")
+    if config.mixing != "none":
+        strategy += " after mixing"
     clients = counted(config.clients, "client")
     figure.suptitle(
         f"{data}: {strategy} with {smoothing}, {clients}, "
@@ -135,12 +130,9 @@ def _draw_liars(
     axes.legend(frameon=False)
 
 
-def draw_breakdown(folder: Path, number: int, config: Config) -> None:
+def draw_breakdown(folder: Path, tested: Tested, config: Config) -> None:
     """Draw a round's test accuracy by site and by class."""
-    groups = {
-        noun: [row for row in table.rows_of([number]) if row["split"] == "test"]
-        for noun, table in (("site", sites_table(folder)), ("class", classes_table(folder)))
-    }
+    groups = {"site": tested.sites, "class": tested.classes}
     if not (bars := min(_MOST_BARS, max(map(len, groups.values())))):
         return
     figure = Figure(figsize=(10, 1.7 + 0.3 * bars), layout="constrained")
@@ -150,7 +142,7 @@ def draw_breakdown(folder: Path, number: int, config: Config) -> None:
         *axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False
     )
     figure.suptitle(
-        f"Test accuracy after round {number}, under PGD-{config.eval_attack_steps} at "
+        f"Test accuracy after round {tested.number}, under PGD-{config.eval_attack_steps} at "
         f"{radius_text(config.radius, config.norm)}"
     )
     save(figure, folder / "breakdown.png")

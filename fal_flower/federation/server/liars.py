@@ -1,7 +1,8 @@
 """The simulator's part in a lie: it changes the liars' replies on their way to the server."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,34 +10,68 @@ from flwr.app import Error, MessageType, RecordDict
 from numpy.typing import NDArray
 
 from clients.liars import Attacker
-from fal_flower.config.schema import Config
+from fal_flower.federation.server.records import logged_rows
+from fal_flower.federation.server.rounds import Outcome, Rounds
+from fal_flower.federation.server.update_store import update_store
 from fal_flower.federation.transport.messages import config_record, read_arrays
+from fal_flower.runs.checkpoint import Checkpoint
+from fal_flower.runs.tables import ATTACKER_WEIGHT, BACKDOOR, CLIENTS, LOGGED
 from fal_flower.support.errors import RunError
 from strategies.arrays import Arrays, LazyArrays, cast_like, difference, floats
 from strategies.replies import metrics_of, to_record
-from strategies.rounds import Aggregate, Exchange, Hold
+from strategies.rounds import Exchange, Hold
 
 STATE = "state/"
 """In an update, this marks the arrays of a correction's state."""
 
 
-def with_lies(
-    exchange: Exchange, config: Config, attacker: Attacker, start: Arrays, hold: Hold
-) -> Exchange:
-    """Liars reply last, having seen the honest replies. `start` is the round's global model."""
+@dataclass(frozen=True)
+class Lying:
+    """Liars reply last, having seen the honest replies. Each round has a new attacker."""
 
-    def lying(
-        kind: str, contents: Iterable[tuple[int, RecordDict]]
+    inner: Rounds
+    liars: range
+    attacker: Callable[[], Attacker]
+    forges: bool
+    claims_no_loss: bool
+    plants_backdoor: bool
+
+    def train(self, before: Checkpoint, exchange: Exchange) -> Outcome:
+        with update_store() as hold:
+            lying = partial(self._exchange, exchange, self.attacker(), before.model, hold)
+            outcome = self.inner.train(before, lying)
+        if outcome.notes:
+            weight = sum(float(outcome.rows[CLIENTS][liar]["weight"]) for liar in self.liars)
+            outcome.rows[LOGGED] += logged_rows(before.round + 1, {}, {ATTACKER_WEIGHT: weight})
+        return outcome
+
+    def evaluate(self, state: Checkpoint, exchange: Exchange) -> Outcome:
+        outcome = self.inner.evaluate(state, exchange)
+        if not self.plants_backdoor:
+            return outcome
+        counts = [
+            config_record(n, "counts").get("backdoor", [0, 0]) for n in outcome.notes.values()
+        ]
+        tried, turned = np.sum(counts, axis=0).tolist()
+        return outcome.scoring({BACKDOOR: turned / tried if tried else np.nan})
+
+    def _exchange(
+        self,
+        exchange: Exchange,
+        attacker: Attacker,
+        start: Arrays,
+        hold: Hold,
+        kind: str,
+        contents: Iterable[tuple[int, RecordDict]],
     ) -> Iterator[tuple[int, RecordDict | Error]]:
         updates, waiting = dict[int, _Update](), dict[int, RecordDict]()
         for client, reply in exchange(kind, contents):
             if kind == MessageType.TRAIN and not isinstance(reply, Error):
-                lies = client in config.liars
-                if lies and (config.false_loss or config.part("attacker").claims_no_loss):
+                if client in self.liars and self.claims_no_loss:
                     metrics_of(reply)["adversarial-loss"] = 0.0
-                if config.forges:
+                if self.forges:
                     updates[client] = _Update(hold(_arrays_of(reply)), start)
-                if config.forges and lies:
+                if self.forges and client in self.liars:
                     waiting[client] = RecordDict(
                         {k: r for k, r in reply.items() if k not in ("arrays", "state-change")}
                     )
@@ -46,20 +81,6 @@ def with_lies(
         for client in sorted(waiting):
             own, reply = updates[client], waiting.pop(client)
             yield client, _forged(reply, own, attacker.forge(own, honest or [own]))
-
-    return lying
-
-
-def attacker_weight(config: Config, result: Aggregate) -> float:
-    pairs = zip(result.reports, result.weights, strict=True)
-    return sum((weight for report, weight in pairs if report.client in config.liars), 0.0)
-
-
-def backdoor_success(replies: Iterable[RecordDict]) -> float:
-    """Pool the honest sites' examples."""
-    counts = [config_record(reply, "counts").get("backdoor", [0, 0]) for reply in replies]
-    tried, turned = np.sum(counts, axis=0).tolist()
-    return float(turned / tried) if tried else np.nan
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,14 +1,11 @@
 """What the server knows of the class frequencies that balanced softmax leaves out of a model."""
 
-from collections.abc import Mapping, Sequence
-
-from flwr.app import RecordDict
+from collections.abc import Sequence
 
 from fal_flower.config.schema import Config
 from fal_flower.data.facts import DataFacts, SiteFacts
-from fal_flower.federation.transport.messages import NOISY_COUNTS, site_record
 from fal_flower.runs.checkpoint import Checkpoint
-from fal_flower.runs.class_prior import Offsets, balanced_sites, logit_offsets
+from fal_flower.runs.class_prior import Offsets, balanced_sites, logit_offsets, noisy_offsets
 
 
 class Priors:
@@ -17,25 +14,12 @@ class Priors:
     def __init__(
         self, config: Config, data: DataFacts, sites: Sequence[SiteFacts], known: Offsets
     ) -> None:
-        self._balanced, self._local = balanced_sites(config, data.sites), bool(config.local_layers)
+        self._config, self._names, balanced = config, data.sites, balanced_sites(config, data.sites)
         named = {s.client: s.relabelled(data).train_counts for s in sites if s.train_counts}
         counts = {c: [own.get(label, 0) for label in data.labels] for c, own in named.items()}
         if config.protects_data:  # the other sites, and an export, would get them
             counts = {}
-        self._exact = known or logit_offsets(counts, self._balanced, local=self._local)
+        self.first = known or logit_offsets(counts, balanced, local=bool(config.local_layers))
 
     def offsets_at(self, state: Checkpoint) -> Offsets:
-        """A private site's counts are known only with noise, and once it has trained."""
-        noisy = {int(client): counts for client, counts in state.noisy_counts.items()}
-        return logit_offsets(noisy, self._balanced, local=self._local) or self._exact
-
-
-def read_noisy_counts(replies: Mapping[int, RecordDict], classes: int) -> dict[str, list[float]]:
-    found = {}
-    for client, reply in replies.items():
-        sent = site_record(reply).get(NOISY_COUNTS)
-        if isinstance(sent, list) and len(sent) == classes:
-            counts = [count for count in sent if isinstance(count, float) and abs(count) < 1e12]
-            if len(counts) == classes:
-                found[str(client)] = counts
-    return found
+        return noisy_offsets(self._config, self._names, state.noisy_counts) or self.first

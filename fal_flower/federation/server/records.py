@@ -1,18 +1,14 @@
-"""A round's outcome, as the run folder records it."""
+"""A round's outcome, as the run folder records it and as the user is told it."""
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from flwr.app import RecordDict
 
-from fal_flower.config.schema import Config
-from fal_flower.data.facts import DataFacts
 from fal_flower.federation.server.failures import status
-from fal_flower.federation.server.priors import Priors
 from fal_flower.federation.transport.messages import read_logged
-from fal_flower.privacy.guarantee import Guarantee
-from fal_flower.runs.checkpoint import Checkpoint
-from fal_flower.runs.tables import Row
+from fal_flower.privacy.accounting import shown
+from fal_flower.runs.tables import ATTACKER_WEIGHT, BACKDOOR, LOGGED, METRICS, Row, attacker_weights
 from strategies.rounds import Aggregate
 
 
@@ -28,14 +24,6 @@ def client_rows(number: int, sites: Sequence[str], result: Aggregate) -> list[Ro
     return rows
 
 
-def withheld_rows(number: int, sites: Sequence[str]) -> list[Row]:
-    """The guarantee of `privacy=site` rests on nobody learning who took part."""
-    return [
-        {"round": number, "client": client, "status": "withheld", "site": name}
-        for client, name in enumerate(sites)
-    ]
-
-
 def logged_rows(
     number: int, replies: Mapping[int, RecordDict], at_server: Mapping[str, float]
 ) -> list[Row]:
@@ -48,20 +36,22 @@ def logged_rows(
     ]
 
 
-def findings(
-    config: Config, data: DataFacts, privacy: Guarantee | None, priors: Priors, state: Checkpoint
-) -> dict[str, Any]:
-    """Return the fields of `run.json` that depend on the method."""
-    norm, perturbs_all = state.weight_norm, config.smoothing == "rsa" and not config.local_layers
-    return {
-        "privacy": privacy and privacy.covering(config, state.charged),
-        "logit_offsets": priors.offsets_at(state),
-        "flops_per_example": state.flops_per_example,
-        "gamma_over_weight_norm": config.gamma / norm if norm and perturbs_all else None,
-        "resolved": config.resolved()
-        | {
-            "model": config.network_for(data.input.shape),
-            "alpha": state.alpha,
-            "device": state.device,
-        },
+def progress(rows: Mapping[str, list[Row]]) -> str:
+    """Sum up the rows of an evaluated round."""
+    scores = {name: float(value) for name, value in rows[METRICS][0].items()}
+    for weight in attacker_weights(rows.get(LOGGED, [])).values():
+        scores[ATTACKER_WEIGHT] = weight
+    names = {
+        "clean test": "test_clean_accuracy",
+        "robust": "test_robust_accuracy",
+        "gap": "robust_gap",
+        "backdoor": BACKDOOR,
+        "liars' weight": ATTACKER_WEIGHT,
     }
+    known = [
+        f"{name} {scores[key]:.1%}"
+        for name, key in names.items()
+        if not math.isnan(scores.get(key, math.nan))
+    ]
+    spent = [f"ε {shown(scores['dp_epsilon'])}"] if "dp_epsilon" in scores else []
+    return ", ".join(known + spent)

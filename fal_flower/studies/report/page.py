@@ -7,6 +7,7 @@ import pandas as pd
 
 from fal_flower.runs import page as run_page
 from fal_flower.runs.manifest import read_manifest
+from fal_flower.runs.tables import read_tested
 from fal_flower.studies.collect import Results
 from fal_flower.studies.columns import AUDITED, CERTIFIED, CERTIFIED_VOTE
 from fal_flower.studies.report import table_text
@@ -77,4 +78,5 @@ def sections(
         yield picture(path, f"{_BY_COMPUTE if name.endswith(' compute') else _BY_ROUND} {_BANDS}")
     if study.only_run and len(summary):
         manifest = read_manifest(study.only_run)
-        yield from run_page.sections(study.only_run, manifest, manifest.rounds_completed)
+        tested = read_tested(study.only_run, manifest.rounds_completed, {})
+        yield from run_page.sections(manifest, tested)

@@ -71,6 +71,7 @@ def failing_training(patch, client, number):
 @pytest.mark.parametrize("store", [{}, STORE], ids=["plain", "store"])
 def test_an_interruption_or_a_full_disk_at_any_write_costs_nothing(train, monkeypatch, store):
     keys, rng = KEYS | store | {"dp-seed": 0}, random.Random(0)
+    monkeypatch.setattr("fal_flower.runs.folder._PUBLISH_EVERY", 0)  # the same writes in each run
     with monkeypatch.context() as patch:
         count = failing_write(patch, -1, None, after=False)
         whole = train(**keys)

@@ -18,7 +18,7 @@ from fal_flower.deploy.site.terms import read_terms
 from fal_flower.federation.server.briefing import Briefing
 from fal_flower.federation.server.priors import Priors
 from fal_flower.federation.site import gate
-from fal_flower.federation.transport.messages import read_run_brief
+from fal_flower.federation.transport.messages import read_run_brief, read_site_brief
 from fal_flower.models.roles import Roles
 from fal_flower.privacy.terms import check_task
 from fal_flower.runs.ledger import Account, Ledger, read_ledger
@@ -294,7 +294,8 @@ def test_a_server_gets_no_more_scores_than_the_cap_pays_for(sites, monkeypatch):
 
     def greedy(*arguments):
         content = briefed(*arguments)
-        content["site"]["score_noise"] *= 0.75
+        site = read_site_brief(content)
+        content["site"] = site._replace(score_noise=0.75 * site.score_noise).record()
         return content
 
     sites.demand(epsilon=3)
