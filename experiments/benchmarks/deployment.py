@@ -1,4 +1,4 @@
-"""What a message and secure aggregation cost, with the sites and their server on this machine."""
+"""What a round costs, and what waiting does, with the sites and their server on this machine."""
 
 import os
 import socket
@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import pairwise
@@ -17,11 +18,10 @@ import psutil
 import typer
 
 from experiments.benchmarks.commands import FAL_FLOWER, output
-from fal_flower.runs.tables import CLIENTS, read_metrics
+from fal_flower.runs.tables import CLIENTS
 
 _LITTLE_WORK = "partition=iid local-epochs=1 attack=none"
 _KEYS = f"{_LITTLE_WORK} smoothing=ssa eval-attack-steps=1 device=cpu"
-_MODELS = {"small-cnn": "model=small-cnn", "ResNet-18": "model=resnet18 width=1"}
 _STOCK = (
     "cd federation/site-{site} && FLWR_HOME=$PWD exec flower-supernode --root-certificates ca.crt "
     "--superlink 127.0.0.1:{port} --auth-supernode-private-key key --host 127.0.0.1 --port {own} "
@@ -37,24 +37,26 @@ _ENVIRONMENT = {
 _Run: TypeAlias = Callable[[str, str], tuple[Path, list[float]]]
 
 
-def a_message(keys: str, *, stock: bool) -> float:
-    """Return the median over the rounds after the first, each of which is two messages."""
-    with _small_federation(keys, sites=2, stock=stock) as run:
-        out, _ = run("out", "eval-every=1")
-        return _median_step([row["elapsed_seconds"] for row in read_metrics(out)]) / 2
+def rounds_of(run: _Run, name: str, rounds: int, changes: str = "") -> list[float]:
+    """Return the seconds of each round but the first, and the last, which is evaluated."""
+    _, ends = run(name, f"rounds={rounds + 2} eval-every={rounds + 2} {changes}")
+    return [after - before for before, after in pairwise(ends[-rounds - 2 : -1])]
 
 
-def secure_rounds(keys: str, rounds: int) -> Iterator[float]:
-    """Yield the median round at five sites, plain and then secure, with no evaluation in it."""
-    keys = f"{keys} rounds={rounds + 1} eval-every={rounds + 1}"
-    with _small_federation(keys, sites=5) as run:
-        for secure in ("false", "true"):
-            _, ends = run(f"secure-{secure}", f"secure-aggregation={secure}")
-            yield _median_step(ends[:rounds])
-
-
-def _median_step(times: list[float]) -> float:
-    return statistics.median(after - before for before, after in pairwise(times))
+def idle_shares(seconds: float) -> dict[str, float]:
+    """Return the share of a core that the server, and the busiest site, use between runs."""
+    programs = {
+        process: process.cmdline()[3].removeprefix("fal_flower.deploy.")
+        for process in psutil.Process().children(recursive=True)
+        if process.cmdline()[1:3] == ["-P", "-m"]
+    }
+    before = {process: sum(process.cpu_times()[:2]) for process in programs}
+    time.sleep(seconds)
+    shares = defaultdict[str, float](float)
+    for process, name in programs.items():
+        share = (sum(process.cpu_times()[:2]) - before[process]) / seconds
+        shares[name] = max(shares[name], share)
+    return shares
 
 
 @contextmanager
@@ -85,11 +87,14 @@ def federation(keys: str, paths: Sequence[Path], *, stock: bool = False) -> Iter
             process = start(
                 f"""federation/operator/run.sh -c 'out="{out}" {changes}' >{log} 2>&1"""
             )
+            size = 0
             while process.poll() is None:
-                table = (out / CLIENTS).read_text() if (out / CLIENTS).exists() else ""
-                if table.count("\n") > len(paths) * (len(ends) + 1):
-                    ends.append(time.monotonic())
-                time.sleep(0.05)
+                with suppress(FileNotFoundError):
+                    table = (out / CLIENTS).stat()
+                    if table.st_size > size:
+                        size = table.st_size
+                        ends.append(table.st_mtime)
+                time.sleep(0.02)
             if process.returncode:
                 raise RuntimeError(f"the run failed: {log.read_text()}")
             return out, ends
@@ -122,17 +127,23 @@ def _end(process: subprocess.Popen[bytes]) -> None:
         process.wait()
 
 
-def main(rounds: int = 4, secure: bool = False, more_keys: str = "") -> None:
-    """With --secure, compare a ResNet-18 round with and without secure aggregation."""
-    if secure:
-        keys = f"{_KEYS} {_MODELS['ResNet-18']} {more_keys}"
-        plain, masked = secure_rounds(keys, rounds)
-        print(f"A round: {plain:.1f} s plain, {masked:.1f} s secure ({masked / plain - 1:+.0%})")
-        return
-    for name, model in _MODELS.items():
-        keys = f"{_KEYS} {model} {more_keys} rounds={rounds}"
-        ours, stock = a_message(keys, stock=False), a_message(keys, stock=True)
-        print(f"{name}: {ours:.1f} s a message, and {stock:.1f} s on stock SuperNodes", flush=True)
+def main(
+    rounds: int = 40, sites: int = 3, model: str = "mlp", stock: bool = False, more_keys: str = ""
+) -> None:
+    """Time rounds with next to no training. With --stock, the sites are Flower's SuperNodes."""
+    keys = f"{_KEYS} model={model} {more_keys}"
+    with _small_federation(keys, sites, stock=stock) as run:
+        plain = rounds_of(run, "plain", rounds)
+        quarter = max(1, rounds // 4)
+        whole, first, last = map(statistics.median, (plain, plain[:quarter], plain[-quarter:]))
+        print(f"A round: {whole:.3f} s ({first:.3f} in the first quarter, {last:.3f} in the last)")
+        if not stock:
+            secure = rounds_of(run, "secure", min(rounds, 10), "secure-aggregation=true")
+            print(f"With secure aggregation: {statistics.median(secure):.3f} s")
+            shares = idle_shares(10)
+            site, server = shares["site"], shares["server"]
+            print(f"Idle: a site uses {site:.1%} of a core, and the SuperLink {server:.1%}")
+    print(f"The machine's load: {os.getloadavg()[0]:.1f}")
 
 
 if __name__ == "__main__":

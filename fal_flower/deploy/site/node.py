@@ -20,7 +20,8 @@ from fal_flower.federation.transport.packing import STAMP, check_version, is_pro
 from fal_flower.support.errors import InputError
 from fal_flower.support.internals.fleet import Envelope, Fleet, is_run_over
 
-_SOONEST, _LATEST = 0.25, 3.0  # seconds between polls, which grow while nothing comes
+_SOONEST = 0.25  # seconds between empty polls, should the SuperLink not hold them
+_LATEST = 3.0  # seconds between looks at whether a run has ended
 
 
 class Node:
@@ -31,16 +32,17 @@ class Node:
         self._sources: dict[str, str] = {}  # of the plug-ins that the worker may have imported
 
     def serve(self) -> NoReturn:
-        last = checked = time.monotonic()
+        checked = time.monotonic()
         while True:
+            polled = time.monotonic()
             if envelope := patiently(self._fleet.poll):
                 self.handle(envelope)
-                last = checked = time.monotonic()
+                checked = time.monotonic()
                 continue
             if time.monotonic() - checked > _LATEST:
                 self._note_ended_runs()
                 checked = time.monotonic()
-            time.sleep(min(_LATEST, max(_SOONEST, (time.monotonic() - last) / 10)))
+            time.sleep(max(0, polled + _SOONEST - time.monotonic()))
 
     def handle(self, envelope: Envelope) -> None:
         message, began = envelope.head, time.monotonic()

@@ -4,7 +4,6 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from flwr.app import ArrayRecord, Error, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
@@ -12,10 +11,11 @@ from flwr.serverapp import Grid
 from fal_flower.federation.transport.messages import Code
 from fal_flower.federation.transport.packing import Packer, probe, unpacked
 from fal_flower.support.internals import set_message_id
-from fal_flower.support.internals.runtime import VANISHED, Mailbox
+from fal_flower.support.internals.runtime import VANISHED, Announcement, Mailbox
 
-_SOONEST, _LATEST = 0.2, 3.0  # seconds between looks; Flower's own grid always waits the longer
-_FIRST_PROBE = 5.0  # seconds; an idle site polls every 3
+_SOONEST, _LATEST = 0.02, 3.0  # seconds between looks; Flower's own grid always waits the longer
+_SHORTEST_LIFE = 0.2  # seconds; the SuperLink refuses a message that has expired
+_FIRST_PROBE = 5.0  # seconds; a site that is listening has its question long before
 
 
 class Link:
@@ -26,7 +26,7 @@ class Link:
     """
 
     def __init__(self, grid: Grid, sources: Mapping[str, str]) -> None:
-        self._grid, self._sources = grid, sources
+        self._grid, self._sources, self._mailbox = grid, sources, Mailbox(grid)
 
     def get_node_ids(self) -> Iterable[int]:
         return self._grid.get_node_ids()
@@ -34,15 +34,19 @@ class Link:
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterator[Message]:
-        began, questions, mailbox = time.monotonic(), list(messages), Mailbox(self._grid)
+        began, questions, mailbox = time.monotonic(), list(messages), self._mailbox
         packer = Packer(self._sources, _shared(questions))
         waiting = [_Delivery(question, mailbox, packer) for question in questions]
 
+        looked = began
+
         def note_replies() -> None:
+            nonlocal looked
+            looked = time.monotonic()
             if unanswered := {each.sent: each for each in waiting if each.upload is None}:
-                for name, tree in mailbox.announced(list(unanswered)).items():
+                for name, upload in mailbox.announced(list(unanswered)).items():
                     if name in unanswered:
-                        unanswered[name].upload = tree
+                        unanswered[name].upload = upload
 
         while waiting:
             late = timeout is not None and time.monotonic() - began >= timeout
@@ -52,7 +56,8 @@ class Link:
                     waiting.remove(delivery)
                     yield reply
                     del reply
-                    note_replies()  # the SuperLink drops a reply that is unnoticed when time is up
+                    if time.monotonic() - looked > _SOONEST:
+                        note_replies()  # the SuperLink drops one that is unnoticed when time is up
             if late or not waiting:
                 break
             time.sleep(max(_SOONEST, min(_LATEST, (time.monotonic() - began) / 10)))
@@ -82,7 +87,7 @@ class _Delivery:
         if self.upload is None:
             self._chase()
             return None
-        if (result := self._download()) is None:
+        if (result := self._download(self.upload)) is None:
             return None
         if isinstance(result, Error):
             self.discard()
@@ -95,12 +100,12 @@ class _Delivery:
     def discard(self) -> None:
         self.mailbox.discard(self.sent)
         if self.upload is not None:
-            self.mailbox.discard(self.upload.object_id)
+            self.mailbox.discard(self.upload.tree.object_id)
 
     def _send(self) -> None:
         content = self.packer.packed(self.question.content)
         self.sent = self._post(content, self.question.metadata.message_type)
-        self.upload: Any = None
+        self.upload: Announcement | None = None
         self._probe: str | None = None
         self._pause = _FIRST_PROBE
         self._next_probe = time.monotonic() + self._pause
@@ -119,18 +124,22 @@ class _Delivery:
             self._probe, self._pause = self._post(probe(), MessageType.QUERY), self._pause * 2
             self._next_probe = time.monotonic() + self._pause
 
-    def _download(self) -> RecordDict | Error | None:
+    def _download(self, upload: Announcement) -> RecordDict | Error | None:
         try:
-            if (reply := self.mailbox.download(self.upload)) is None:
+            if (reply := self.mailbox.download(upload)) is None:
                 return None
             return reply.error if reply.has_error() else unpacked(reply.content)
         except FileNotFoundError:
             return Error(VANISHED, "its upload broke off")
-        except (KeyError, ValueError) as error:  # ours and Flower's, for what cannot be read
+        except (
+            KeyError,
+            TypeError,
+            ValueError,
+        ) as error:  # for what cannot be read
             return Error(Code.FAILED, f"the server: {error}")
 
     def _post(self, content: RecordDict, kind: str) -> str:
-        node, ttl = self.question.metadata.dst_node_id, max(self._left(), _SOONEST)
+        node, ttl = self.question.metadata.dst_node_id, max(self._left(), _SHORTEST_LIFE)
         return self.mailbox.post(Message(content, node, kind, ttl=ttl))
 
     def _left(self) -> float:

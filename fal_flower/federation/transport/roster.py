@@ -66,7 +66,8 @@ class Roster:
         config, start = self._config, time.monotonic()
         reminded = start - _REMIND_EVERY + 2
         while True:
-            if problems := self._admit(max(config.round_timeout, config.wait_timeout)):
+            online = set(self._grid.get_node_ids())
+            if problems := self._admit(online, max(config.round_timeout, config.wait_timeout)):
                 raise InputError("\n".join(dict.fromkeys(problems)))
             missing = [name for client, name in enumerate(self._names) if client not in self.sites]
             if not missing:
@@ -97,10 +98,13 @@ class Roster:
     ) -> Iterator[tuple[int, RecordDict | Error]]:
         """Yield each client with its reply, or with an error that says why it has none."""
         limit = None if self.simulated else self._config.round_timeout
-        if limit is not None:
-            for problem in self._admit(limit):
-                self._emit(Event("warning", f"A node was turned away: {problem}"))
         online, absent = set(self._grid.get_node_ids()), []
+        if limit is not None:
+            strangers = online - self._met
+            for problem in self._admit(online, limit):
+                self._emit(Event("warning", f"A node was turned away: {problem}"))
+            if strangers:  # their answers took time, in which others may have come or gone
+                online = set(self._grid.get_node_ids())
         awaited: dict[int, int] = {}
 
         def messages() -> Iterator[Message]:
@@ -127,9 +131,8 @@ class Roster:
         for client in absent:
             yield client, Error(Code.ABSENT, "it is not connected")
 
-    def _admit(self, limit: float) -> list[str]:
+    def _admit(self, online: set[int], limit: float) -> list[str]:
         """Ask new nodes who they are, and return what is wrong with any of them."""
-        online = set(self._grid.get_node_ids())
         self._met &= online | set(self._nodes.values())  # a refused node may come back mended
         problems = []
         queries = [

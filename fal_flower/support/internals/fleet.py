@@ -30,7 +30,8 @@ from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
-from fal_flower.support.internals import set_message_id
+from fal_flower.support.internals import inline, set_message_id
+from fal_flower.support.internals.superlink import WAIT
 
 HEARTBEAT_SECONDS = HEARTBEAT_DEFAULT_INTERVAL / 3
 MOST_FAST, MOST_SLOW = SYSTEM_TIME_TOLERANCE, SYSTEM_TIME_TOLERANCE + TIMESTAMP_TOLERANCE
@@ -42,11 +43,12 @@ Retrying: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 """Wraps a single request. A whole transfer cannot be repeated, since the SuperLink forgets it."""
 
 _TIMEOUT, _SLOWEST_LINK = 10, 250_000  # seconds, and bytes a second
+_FIRST_PAUSE = 0.05  # seconds; a site hears of a message before the server has uploaded it
 _UNWANTED = "the SuperLink no longer takes this reply"
 
 
 class Envelope(NamedTuple):
-    """A message whose content is still at the SuperLink."""
+    """A message whose content, unless it is inline, is still at the SuperLink."""
 
     head: Message
     tree: Any
@@ -82,6 +84,7 @@ class Fleet:
         )
 
     def poll(self) -> Envelope | None:
+        """Our SuperLink answers when it has a message, or after a few seconds."""
         found = self._client.PullMessages(fleet_pb2.PullMessagesRequest(node=self._node))
         if not found.messages_list:
             return None
@@ -107,19 +110,45 @@ class Fleet:
     def open(self, envelope: Envelope, seconds: float, retrying: Retrying) -> Message:
         """Wait at most `seconds` for parts that the server is still uploading."""
         place = self._node, envelope.head.metadata.run_id
+        confirm = calls.make_confirm_message_received_fn_protobuf(
+            retrying(self._client.ConfirmMessageReceived), *place
+        )
+        if inline.is_inline(envelope.head.has_content(), envelope.tree):
+            confirm(envelope.tree.object_id)
+            return envelope.head
         message: Message = transfer.pull_and_inflate_object_from_tree(
             envelope.tree,
             calls.make_pull_object_fn_protobuf(retrying(self._client.PullObject), *place),
-            calls.make_confirm_message_received_fn_protobuf(
-                retrying(self._client.ConfirmMessageReceived), *place
-            ),
+            confirm,
             return_type=Message,
             max_time=seconds,
+            initial_backoff=_FIRST_PAUSE,
         )
         set_message_id(message, envelope.tree.object_id)
         return message
 
     def send(self, reply: Message, seconds: float, retrying: Retrying) -> None:
+        if inline.fits(reply):
+            self._send_inline(reply, seconds, retrying)
+        else:
+            self._upload(reply, seconds, retrying)
+
+    def _send_inline(self, reply: Message, seconds: float, retrying: Retrying) -> None:
+        request = fleet_pb2.PushMessagesRequest(
+            node=self._node, clientapp_runtime_list=[seconds], **inline.announcement(reply)
+        )
+        tries = 0
+
+        def push() -> Any:
+            nonlocal tries
+            tries += 1
+            return self._client.PushMessages(request)
+
+        # The SuperLink asks for the root if it takes the reply. A repeat may find it read already.
+        if not retrying(push)().objects_to_push and tries == 1:
+            raise ConnectionError(_UNWANTED)
+
+    def _upload(self, reply: Message, seconds: float, retrying: Retrying) -> None:
         """Upload the root last, which tells the server that the reply is whole."""
         set_message_id(reply, root := reply.object_id)
         place: dict[str, Any] = {"node": self._node, "run_id": reply.metadata.run_id}
@@ -170,4 +199,5 @@ class _Timeouts:
     def intercept(self, context: Any, call_next: Any) -> Any:
         seconds = _TIMEOUT + len(context.request.content) / _SLOWEST_LINK
         context.request.extensions["timeout"] = httpx.Timeout(seconds).as_dict()
+        context.request.headers.update([WAIT])
         return call_next(context)

@@ -1,19 +1,29 @@
 """A ServerApp's connection to its SuperLink, in smaller steps than Flower's grid offers."""
 
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from flwr.app import Message
+from flwr.common import serde
 from flwr.common.constant import ErrorCode
 from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest
-from flwr.proto.runtime_pb2 import PullAppMessagesRequest
+from flwr.proto.runtime_pb2 import PullAppMessagesRequest, PushAppMessagesRequest
 from flwr.serverapp import Grid
 from flwr.supercore.inflatable import inflatable_object as objects
 from flwr.supercore.inflatable import inflatable_protobuf_utils as calls
 from flwr.supercore.inflatable import inflatable_utils as transfer
 
+from fal_flower.support.internals import inline
+
 VANISHED = ErrorCode.MESSAGE_UNAVAILABLE
 """The SuperLink's error for a message, or a reply, that it no longer has."""
+
+
+class Announcement(NamedTuple):
+    """A reply as Flower's protocol has it. The head of an inline one holds its content."""
+
+    head: Any
+    tree: Any
 
 
 class Mailbox:
@@ -24,8 +34,13 @@ class Mailbox:
 
     def __init__(self, grid: Grid) -> None:
         self._grid: Any = grid
+        self._take_inline: set[int] = set()  # those that send it; a stock SuperNode does neither
 
     def post(self, message: Message) -> str:
+        if message.metadata.dst_node_id in self._take_inline and inline.fits(message):
+            request = PushAppMessagesRequest(**inline.announcement(message))
+            self._grid._runtime_client.PushMessages(request)
+            return message.metadata.message_id
         with suppress(transfer.ObjectPushError):  # Flower refuses an object that it got twice
             self._grid.push_messages([message])
             return message.metadata.message_id
@@ -35,7 +50,8 @@ class Mailbox:
     def holds(self, message_id: str) -> bool:
         """Whether the message has yet to be downloaded."""
         try:
-            self._pull(message_id)
+            with suppress(transfer.ObjectUnavailableError):  # as the root of an inline message is
+                self._pull(message_id)
         except transfer.ObjectPullError:
             return False
         return True
@@ -47,16 +63,21 @@ class Mailbox:
             )
         )
 
-    def announced(self, message_ids: list[str]) -> dict[str, Any]:
-        """Return the trees of new replies, by the message that each answers. Each comes once."""
+    def announced(self, message_ids: list[str]) -> dict[str, Announcement]:
+        """Return the new replies, by the message that each answers. Each comes once."""
         found = self._grid._runtime_client.PullMessages(
             PullAppMessagesRequest(message_ids=message_ids)
         )
         pairs = zip(found.messages_list, found.message_object_trees, strict=True)
-        return {head.metadata.reply_to_message_id: tree for head, tree in pairs}
+        return {head.metadata.reply_to_message_id: Announcement(head, tree) for head, tree in pairs}
 
-    def download(self, tree: Any) -> Message | None:
+    def download(self, reply: Announcement) -> Message | None:
         """Return None during the upload, and raise `FileNotFoundError` if that was given up."""
+        head, tree = reply
+        if inline.is_inline(head.HasField("content"), tree):
+            self._take_inline.add(head.metadata.src_node_id)
+            self.discard(tree.object_id)
+            return serde.message_from_proto(head)
         try:
             self._pull(tree.object_id)  # a site uploads the root last
             names = dict.fromkeys(part.object_id for part in objects.iterate_object_tree(tree))
