@@ -17,7 +17,8 @@ from fal_flower.deploy.proxy import bypass_for_loopback
 from fal_flower.federation.server.guard import OPERATOR
 from fal_flower.support.errors import InputError, RunError
 from fal_flower.support.files import locked
-from fal_flower.support.internals.superlink import HOLD_SECONDS, superlink_app
+from fal_flower.support.internals.polls import SITE_SECONDS
+from fal_flower.support.internals.superlink import superlink_app
 from fal_flower.support.signals import as_interrupts
 
 
@@ -53,7 +54,7 @@ def serve(host: str, port: int) -> None:
         ws="none",
         proxy_headers=False,
         access_log=False,
-        timeout_graceful_shutdown=HOLD_SECONDS + 1,  # a streamed log would keep it waiting
+        timeout_graceful_shutdown=SITE_SECONDS + 1,  # a streamed log would keep it waiting
         ssl_certfile=tls["certfile"],
         ssl_keyfile=tls["keyfile"],
     )

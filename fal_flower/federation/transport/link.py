@@ -14,15 +14,15 @@ from fal_flower.support.internals import set_message_id
 from fal_flower.support.internals.runtime import VANISHED, Announcement, Mailbox
 
 _SOONEST, _LATEST = 0.02, 3.0  # seconds between looks; Flower's own grid always waits the longer
-_SHORTEST_LIFE = 0.2  # seconds; the SuperLink refuses a message that has expired
+_MOMENT = 0.2  # seconds
 _FIRST_PROBE = 5.0  # seconds; a site that is listening has its question long before
 
 
 class Link:
     """Packs messages, sends again those that are lost, and yields each reply as it arrives.
 
-    Replies wait at the SuperLink until they are whole and wanted, so one is in memory at a time.
-    `sources` are the hashes of the server's plug-ins, for sites to compare with their own.
+    Replies wait at the SuperLink until they are whole and wanted, so one large reply is in memory
+    at a time. `sources` are the hashes of the server's plug-ins, for sites to compare with theirs.
     """
 
     def __init__(self, grid: Grid, sources: Mapping[str, str]) -> None:
@@ -37,16 +37,19 @@ class Link:
         began, questions, mailbox = time.monotonic(), list(messages), self._mailbox
         packer = Packer(self._sources, _shared(questions))
         waiting = [_Delivery(question, mailbox, packer) for question in questions]
-
+        names = mailbox.post(delivery.copy() for delivery in waiting)
+        for delivery, name in zip(waiting, names, strict=True):
+            delivery.follow(name)
+            set_message_id(delivery.question, name)
         looked = began
 
         def note_replies() -> None:
             nonlocal looked
-            looked = time.monotonic()
             if unanswered := {each.sent: each for each in waiting if each.upload is None}:
                 for name, upload in mailbox.announced(list(unanswered)).items():
                     if name in unanswered:
                         unanswered[name].upload = upload
+            looked = time.monotonic()
 
         while waiting:
             late = timeout is not None and time.monotonic() - began >= timeout
@@ -56,7 +59,7 @@ class Link:
                     waiting.remove(delivery)
                     yield reply
                     del reply
-                    if time.monotonic() - looked > _SOONEST:
+                    if time.monotonic() - looked > _MOMENT:
                         note_replies()  # the SuperLink drops one that is unnoticed when time is up
             if late or not waiting:
                 break
@@ -77,11 +80,19 @@ class _Delivery:
     question: Message
     mailbox: Mailbox
     packer: Packer
+    upload: Announcement | None = None
+    _vanished: bool = False
 
-    def __post_init__(self) -> None:
-        self._vanished = False
-        self._send()
-        set_message_id(self.question, self.sent)
+    def copy(self) -> Message:
+        content = self.packer.packed(self.question.content)
+        return self._message(content, self.question.metadata.message_type)
+
+    def follow(self, sent: str) -> None:
+        """Wait from now on for the reply to the copy with this ID."""
+        self.sent, self.upload = sent, None
+        self._probe: str | None = None
+        self._pause = _FIRST_PROBE
+        self._next_probe = time.monotonic() + self._pause
 
     def advance(self) -> Message | None:
         if self.upload is None:
@@ -103,12 +114,7 @@ class _Delivery:
             self.mailbox.discard(self.upload.tree.object_id)
 
     def _send(self) -> None:
-        content = self.packer.packed(self.question.content)
-        self.sent = self._post(content, self.question.metadata.message_type)
-        self.upload: Announcement | None = None
-        self._probe: str | None = None
-        self._pause = _FIRST_PROBE
-        self._next_probe = time.monotonic() + self._pause
+        self.follow(*self.mailbox.post([self.copy()]))
 
     def _chase(self) -> None:
         overtaken = self._probe is not None and not self.mailbox.holds(self._probe)
@@ -121,7 +127,8 @@ class _Delivery:
             self._send()
             self.mailbox.discard(lost)  # only now, so that its arrays need no second upload
         else:
-            self._probe, self._pause = self._post(probe(), MessageType.QUERY), self._pause * 2
+            (self._probe,) = self.mailbox.post([self._message(probe(), MessageType.QUERY)])
+            self._pause *= 2
             self._next_probe = time.monotonic() + self._pause
 
     def _download(self, upload: Announcement) -> RecordDict | Error | None:
@@ -131,16 +138,12 @@ class _Delivery:
             return reply.error if reply.has_error() else unpacked(reply.content)
         except FileNotFoundError:
             return Error(VANISHED, "its upload broke off")
-        except (
-            KeyError,
-            TypeError,
-            ValueError,
-        ) as error:  # for what cannot be read
+        except (KeyError, ValueError) as error:  # ours and Flower's, for what cannot be read
             return Error(Code.FAILED, f"the server: {error}")
 
-    def _post(self, content: RecordDict, kind: str) -> str:
-        node, ttl = self.question.metadata.dst_node_id, max(self._left(), _SHORTEST_LIFE)
-        return self.mailbox.post(Message(content, node, kind, ttl=ttl))
+    def _message(self, content: RecordDict, kind: str) -> Message:
+        node, ttl = self.question.metadata.dst_node_id, max(self._left(), _MOMENT)
+        return Message(content, node, kind, ttl=ttl)
 
     def _left(self) -> float:
         about = self.question.metadata

@@ -1,8 +1,8 @@
 """Every use of a private API of Flower or Ray is in this package.
 
 This module has what simulations need, `fleet` a site's end of a deployment, `superlink` the
-server's, `serverapp` and `runtime` the ServerApp's, and `cli` the operator's. `inline` serves
-both ends.
+server's, `serverapp` and `runtime` the ServerApp's, and `cli` the operator's. `inline` and `polls`
+make small messages quick.
 """
 
 import os

@@ -31,7 +31,7 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from fal_flower.support.internals import inline, set_message_id
-from fal_flower.support.internals.superlink import WAIT
+from fal_flower.support.internals.polls import WAIT
 
 HEARTBEAT_SECONDS = HEARTBEAT_DEFAULT_INTERVAL / 3
 MOST_FAST, MOST_SLOW = SYSTEM_TIME_TOLERANCE, SYSTEM_TIME_TOLERANCE + TIMESTAMP_TOLERANCE
@@ -135,7 +135,7 @@ class Fleet:
 
     def _send_inline(self, reply: Message, seconds: float, retrying: Retrying) -> None:
         request = fleet_pb2.PushMessagesRequest(
-            node=self._node, clientapp_runtime_list=[seconds], **inline.announcement(reply)
+            node=self._node, clientapp_runtime_list=[seconds], **inline.announcement([reply])
         )
         tries = 0
 
@@ -144,7 +144,7 @@ class Fleet:
             tries += 1
             return self._client.PushMessages(request)
 
-        # The SuperLink asks for the root if it takes the reply. A repeat may find it read already.
+        # The SuperLink names the reply if it takes it. A repeat may find it read already.
         if not retrying(push)().objects_to_push and tries == 1:
             raise ConnectionError(_UNWANTED)
 

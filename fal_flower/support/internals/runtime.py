@@ -1,6 +1,6 @@
 """A ServerApp's connection to its SuperLink, in smaller steps than Flower's grid offers."""
 
-from contextlib import suppress
+from collections.abc import Iterable
 from typing import Any, NamedTuple, cast
 
 from flwr.app import Message
@@ -29,29 +29,34 @@ class Announcement(NamedTuple):
 class Mailbox:
     """The SuperLink holds a message as a tree of objects, until its receiver confirms it.
 
-    No method waits for a site.
+    No method waits long for a site.
     """
 
     def __init__(self, grid: Grid) -> None:
         self._grid: Any = grid
         self._take_inline: set[int] = set()  # those that send it; a stock SuperNode does neither
 
-    def post(self, message: Message) -> str:
-        if message.metadata.dst_node_id in self._take_inline and inline.fits(message):
-            request = PushAppMessagesRequest(**inline.announcement(message))
+    def post(self, messages: Iterable[Message]) -> list[str]:
+        """Return the messages' IDs. Those that go inline share one request."""
+        small, posted = [], []
+        for message in messages:
+            posted.append(message.metadata)
+            if message.metadata.dst_node_id in self._take_inline and inline.fits(message):
+                small.append(message)
+                continue
+            try:
+                self._grid.push_messages([message])
+            except transfer.ObjectPushError:  # Flower refuses an object that it got twice
+                self._grid.push_messages([message])
+        if small:
+            request = PushAppMessagesRequest(**inline.announcement(small))
             self._grid._runtime_client.PushMessages(request)
-            return message.metadata.message_id
-        with suppress(transfer.ObjectPushError):  # Flower refuses an object that it got twice
-            self._grid.push_messages([message])
-            return message.metadata.message_id
-        self._grid.push_messages([message])
-        return message.metadata.message_id
+        return [about.message_id for about in posted]
 
     def holds(self, message_id: str) -> bool:
         """Whether the message has yet to be downloaded."""
         try:
-            with suppress(transfer.ObjectUnavailableError):  # as the root of an inline message is
-                self._pull(message_id)
+            self._pull(message_id)
         except transfer.ObjectPullError:
             return False
         return True
@@ -76,7 +81,6 @@ class Mailbox:
         head, tree = reply
         if inline.is_inline(head.HasField("content"), tree):
             self._take_inline.add(head.metadata.src_node_id)
-            self.discard(tree.object_id)
             return serde.message_from_proto(head)
         try:
             self._pull(tree.object_id)  # a site uploads the root last

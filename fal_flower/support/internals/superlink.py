@@ -1,14 +1,11 @@
 """Flower's SuperLink as an ASGI app, for a server of our own to serve."""
 
-import asyncio
 import sys
-import time
-from collections import defaultdict
-from contextlib import suppress
 from typing import Any
 from unittest.mock import patch
 
-from fal_flower.support.internals.inline import is_inline
+from fal_flower.support.internals.inline import take_inline
+from fal_flower.support.internals.polls import HeldPolls
 
 FLEET_ROUTES = frozenset(
     f"/v1/fleet/{name}"
@@ -19,9 +16,6 @@ FLEET_ROUTES = frozenset(
     )
 )
 RUNTIME_ROUTES = "/v1/runtime/"
-HOLD_SECONDS = 3
-WAIT = ("prefer", f"wait={HOLD_SECONDS}")
-"""The header with which a site asks that its poll be held until there is a message (RFC 7240)."""
 
 _RESTARTED = "The server was restarted; run.sh resumes the run."
 
@@ -50,42 +44,6 @@ def superlink_app(arguments: list[str]) -> Any:
 
     with patch.object(sys, "argv", ["flower-superlink", *arguments]):
         app = create_app(_parse_superlink_lifespan_config(), Lifespan)
-    app.user_middleware.append(Middleware(_HeldPolls))  # the last, so behind the check of the key
-    _keep_tidy(app.state.linkstate_factory.state())
+    app.user_middleware.append(Middleware(HeldPolls))  # the last, so behind the check of the key
+    take_inline(app.state.linkstate_factory.state())
     return app
-
-
-class _HeldPolls:
-    """Lets a site hear of a message at once, though it asks only every few seconds."""
-
-    def __init__(self, app: Any) -> None:
-        self._app = app
-        self._unread = defaultdict[int, asyncio.Semaphore](lambda: asyncio.Semaphore(0))
-
-    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        path, state = scope.get("path"), scope.get("state", {})
-        asks_to_wait = tuple(map(str.encode, WAIT)) in scope.get("headers", ())
-        if path == "/v1/fleet/pull-messages" and asks_to_wait and "protobuf_request" in state:
-            unread = self._unread[state["protobuf_request"].node.node_id]
-            with suppress(TimeoutError):
-                await asyncio.wait_for(unread.acquire(), HOLD_SECONDS)
-        await self._app(scope, receive, send)
-        if path == f"{RUNTIME_ROUTES}push-messages" and "protobuf_request" in state:
-            for message in state["protobuf_request"].messages_list:
-                self._unread[message.metadata.dst_node_id].release()
-
-
-def _keep_tidy(state: Any) -> None:
-    """Until a run ends, Flower would keep its unanswered messages, and inline ones' sessions."""
-    store = state.store_message_and_object_tree
-
-    def storing(message: Any, tree: Any, session_id: str) -> Any:
-        with state.session():
-            expired = "DELETE FROM message_ins WHERE created_at + ttl < :now"
-            state.query(expired, {"now": time.time()})
-            stored, missing = store(message, tree, session_id)
-            if is_inline(message.has_content(), tree):
-                state._cleanup_push_session(session_id, cleanup_messages=False)
-        return stored, missing
-
-    state.store_message_and_object_tree = storing

@@ -24,7 +24,7 @@ from fal_flower.deploy.site import connection, node
 from fal_flower.deploy.site.terms import read_terms
 from fal_flower.federation.transport import link
 from fal_flower.federation.transport.packing import packed, unpacked
-from fal_flower.support.internals import cli, superlink
+from fal_flower.support.internals import cli, polls
 from fal_flower.support.internals.fleet import Fleet
 from fal_flower.support.internals.superlink import superlink_app
 from tests.helpers import free_port, wait_for
@@ -75,7 +75,7 @@ class Network:
         for module in (link, node):
             patch.setattr(module, "_SOONEST", 0.1)
             patch.setattr(module, "_LATEST", 0.2)
-        patch.setattr(superlink, "HOLD_SECONDS", 0.1)
+        patch.setattr(polls, "SITE_SECONDS", 0.1)
         patch.setattr(link, "_FIRST_PROBE", 0.3)
 
     def reset(self):
