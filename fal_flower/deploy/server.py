@@ -1,5 +1,6 @@
 """The server's program, which `server/start.sh` runs in its folder: a SuperLink behind the gate."""
 
+import gc
 import os
 import secrets
 import signal
@@ -62,6 +63,7 @@ def serve(host: str, port: int) -> None:
     executor += [f"--runtime-api-address=127.0.0.1:{gate.inner[1]}", f"--parent-pid={os.getpid()}"]
     server = uvicorn.Server(config)
     bypass_for_loopback()
+    gc.freeze()  # or each full collection stalls a round while it walks Flower's modules
     with subprocess.Popen(executor) as process:
         death: list[int] = []
 

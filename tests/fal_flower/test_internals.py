@@ -30,6 +30,11 @@ MEMBERS = {
         "make_pull_object_fn_protobuf make_push_object_fn_protobuf "
         "make_confirm_message_received_fn_protobuf"
     ),
+    "flwr.server.superlink.linkstate.sql_linkstate:SqlLinkState": (
+        "session query store_message_and_object_tree store_message_ins store_message_res "
+        "_cleanup_push_session"
+    ),
+    "flwr.supercore.object_store.sql_object_store:SqlObjectStore": "get_object_tree get delete",
     "flwr.cli.cli_client_interceptor:CliClientHttpInterceptor": "intercept",
     "ray._private.ray_constants": "ENABLE_RAY_CLUSTER",
     "ray._private.services": "start_api_server",

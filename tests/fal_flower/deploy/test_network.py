@@ -4,6 +4,7 @@ import gc
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from flwr.proto.message_pb2 import PushObjectRequest
 
 from fal_flower.federation.transport.link import Link
 from fal_flower.federation.transport.packing import packed
+from fal_flower.support.internals import inline, polls
 from fal_flower.support.internals.superlink import FLEET_ROUTES
 from strategies.replies import to_arrays, to_record
 from tests.fal_flower.deploy.in_process import Network
@@ -42,15 +44,33 @@ def grid(network, messages):
     network.reset()
 
 
+@pytest.fixture(autouse=True)
+def in_pieces(request, monkeypatch):
+    """Every message travels as a large one does, unless the test asks for `met`."""
+    if "met" not in request.fixturenames:
+        monkeypatch.setattr(inline, "_MOST_BYTES", -1)
+
+
+@pytest.fixture
+def met(network, grid):
+    """Yield a link and a site that it has heard from, so that messages go inline both ways."""
+    with network.site() as worker:
+        link = Link(grid, {})
+        exchange(grid, worker, link)
+        worker.asked.clear()
+        network.requests.clear()
+        yield link, worker
+
+
 def question(node, record=None):
     own = {"config": ConfigRecord({"node": str(node)})}
     content = {"arrays": record, **own} if record else {"arrays": to_record(ARRAYS)}
     return Message(RecordDict(content), node, "train", ttl=ROUND_TIMEOUT)
 
 
-def exchange(grid, worker):
+def exchange(grid, worker, link=None):
     asked = question(worker.node)
-    (reply,) = Link(grid, {}).send_and_receive([asked], timeout=PATIENCE)
+    (reply,) = (link or Link(grid, {})).send_and_receive([asked], timeout=PATIENCE)
     assert reply.metadata.reply_to_message_id == asked.metadata.message_id != ""
     np.testing.assert_equal(to_arrays(reply.content["arrays"]), ARRAYS)
 
@@ -74,6 +94,106 @@ def test_a_loss_on_any_route_costs_seconds_and_no_second_training(network, grid,
     assert network.waited <= (24 if route == "fleet/activate-node" else 4)
     assert list(grid.get_node_ids()) == []
     assert "broke off" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("what", ["request", "response"])
+@pytest.mark.parametrize("route", ["pull-messages", "confirm-message-received", "push-messages"])
+def test_a_loss_of_an_inline_message_costs_no_second_training(
+    network, grid, met, route, what, capsys
+):
+    link, worker = met
+    of_a_question = (route, what) == ("pull-messages", "response")
+    network.lose(f"fleet/{route}", what, brings_something if of_a_question else lambda *_: True)
+    exchange(grid, worker, link)
+    assert (network.losses, len(worker.asked)) == ([], 1)
+    assert "broke off" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("route", ["push-messages", "pull-messages"])
+def test_a_loss_of_an_inline_message_at_the_serverapp(network, grid, met, route):
+    link, worker = met
+    grid._retry_invoker.wait_function = lambda _: None
+    network.lose(f"runtime/{route}", "response", brings_something)
+    exchange(grid, worker, link)
+    assert not network.losses
+
+
+def test_an_inline_reply_may_be_repeated_after_it_was_read(network, grid, met, monkeypatch, capsys):
+    (link, worker), taken = met, threading.Event()
+    network.lose("fleet/push-messages", "response")
+    monkeypatch.setattr("fal_flower.deploy.site.connection.time.sleep", lambda _: taken.wait(30))
+    exchange(grid, worker, link)
+    taken.set()
+    exchange(grid, worker, link)
+    assert network.requests["fleet/push-messages"] == 3
+    assert "broke off" not in capsys.readouterr().out
+
+
+def test_a_site_says_that_its_inline_reply_was_refused(network, grid, met, capsys):
+    link, worker = met
+
+    def forget(route, request):
+        if route == "fleet/push-messages" and len(worker.asked) == 1:
+            network.state.delete_messages({worker.asked[0].metadata.message_id})
+
+    network.before = forget
+    exchange(grid, worker, link)
+    assert "no longer takes this reply" in capsys.readouterr().out
+
+
+def test_small_rounds_move_no_objects_and_leave_nothing_behind(network, grid, met, monkeypatch):
+    link, worker = met
+    monkeypatch.setattr("fal_flower.federation.transport.link._FIRST_PROBE", PATIENCE)
+
+    def rows():
+        tables = network.state.query("SELECT name FROM sqlite_master WHERE type = 'table'")
+        count = "SELECT count(*) AS n FROM {name}"
+        return {table["name"]: network.state.query(count.format(**table)) for table in tables}
+
+    before = rows()
+    for _ in range(3):
+        exchange(grid, worker, link)
+    assert rows() == before
+    assert [route for route in network.requests if route.endswith("-object")] == []
+    assert network.requests["runtime/push-messages"] == network.requests["fleet/push-messages"] == 3
+
+
+def test_an_unanswered_message_leaves_the_database_once_it_has_expired(network, grid):
+    node = network.fleet(0).activate()
+    grid.push_messages([question(node)])
+    network.state.query("UPDATE message_ins SET created_at = created_at - ttl")
+    grid.push_messages([question(node)])
+    assert network.state.num_message_ins() == 1
+
+
+def test_a_poll_is_held_until_there_is_a_message(network, grid, monkeypatch):
+    monkeypatch.setattr(polls, "SITE_SECONDS", PATIENCE)
+    fleet = network.fleet(SITES - 1)
+    asked = question(fleet.activate())
+    with ThreadPoolExecutor() as pool:
+        poll = pool.submit(fleet.poll)
+        assert not wait([poll], timeout=0.3).done
+        grid.push_messages([asked])
+        assert poll.result(PATIENCE).head.metadata.message_id == asked.metadata.message_id
+
+
+def test_a_site_that_sends_nothing_inline_is_sent_nothing_inline(network, grid, monkeypatch):
+    """As a stock SuperNode, which reads only objects."""
+    monkeypatch.setattr(inline, "fits", lambda message: not message.metadata.reply_to_message_id)
+    with network.site() as worker:
+        link = Link(grid, {})
+        exchange(grid, worker, link)
+        network.requests.clear()
+        exchange(grid, worker, link)
+    assert network.requests["runtime/push-object"]
+
+
+def test_a_message_is_inline_up_to_a_mebibyte(met):
+    def fits(values):
+        records = {"a": to_record({"w": np.zeros(values)}), "c": ConfigRecord({"empty": ""})}
+        return inline.fits(Message(RecordDict(records), 2, "train"))
+
+    assert (fits(2**17 - 100), fits(2**17)) == (True, False)
 
 
 def test_a_download_goes_on_where_it_broke_off(network, grid):
