@@ -29,7 +29,7 @@ class Announcement(NamedTuple):
 class Mailbox:
     """The SuperLink holds a message as a tree of objects, until its receiver confirms it.
 
-    No method waits long for a site.
+    A small one goes `inline` instead. No method waits long for a site.
     """
 
     def __init__(self, grid: Grid) -> None:
