@@ -43,7 +43,7 @@ Retrying: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 """Wraps a single request. A whole transfer cannot be repeated, since the SuperLink forgets it."""
 
 _TIMEOUT, _SLOWEST_LINK = 10, 250_000  # seconds, and bytes a second
-_FIRST_PAUSE = 0.05  # seconds; a site hears of a message before the server has uploaded it
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5  # seconds; a message is announced before it is uploaded
 _UNWANTED = "the SuperLink no longer takes this reply"
 
 
@@ -122,7 +122,9 @@ class Fleet:
             confirm,
             return_type=Message,
             max_time=seconds,
+            max_tries_per_object=None,
             initial_backoff=_FIRST_PAUSE,
+            backoff_cap=_LONGEST_PAUSE,
         )
         set_message_id(message, envelope.tree.object_id)
         return message
