@@ -1,5 +1,6 @@
 """The server's program, which `server/start.sh` runs in its folder: a SuperLink behind the gate."""
 
+import gc
 import os
 import secrets
 import signal
@@ -17,6 +18,7 @@ from fal_flower.deploy.proxy import bypass_for_loopback
 from fal_flower.federation.server.guard import OPERATOR
 from fal_flower.support.errors import InputError, RunError
 from fal_flower.support.files import locked
+from fal_flower.support.internals.polls import SITE_SECONDS
 from fal_flower.support.internals.superlink import superlink_app
 from fal_flower.support.signals import as_interrupts
 
@@ -53,7 +55,7 @@ def serve(host: str, port: int) -> None:
         ws="none",
         proxy_headers=False,
         access_log=False,
-        timeout_graceful_shutdown=3,  # a streamed log would keep it waiting
+        timeout_graceful_shutdown=SITE_SECONDS + 1,  # a streamed log would keep it waiting
         ssl_certfile=tls["certfile"],
         ssl_keyfile=tls["keyfile"],
     )
@@ -61,6 +63,7 @@ def serve(host: str, port: int) -> None:
     executor += [f"--runtime-api-address=127.0.0.1:{gate.inner[1]}", f"--parent-pid={os.getpid()}"]
     server = uvicorn.Server(config)
     bypass_for_loopback()
+    gc.freeze()  # or each full collection stalls a round while it walks Flower's modules
     with subprocess.Popen(executor) as process:
         death: list[int] = []
 

@@ -1,36 +1,57 @@
 """A ServerApp's connection to its SuperLink, in smaller steps than Flower's grid offers."""
 
-from contextlib import suppress
-from typing import Any, cast
+from collections.abc import Iterable
+from typing import Any, NamedTuple, cast
 
 from flwr.app import Message
+from flwr.common import serde
 from flwr.common.constant import ErrorCode
 from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest
-from flwr.proto.runtime_pb2 import PullAppMessagesRequest
+from flwr.proto.runtime_pb2 import PullAppMessagesRequest, PushAppMessagesRequest
 from flwr.serverapp import Grid
 from flwr.supercore.inflatable import inflatable_object as objects
 from flwr.supercore.inflatable import inflatable_protobuf_utils as calls
 from flwr.supercore.inflatable import inflatable_utils as transfer
 
+from fal_flower.support.internals import inline
+
 VANISHED = ErrorCode.MESSAGE_UNAVAILABLE
 """The SuperLink's error for a message, or a reply, that it no longer has."""
+
+
+class Announcement(NamedTuple):
+    """A reply as Flower's protocol has it. The head of an inline one holds its content."""
+
+    head: Any
+    tree: Any
 
 
 class Mailbox:
     """The SuperLink holds a message as a tree of objects, until its receiver confirms it.
 
-    No method waits for a site.
+    A small one goes `inline` instead. No method waits long for a site.
     """
 
     def __init__(self, grid: Grid) -> None:
         self._grid: Any = grid
+        self._take_inline: set[int] = set()  # those that send it; a stock SuperNode does neither
 
-    def post(self, message: Message) -> str:
-        with suppress(transfer.ObjectPushError):  # Flower refuses an object that it got twice
-            self._grid.push_messages([message])
-            return message.metadata.message_id
-        self._grid.push_messages([message])
-        return message.metadata.message_id
+    def post(self, messages: Iterable[Message]) -> list[str]:
+        """Return the messages' IDs. Those that go inline share one request."""
+        small, posted = [], []
+        for message in messages:
+            posted.append(message.metadata)
+            if message.metadata.dst_node_id in self._take_inline and inline.fits(message):
+                small.append(message)
+                continue
+            try:
+                self._grid.push_messages([message])
+            except transfer.ObjectPushError:  # Flower refuses an object that it got twice
+                self._grid.push_messages([message])
+        if small:
+            request = PushAppMessagesRequest(**inline.announcement(small))
+            self._grid._runtime_client.PushMessages(request)
+        return [about.message_id for about in posted]
 
     def holds(self, message_id: str) -> bool:
         """Whether the message has yet to be downloaded."""
@@ -47,16 +68,20 @@ class Mailbox:
             )
         )
 
-    def announced(self, message_ids: list[str]) -> dict[str, Any]:
-        """Return the trees of new replies, by the message that each answers. Each comes once."""
+    def announced(self, message_ids: list[str]) -> dict[str, Announcement]:
+        """Return the new replies, by the message that each answers. Each comes once."""
         found = self._grid._runtime_client.PullMessages(
             PullAppMessagesRequest(message_ids=message_ids)
         )
         pairs = zip(found.messages_list, found.message_object_trees, strict=True)
-        return {head.metadata.reply_to_message_id: tree for head, tree in pairs}
+        return {head.metadata.reply_to_message_id: Announcement(head, tree) for head, tree in pairs}
 
-    def download(self, tree: Any) -> Message | None:
+    def download(self, reply: Announcement) -> Message | None:
         """Return None during the upload, and raise `FileNotFoundError` if that was given up."""
+        head, tree = reply
+        if inline.is_inline(head.HasField("content"), tree):
+            self._take_inline.add(head.metadata.src_node_id)
+            return serde.message_from_proto(head)
         try:
             self._pull(tree.object_id)  # a site uploads the root last
             names = dict.fromkeys(part.object_id for part in objects.iterate_object_tree(tree))

@@ -4,6 +4,9 @@ import sys
 from typing import Any
 from unittest.mock import patch
 
+from fal_flower.support.internals.inline import take_inline
+from fal_flower.support.internals.polls import HeldPolls
+
 FLEET_ROUTES = frozenset(
     f"/v1/fleet/{name}"
     for name in (
@@ -25,6 +28,7 @@ def superlink_app(arguments: list[str]) -> Any:
         _parse_superlink_lifespan_config,
     )
     from flwr.superlink.main import create_app
+    from starlette.middleware import Middleware
 
     class Lifespan(SuperLinkLifespan):
         """Flower's own would open more ports, if the environment asked for them."""
@@ -39,4 +43,7 @@ def superlink_app(arguments: list[str]) -> Any:
                 state.cleanup_run(run.run_id)
 
     with patch.object(sys, "argv", ["flower-superlink", *arguments]):
-        return create_app(_parse_superlink_lifespan_config(), Lifespan)
+        app = create_app(_parse_superlink_lifespan_config(), Lifespan)
+    app.user_middleware.append(Middleware(HeldPolls))  # the last, so behind the check of the key
+    take_inline(app.state.linkstate_factory.state())
+    return app
