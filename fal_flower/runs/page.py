@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fal_flower.privacy.guarantee import Guarantee
 from fal_flower.runs.classification import Counts, confusion_figures
 from fal_flower.runs.manifest import Manifest
 from fal_flower.runs.tables import Row, Tested
@@ -40,14 +41,16 @@ def sections(manifest: Manifest, tested: Tested) -> Iterator[str]:
     )
     yield pages.warnings(["The model predicts one class."] * manifest.collapsed)
     yield pages.warnings(manifest.privacy_warnings)
-    if manifest.privacy and manifest.privacy.held_out:
-        noise = manifest.privacy.held_out[0].noise
-        told = f"For privacy, each of a site's counts has noise of about {noise:.2g} people."
-        yield pages.warnings([f"{told} fal-flower audit gives exact figures where the data is."])
+    if privacy := manifest.privacy:
+        uncovered = "; ".join(privacy.not_covered)
+        yield pages.element("p", f"{privacy.statement()}. It does not cover: {uncovered}.")
     if liars := [manifest.sites[client] for client in config.liars]:
         told = f"This run simulates lies by {listed('site', liars)}. Only honest sites are scored."
         yield pages.warnings([told])
     yield pages.element("h2", "All sites")
+    if privacy and privacy.held_out and not cells:
+        yield _noised(privacy, len(manifest.labels), tested)
+        return
     yield pages.table(
         _figure_cells("Site", [_pooled(classes), *sites], "Accuracy"),
         f"Each site's figures, and those of all examples together. {_BOTH} AUC, the area under "
@@ -71,6 +74,20 @@ def sections(manifest: Manifest, tested: Tested) -> Iterator[str]:
             yield pages.element("h2", f"Site {site['site']}")
             own = [cell for cell in cells if cell["client"] == site["client"]]
             yield _confusion(own, names, f"site {site['site']}")
+
+
+def _noised(privacy: Guarantee, classes: int, tested: Tested) -> str:
+    cells = [["Site", "People", "Accuracy", "Margin of the noise"]]
+    parts = [(_pooled(tested.classes), len(tested.sites)), *((row, 1) for row in tested.sites)]
+    for row, sites in parts:
+        people, both = int(row["examples"]), _both(row["clean_accuracy"], row["robust_accuracy"])
+        margin = privacy.score_margin(classes, sites, people)
+        cells.append([str(row["site"]), f"{people:,}", both, f"± {margin:.2f}"])
+    return pages.table(
+        cells,
+        f"Each site's accuracy, and that of all together. {_BOTH} For privacy the counts have "
+        f"noise, which stays within the margin 19 times in 20.",
+    )
 
 
 def _too_few(cells: Sequence[Row]) -> list[str]:

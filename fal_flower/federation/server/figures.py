@@ -141,9 +141,10 @@ def draw_breakdown(folder: Path, tested: Tested, config: Config) -> None:
     figure.legend(
         *axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False
     )
+    noise = ". Noise for privacy makes it rough where n is small" if config.noises_scores else ""
     figure.suptitle(
         f"Test accuracy after round {tested.number}, under PGD-{config.eval_attack_steps} at "
-        f"{radius_text(config.radius, config.norm)}"
+        f"{radius_text(config.radius, config.norm)}{noise}"
     )
     save(figure, folder / "breakdown.png")
 

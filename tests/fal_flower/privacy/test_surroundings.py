@@ -154,8 +154,9 @@ def test_site_privacy_refuses_a_plug_in_that_keeps_state(tiny):
 
         return attack
 
-    with pytest.raises(InputError, match="keep no state"):
-        fal_flower.run("demo", engine="inline", **tiny | SITE, attack=remembering)
+    run = fal_flower.run("demo", engine="inline", **tiny | SITE, attack=remembering)
+    assert "keep no state" in (run.path / "run.log").read_text()
+    assert not list(run.path.glob("stores/*/*"))
 
 
 def test_the_stated_margin_is_that_of_the_noise():
@@ -180,6 +181,9 @@ def test_auto_takes_a_files_keys_and_the_summary_gives_the_margin(capsys):
     assert "auto chose these keys" in told
     assert "% ± " in told
     assert "Worst site" not in told
+    page = next(Path("runs").glob("*/report.html")).read_text()
+    assert "Privacy for each example: ε" in page
+    assert "Margin of the noise" in page
 
 
 def test_an_audit_of_a_private_run_draws_nobodys_picture(train, monkeypatch):
@@ -187,7 +191,7 @@ def test_an_audit_of_a_private_run_draws_nobodys_picture(train, monkeypatch):
     monkeypatch.setattr("fal_flower.audit.figures.draw_images", lambda *given: drawn.append(given))
     audit = fal_flower.open_run(train(**EXAMPLE, rho=0.5)).audit(quick=True)
     assert audit.robust_accuracy < audit.clean_accuracy
-    assert [pairs for _, pairs, _ in drawn] == [[]]
+    assert {len(pairs) for _, pairs, _ in drawn} == {0}
     assert "does not cover them" in audit.warnings[-1]
 
 
