@@ -54,7 +54,7 @@ def build_client(
     config: Config, data: ClientData, task: Task, client: int, round_number: int, model: nn.Module
 ) -> AdversarialClient:
     """A client is made for each round, as its recipe is. It copies nothing, so that is quick."""
-    if config.private and not data.options.get("privacy"):
+    if config.protects_examples and not data.options.get("privacy"):
         raise RunError("a private run never trains without noise")
     device, movable = pick_device(config.device), task.input.movable
     recipe = build_recipe(config, round_number, data.class_counts.to(device, copy=True), movable)

@@ -57,7 +57,7 @@ def build_strategy(config: Config, model: nn.Module, roles: Roles, quorum: float
     )
     options: dict[str, Any] = {"fraction": config.fraction, "quorum": quorum, "seed": config.seed}
     options |= {"eval_fraction": config.eval_fraction, "step": step}
-    options |= {"required_scores": () if config.private else _REQUIRED_SCORES}
+    options |= {"required_scores": () if config.protects_examples else _REQUIRED_SCORES}
     if isinstance(rule, Slack):
         return SlackFedAvg(rule.alpha, rule.favoured_share, **options)
     return VanillaFedAvg(**options) if rule is equal else WeightedFedAvg(rule, **options)
@@ -118,7 +118,7 @@ def check_method(config: Config, model: nn.Module, data: DataFacts) -> list[str]
 
 def _check_privacy(config: Config, model: nn.Module, data: DataFacts, recipe: Recipe) -> None:
     """Under `privacy=example`, each site makes the same check again before it trains."""
-    if config.private:
+    if config.protects_examples:
         try:
             require_private(model, data.input.shape, recipe)
         except ValueError as error:

@@ -47,7 +47,7 @@ def needs_trial(config: Config) -> bool:
 
 def try_model(config: Config, shard: Splits, task: Task, weights: Arrays) -> Findings:
     classes = len(task.labels)
-    if config.private:  # the findings leave the site
+    if config.protects_examples:  # the findings leave the site
         made_up = torch.rand(_EXAMPLES, *task.input.shape, generator=Streams(0).generator("trial"))
         examples = Examples(made_up, torch.arange(_EXAMPLES) % classes)
     else:

@@ -33,7 +33,7 @@ def audit_run(
         subject.manifest.input,
         subject.manifest.class_names,
     )
-    is_secret = config.private and bool(options.data or not config.built_in)
+    is_secret = config.protects_examples and bool(options.data or not config.built_in)
     if is_secret:
         record.warnings.append(
             "These figures are exact, so the run's privacy guarantee does not cover them. Do not "

@@ -78,7 +78,13 @@ def _reference(common: Keys, arms: Sequence[Keys]) -> dict[str, Any]:
         model = {"model": rules.PRETRAINED} if _pretrained(keys) else {}
         config = parse.load(None, _STAND_INS | model | keys)
         own_data, protects = not config.built_in, config.privacy != "none"
-        return own_data, config.private, protects, bool(config.local_layers), config.radius
+        return (
+            own_data,
+            config.protects_examples,
+            protects,
+            bool(config.local_layers),
+            config.radius,
+        )
 
     hardest = max(arms, key=demand)
     varied = [key for key in hardest if key in _DEMANDS or all(key in arm for arm in arms)]

@@ -107,7 +107,7 @@ def attack(data: Survey, config: Config, given: Given) -> Choice | None:
     if config.norm != "linf" or config.radius >= _LARGE_RADIUS:
         keys = {"attack": "pgd", "attack-steps": 5, "attack-step-size": 0.4}
         return Choice(keys, "One attack step is too weak for this radius and norm.")
-    if config.radius >= 0.1 and data.kind != "table" and not config.private:
+    if config.radius >= 0.1 and data.kind != "table" and not config.protects_examples:
         keys = {"attack": "pgd", "attack-steps": 3, "attack-step-size": 0.5}
         return Choice(keys, "At this radius, three attack steps teach more than one.")
     if config.init:
@@ -130,7 +130,12 @@ def loss(data: Survey, config: Config, given: Given) -> Choice | None:
 
 
 def intervals(data: Survey, config: Config, given: Given) -> Choice | None:
-    if not config.trains_bounds or config.private or config.init or "local-epochs" in given:
+    if (
+        not config.trains_bounds
+        or config.protects_examples
+        or config.init
+        or "local-epochs" in given
+    ):
         return None
     keys: dict[str, Any] = {
         "local-steps": 1,
@@ -158,13 +163,18 @@ def smoothing(data: Survey, config: Config, given: Given) -> Choice | None:
 
 
 def augment(data: Survey, config: Config, given: Given) -> Choice | None:
-    if data.kind != "image" or data.shape[0] != 3 or min(data.shape[1:]) < 16 or config.private:
+    if (
+        data.kind != "image"
+        or data.shape[0] != 3
+        or min(data.shape[1:]) < 16
+        or config.protects_examples
+    ):
         return None
     return Choice({"augment": "crop"}, "Random shifts keep it from learning photographs by heart.")
 
 
 def batch(data: Survey, config: Config, given: Given) -> Choice | None:
-    if config.private:
+    if config.protects_examples:
         size = round(2.5 * math.sqrt(median(data.sizes or ())))
         return Choice({"batch-size": size}, "A large batch outweighs the privacy noise.")
     if config.init or data.examples >= _LARGE:
@@ -173,7 +183,7 @@ def batch(data: Survey, config: Config, given: Given) -> Choice | None:
 
 
 def rounds(data: Survey, config: Config, given: Given) -> Choice:
-    if config.private:
+    if config.protects_examples:
         count = math.ceil(_PASSES * median(data.sizes or ()) / config.batch_size)
         count = max(10, count // (config.local_steps if "local-steps" in given else 1))
         count = _PASSES if "local-epochs" in given else count
@@ -188,7 +198,7 @@ def rounds(data: Survey, config: Config, given: Given) -> Choice:
 def steps(data: Survey, config: Config, given: Given) -> Choice | None:
     if "local-epochs" in given:
         return None
-    if config.private:
+    if config.protects_examples:
         return Choice({"local-steps": 1}, "With one step a round, no site drifts from the others.")
     if data.sizes is None:
         return Choice({"local-steps": 5}, "The sites' sizes are private, so all take a few steps.")
@@ -204,7 +214,7 @@ def steps(data: Survey, config: Config, given: Given) -> Choice | None:
 
 
 def optimiser(data: Survey, config: Config, given: Given) -> Choice | None:
-    if config.private and config.optimizer == "sgd":
+    if config.protects_examples and config.optimizer == "sgd":
         rate = float(f"{min(0.4, config.batch_size * math.sqrt(data.sites) / 1600):.2g}")
         reason = "The rate rises with the batch, and with the sites whose noise is averaged."
         return Choice({"lr": rate, "momentum": 0, "weight-decay": 0}, reason)
@@ -233,7 +243,7 @@ def rate(data: Survey, config: Config, given: Given) -> Choice | None:
 
 
 def schedule(data: Survey, config: Config, given: Given) -> Choice | None:
-    keys = {"lr-schedule": "linear", "lr-warmup": 0 if config.private else 0.1}
+    keys = {"lr-schedule": "linear", "lr-warmup": 0 if config.protects_examples else 0.1}
     return Choice(keys, "The rate falls to zero, so that the last model is the steadiest.")
 
 

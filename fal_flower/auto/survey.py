@@ -60,7 +60,7 @@ def survey(config: Config, given: Collection[str]) -> Survey:
         skew = heterogeneity([[own[label] for label in total] for own in counts])
 
     def size(shard: Splits) -> int:
-        return shard.train.people_count if config.private else len(shard.train)
+        return shard.train.people_count if config.protects_examples else len(shard.train)
 
     sizes = None if config.privacy == "site" else tuple(map(size, shards))
     columns = len(shards[0].train.columns)

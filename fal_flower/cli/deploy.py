@@ -77,7 +77,7 @@ def deploy(
     console.print(f"Wrote {short(target)}. Give the server and each site its own folder. Then:\n")
     console.print(f"  on {host}:  {path('server/start.sh')}")
     console.print(f"  here, once:  {path('operator/register.sh')}")
-    if config.private:
+    if config.protects_examples:
         console.print("  at each site new to private runs:  fal-flower ledger DATA_PATH --new")
     for site in range(config.clients):
         console.print(f"  at site {site}:  {path(f'site-{site}/start.sh')} DATA_PATH")

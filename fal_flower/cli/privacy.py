@@ -18,7 +18,7 @@ def show_privacy(config: Config, shards: list[Splits], earlier: Guarantee | None
 
     sites = facts_of(shards)
     data = combine(sites, config)
-    if config.private:
+    if config.protects_examples:
         sites = [
             public_facts(s, config, c, exact=not config.noises_scores) for c, s in enumerate(shards)
         ]

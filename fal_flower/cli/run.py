@@ -142,7 +142,7 @@ def _summarise(path: Path) -> None:
         )
     console.print(f"\nIn {short(path)}:")
     files = _FILES | (_WITH_LOCAL_LAYERS if manifest.local else {})
-    if manifest.config.private:
+    if manifest.config.protects_examples:
         files["gap.png"] = "ε and the test accuracy over rounds"
     if manifest.privacy and manifest.privacy.held_out:
         files["report.html"] = "a page with the guarantee, and each site's accuracy"

@@ -37,7 +37,7 @@ def conflicts(config: Config, *, sites_known: bool) -> Iterator[str]:
             f"with privacy=site, {chosen} would let one honest update move several, which the "
             f"noise does not allow for; use label-flip or backdoor"
         )
-    if config.private and part.poisons_data:
+    if config.protects_examples and part.poisons_data:
         yield (
             f"with privacy=example, the guarantee covers neither the examples that {chosen} "
             f"makes nor its figures; use sign-flip, ipm, alie or false-loss"

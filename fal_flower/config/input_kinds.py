@@ -39,7 +39,7 @@ def conflicts(config: Config) -> Iterator[str]:
             kind == "signal" and any("flip" in c.augment for c in (config, *config.site_configs()))
         ),
         "privacy needs value-range=LOW,HIGH, chosen without looking at the examples": (
-            (config.private or config.protects_data) and not config.value_range
+            (config.protects_examples or config.protects_data) and not config.value_range
         ),
     }
     yield from (f"with input-kind={kind}, {conflict}" for conflict, found in given.items() if found)

@@ -64,7 +64,7 @@ class Config(Keys):
         return bool(chosen) and not self.secure_aggregation
 
     @property
-    def private(self) -> bool:
+    def protects_examples(self) -> bool:
         """Whether each site guards its examples, and so sends nothing exact about them."""
         return self.privacy == "example"
 
@@ -76,7 +76,7 @@ class Config(Keys):
     @property
     def keeps_floats(self) -> bool:
         """Images that happen to be exact bytes stay floats, or one could round all the others."""
-        return self.private or self.protects_data
+        return self.protects_examples or self.protects_data
 
     @property
     def splits_alone(self) -> bool:
@@ -84,16 +84,16 @@ class Config(Keys):
 
         `privacy=site` protects a client's data as a whole, however a partition has made it up.
         """
-        return self.protects_data and (self.private or self.partition == "natural")
+        return self.protects_data and (self.protects_examples or self.partition == "natural")
 
     @property
     def keys_its_split(self) -> bool:
         """Whether a simulation's split is secret. Public data's need not be, nor a test's."""
-        return self.private and self.protects_data and not (self.built_in or self.dp_seed)
+        return self.protects_examples and self.protects_data and not (self.built_in or self.dp_seed)
 
     @property
     def noises_scores(self) -> bool:
-        return self.private and self.protects_data and not self.exact_scores
+        return self.protects_examples and self.protects_data and not self.exact_scores
 
     @property
     def built_in(self) -> bool:

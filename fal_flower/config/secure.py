@@ -50,7 +50,7 @@ def changing_roster(config: Config) -> str:
 
     It is no `conflict`, since a stored run with these keys must still open and resume.
     """
-    if config.secure_aggregation and config.fraction < 1 and not config.private:
+    if config.secure_aggregation and config.fraction < 1 and not config.protects_examples:
         return (
             f"with secure-aggregation=true, fraction={config.fraction:g} gives the server sums "
             f"over changing sets of sites, which it can solve for each site's mean update; a new "

@@ -12,10 +12,10 @@ _SILENCED: list[tuple[tuple[str, ...], str, Callable[[Config], object]]] = [
     (("best-by",), "validation-share", lambda c: not c.validation_share),
     (("clients",), "partition", lambda c: c.partition == "natural"),
     (DP_KEYS, "privacy", lambda c: c.privacy == "none"),
-    (("exact-scores",), "privacy", lambda c: not c.private),
+    (("exact-scores",), "privacy", lambda c: not c.protects_examples),
     (("init-is-public",), "privacy", lambda c: c.privacy == "none"),
     (("init-is-public",), "init", lambda c: not c.init),
-    (("eval-train-size",), "privacy", lambda c: c.private),
+    (("eval-train-size",), "privacy", lambda c: c.protects_examples),
     (
         ("attacker", "attacker-scale", "false-loss", "backdoor-class", "backdoor-share"),
         "attackers",

@@ -204,7 +204,7 @@ def private_fingerprint(shard: Splits, config: Config, *, scored: bool) -> str:
 
 def fingerprints_of(shard: Splits, config: Config) -> set[str]:
     """Return those by which a run with this config may know the shard."""
-    if not config.private:
+    if not config.protects_examples:
         return {shard.fingerprint}
     return {private_fingerprint(shard, config, scored=scored) for scored in (True, False)}
 
@@ -282,7 +282,7 @@ def _input(sites: Sequence[SiteFacts], config: Config) -> Input:
             raise InputError(f"augment={config.augment} is for images, and the data is a table")
         dropped = [*config.listed("drop-columns"), config.site_column]
         columns = all_columns(sites)
-        if config.private or config.protects_data or config.column_ranges != "{}":
+        if config.protects_examples or config.protects_data or config.column_ranges != "{}":
             columns = declared(columns, config)
         found = table_input(columns, config.listed("fixed-columns"), dropped)
         if config.radius and not found.movable:

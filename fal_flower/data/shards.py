@@ -67,13 +67,15 @@ def site_shard(
     """
     source = source or sources.read(path, config, one_site=True)
     names = [] if source.train.sites is None else np.unique(source.train.sites).tolist()
-    if len(names) != 1 or (config.private and config.protects_data):  # one cell could change it
+    if len(names) != 1 or (
+        config.protects_examples and config.protects_data
+    ):  # one cell could change it
         natural = config.partition == "natural"
         names = [readable(Path(path)).partition(".")[0] if natural else ""]
     source = source._replace(about=replace(source.about, site=names[0], secret=secret))
     (shard,) = _checked(with_test_sets([source], config))
     about = replace(shard.about, test_set="")  # it tells of this site's test labels alone
-    if config.private and about.label_groups:  # a small group would show its rows' labels
+    if config.protects_examples and about.label_groups:  # a small group would show its rows' labels
         about = replace(about, label_groups=(tuple(shard.classes),))
     return _own(replace(shard, about=about))
 

@@ -66,9 +66,9 @@ def with_test_sets(
         site = sites.pop(0)
         train, test, about = site if config.splits_alone else _only_if_repeated(site, repeated)
         del site
-        if config.private and config.splits_alone:
+        if config.protects_examples and config.splits_alone:
             _require_every_id(train, test)
-        if test is not None and config.private and config.splits_alone:
+        if test is not None and config.protects_examples and config.splits_alone:
             train, test, about = _without_trained(train, test, about)
         elif test is None and not about.exported:
             held = _test_flags(train, sides, config, about.secret)
@@ -96,7 +96,7 @@ def take_validation(shard: Splits, config: Config, client: int) -> tuple[Labelle
         return train, None
     if config.splits_alone:
         return _none_if_empty(train, holding_out.lots(train, "validation", secret) < share)
-    if config.private:
+    if config.protects_examples:
         return parted(train, holding_out.by_least_hashes(train, share, "validation"))
     if train.groups is not None:
         return parted(train, holding_out.by_group_name(train, share, f"validation {config.seed}"))
@@ -137,7 +137,7 @@ def _test_flags(data: Labelled, sides: dict[str, bool], config: Config, secret: 
         if held.all():
             raise InputError("a site has so few examples that all fell to its test set; drop it")
         return held
-    if config.private:
+    if config.protects_examples:
         return holding_out.by_least_hashes(data, _TEST_SHARE, "test set")
     held = holding_out.of_each_class(data, _TEST_SHARE, stream(config.seed, "test set", 0))
     if data.groups is not None:
@@ -153,7 +153,7 @@ def _test_flags(data: Labelled, sides: dict[str, bool], config: Config, secret: 
 
 
 def _origin(data: Labelled, config: Config) -> str:
-    if config.private or config.splits_alone:
+    if config.protects_examples or config.splits_alone:
         return "a fixed fifth"
     return f"a seeded fifth of {'each class' if data.groups is None else 'the people'}"
 

@@ -42,7 +42,7 @@ def write_federation(
     named = config.built_in and "dataset" in config.model_fields_set
     if config.protects_data and not (config.classes or named):
         raise InputError("a private federation needs its public classes, as in classes=ill,well")
-    if config.private and (config.dp_noise or config.dp_seed):
+    if config.protects_examples and (config.dp_noise or config.dp_seed):
         raise InputError(
             "a real site caps its privacy budget as an ε, and keeps its noise secret; deploy "
             "with dp-epsilon, and with neither dp-noise nor dp-seed"

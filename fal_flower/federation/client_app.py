@@ -69,7 +69,7 @@ def _config(*keys: tuple[str, object]) -> Config:
 
 
 def _own_ledger(config: Config, node: Node) -> AbstractContextManager[object]:
-    if not (config.private and node.data_path):
+    if not (config.protects_examples and node.data_path):
         return nullcontext()
     capped = bool(terms_of(node.settings).cap)
     return holding_ledger(node.data_path, internals.flower_home(), node.client, capped=capped)
@@ -83,7 +83,9 @@ def _report(error: BaseException, config: Config, node: Node) -> Error:
     if not node.simulated:
         logging.getLogger("flwr").error(reason, exc_info=None if ours else error)
         site = f"site {node.settings.get('partition-id', '?')}"
-        if (config.private or NODE_KEY in node.settings) and not isinstance(error, PublicError):
+        if (config.protects_examples or NODE_KEY in node.settings) and not isinstance(
+            error, PublicError
+        ):
             return Error(Code.FAILED, f"{site}: {gate.WITHHELD}")
         reason = f"{site}: {reason}"
     elif not isinstance(error, InputError):

@@ -108,7 +108,7 @@ class _Clock:
         scored = min(2 * batch, len(largest))
         keys = dict.fromkeys(("local_steps", "eval_train_size"), 0)
         timed = own.model_copy(update=keys | {"local_epochs": 1, "batch_size": batch})
-        options = {"privacy": DPSGD(1, 1, bytes(32))} if config.private else {}
+        options = {"privacy": DPSGD(1, 1, bytes(32))} if config.protects_examples else {}
         weights = [tensor.numpy().copy() for tensor in model.state_dict().values()]
         model.to(pick_device(own.device))
 
@@ -156,7 +156,7 @@ def _scored(config: Config, shard: Splits) -> float:
     held_out = len(shard.train) * config.validation_share
     kept = len(shard.train) - held_out
     return (
-        min(kept, config.eval_train_size or kept) * (not config.private)
+        min(kept, config.eval_train_size or kept) * (not config.protects_examples)
         + held_out
         + len(shard.test)
     )

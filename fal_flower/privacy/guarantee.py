@@ -250,7 +250,7 @@ def plan_guarantee(
     ends = sorted({*last, *(earlier.ends if earlier else ())})
     held_out = []
     if (
-        config.private
+        config.protects_examples
         and config.protects_data
         and (earlier.held_out if earlier else len(exact) < len(names))
     ):

@@ -39,7 +39,7 @@ class PrivacyTerms(BaseModel):
             raise PublicError("its site.toml has [privacy] terms, so a run needs privacy=example")
         if config.privacy == "example" and config.dp_seed:
             raise PublicError("a real site refuses dp-seed, with which the noise could be removed")
-        if config.private and config.exact_scores and self.scores == "noised":
+        if config.protects_examples and config.exact_scores and self.scores == "noised":
             raise PublicError('exact-scores=true needs scores = "exact" in its site.toml')
         if self.epsilon and config.dp_epsilon > self.epsilon:
             raise PublicError(

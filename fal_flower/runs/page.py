@@ -35,11 +35,12 @@ def sections(manifest: Manifest, tested: Tested) -> Iterator[str]:
         f"The figures are for test examples, after round {number} of {config.rounds}. The attack "
         f"is {config.eval_attack_steps} steps of projected gradient descent (PGD) at "
         f"{radius_text(config.radius, config.norm)}. A stronger attack may lower them: "
-        f"fal-flower audit tries several, and fal-flower report shows what it found."
-        + " Each site has its own model."
-        * bool(manifest.local),
+        f"fal-flower audit tries several, and fal-flower report shows what it found.",
     )
-    yield pages.warnings(["The model predicts one class."] * manifest.collapsed)
+    if manifest.local:
+        yield pages.element("p", "Each site has its own model.")
+    if manifest.collapsed:
+        yield pages.warnings(["The model predicts one class."])
     yield pages.warnings(manifest.privacy_warnings)
     if privacy := manifest.privacy:
         uncovered = "; ".join(privacy.not_covered)
@@ -149,7 +150,7 @@ def _confusion(cells: Sequence[Row], names: list[str], where: str) -> str:
 
 def _pictures(folder: Path, manifest: Manifest) -> Iterator[str]:
     first = "The gap is robust accuracy on training examples, less that on test examples."
-    if manifest.config.private:
+    if manifest.config.protects_examples:
         first = "ε is the privacy that the run has spent."
     captions: Mapping[str, str] = {
         "gap.png": f"Accuracy over the rounds, as a mean over the sites. An example is robust if "

@@ -118,7 +118,7 @@ def _warnings(manifest: Manifest, pairs: int) -> Iterator[str]:
             f"There are too few examples to measure 1% false positives: that takes "
             f"{PAIRS_FOR_LOW_RATE} members and as many non-members, and this audit has {pairs}"
         )
-    if manifest.privacy or manifest.config.private:
+    if manifest.privacy or manifest.config.protects_examples:
         yield (
             "These figures are computed from the training data without noise. The run's privacy "
             "guarantee does not cover them, so sharing them reveals more than its ε allows for"

@@ -94,10 +94,10 @@ class Terms(BaseModel):
 
 def terms_text(config: Config, site: int, address: str) -> str:
     listed = {key: [reference] for key, reference in plugins.references(config).items()}
-    pinned = _PINNED + _PINNED_IF_PRIVATE * config.private
+    pinned = _PINNED + _PINNED_IF_PRIVATE * config.protects_examples
     allowed = listed | {key: config.flat()[key] for key in pinned}
     text = _HEADING + tomli_w.dumps({"site": site, "superlink": address, "allowed": allowed})
-    if not config.private:
+    if not config.protects_examples:
         return text
     scores = "exact" if config.exact_scores else "noised"
     cap = {"epsilon": config.dp_epsilon, "delta": config.dp_delta, "scores": scores}

@@ -23,7 +23,7 @@ def likely_cause(
     config: Config, sites: Sites, number: int, classes: Sequence[Row], loss: float
 ) -> str:
     """`classes` are the rows of `classes.csv` for round `number`, and `loss` is its robust loss."""
-    split = "test" if config.private else "train"
+    split = "test" if config.protects_examples else "train"
     rows = [row for row in classes if row["split"] == split]
     sizes = [int(row["examples"]) for row in rows]
     if not rows:

@@ -43,7 +43,7 @@ class Diagnostics:
         collapsed = len({str(record.get("top-class")) for record in metrics}) == 1 and (
             sum(share for share in shares if isinstance(share, float)) >= _COLLAPSED * len(shares)
         )
-        if self._config.private:
+        if self._config.protects_examples:
             recalls = sorted(float(r["clean_accuracy"]) for r in classes if r["split"] == "test")
             collapsed = len(recalls) > 1 and min(recalls[-1], 1 - recalls[-2]) >= _COLLAPSED
         if collapsed:

@@ -81,7 +81,7 @@ class Federation:
             )
         if self.privacy:
             planned = [site.rounds for site in self.privacy.sites]
-            if config.private:
+            if config.protects_examples:
                 rounds = Charging(rounds, planned, bool(config.dp_epsilon), len(data.labels))
             else:
                 rounds = Withholding(rounds, self.folder, config.evaluates)
@@ -100,7 +100,7 @@ class Federation:
         training: Training = strategy.train_round
         if config.secure_aggregation:
             training = partial(secure_round, strategy.rules, PendingSum(self.folder.path))
-        return SittingOut(training, self.emit) if config.private else training
+        return SittingOut(training, self.emit) if config.protects_examples else training
 
     def _briefing(self) -> Briefing:
         config, roles, first = self.config, self.roles, self.folder.checkpoint
@@ -108,7 +108,7 @@ class Federation:
         run = RunBrief(task=self.data, roles=roles, run=first.run, store_id=store_id).record()
         entries = entries_by_client(config, self.data.sites)
         sites = [SiteBrief(name, entries.get(c, "")) for c, name in enumerate(self.data.sites)]
-        if self.privacy and config.private:
+        if self.privacy and config.protects_examples:
             sites = [with_noise(site, self.privacy, client) for client, site in enumerate(sites)]
         frozen = to_record(roles.only("frozen", self.folder.constants))
         state, send = to_record(first.initial_state), self.roster.exchange

@@ -68,7 +68,7 @@ def gap_figure(
     others[1].sharey(others[0])
     size = 3.5 if len(rows) <= 40 else 0
     left.axhline(0, color="#999999", linewidth=0.8)
-    if config.private:  # the training examples are not scored, so there is no gap
+    if config.protects_examples:  # the training examples are not scored, so there is no gap
         spent = [row["dp_epsilon"] for row in rows]
         left.plot(rounds, spent, "o-", color=GREY, markersize=size)
         left.set(
@@ -83,7 +83,7 @@ def gap_figure(
         train, test = (
             [100 * r[f"{part}_{kind}_accuracy"] for r in rows] for part in ("train", "test")
         )
-        if not config.private:
+        if not config.protects_examples:
             axes.fill_between(rounds, train, test, color=GREY, alpha=0.1, linewidth=0)
             axes.plot(rounds, train, "s--", color=BLUE, ms=size, label=f"Train: {train[-1]:.1f}%")
         axes.plot(rounds, test, "o-", color=ORANGE, ms=size, label=f"Test: {test[-1]:.1f}%")

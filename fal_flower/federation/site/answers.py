@@ -27,7 +27,7 @@ def answer(request: Request) -> RecordDict | Error:
     if request.kind == MessageType.QUERY and not request.node.simulated:
         for remark in request.shard.about.remarks:  # they name files, so they stay in its log
             logging.getLogger("flwr").warning("%s", remark)
-    if request.config.private:
+    if request.config.protects_examples:
         return gate.answer(request, _answer)
     if request.kind == MessageType.QUERY:
         return describing(_facts(request))
@@ -66,7 +66,7 @@ def _answers(config: Config) -> Answers:
     from fal_flower.federation.site import lying, private, private_scores, secure, work
     from fal_flower.federation.site.examples import KeptExamples, encoded
 
-    if config.private:
+    if config.protects_examples:
         data_of = KeptExamples(private.encoded)
         train = partial(private.train, data_of=data_of)
         evaluate: Answer = private_scores.evaluate

@@ -44,7 +44,7 @@ class Node:
         home = internals.flower_home()
         if self.simulated and not store_id:
             return simulated_store(run_path(config, home), self.client)
-        if config.private:  # it must not open what a run without noise has stored
+        if config.protects_examples:  # it must not open what a run without noise has stored
             store_id = f"private-{store_id}"
         ledger = ledger_path(self.data_path) if self.data_path else folder_ledger(home, self.client)
         return FolderStore(home / STORES / store_id / str(self.client), ledger)
@@ -55,7 +55,11 @@ def load_shard(config: Config, settings: UserConfig) -> Splits:
     if not node.simulated:
         if not node.data_path:
             raise InputError("""its node config has no data-path; add data-path="/path/to/data" """)
-        secret = site_secret(node.store(config)) if config.private and config.protects_data else b""
+        secret = (
+            site_secret(node.store(config))
+            if config.protects_examples and config.protects_data
+            else b""
+        )
         return site_shard(node.data_path, config, secret=secret)
     if len(shards := cached_shards(config)) != config.clients:
         raise InputError(f"the data has {len(shards)} sites; set clients={len(shards)}")
