@@ -48,7 +48,7 @@ def idle_shares(seconds: float) -> dict[str, float]:
     programs = {
         process: process.cmdline()[3].removeprefix("fal_flower.deploy.")
         for process in psutil.Process().children(recursive=True)
-        if process.cmdline()[1:3] == ["-P", "-m"]
+        if process.status() != psutil.STATUS_ZOMBIE and process.cmdline()[1:3] == ["-P", "-m"]
     }
     before = {process: sum(process.cpu_times()[:2]) for process in programs}
     time.sleep(seconds)
