@@ -52,7 +52,7 @@ def test_two_nodes_that_have_neither_our_code_nor_the_data(train, tiny, tmp_path
     options = f"""'plugin-options={{"smoothing": {{"folder": "{tmp_path}/seen"}}}}'"""
     run = " ".join([*COMMAND, "run", "demo", *words(tiny), "smoothing=witness:step", options])
     sweep = " ".join([*COMMAND, "sweep", "../study.toml", *words(tiny), "smoothing=ssa"])
-    Path("study.toml").write_text("seeds = [0, 1]")
+    Path("study.toml").write_text('base = "demo"\nseeds = [0, 1]')
     script = f"""
         set -e
         export HOME={tmp_path}/home RAY_TMPDIR=/dev/shm
