@@ -120,7 +120,7 @@ def _recognise(manifest: Manifest, data: str | None) -> dict[int, Splits]:
 
 def _secrets(data: str, config: Config) -> list[bytes]:
     """A private real site's split can be found again only on its machine, with its ledger."""
-    if config.protects_examples and config.protects_data and ledger_path(data).exists():
+    if config.protects_people and ledger_path(data).exists():
         return [bytes.fromhex(load_ledger(ledger_path(data)).secret), b""]
     return [b""]
 

@@ -87,13 +87,18 @@ class Config(Keys):
         return self.protects_data and (self.protects_examples or self.partition == "natural")
 
     @property
+    def protects_people(self) -> bool:
+        """Whether each person is protected in the reading, the splits and the scores too."""
+        return self.protects_examples and self.protects_data
+
+    @property
     def keys_its_split(self) -> bool:
         """Whether a simulation's split is secret. Public data's need not be, nor a test's."""
-        return self.protects_examples and self.protects_data and not (self.built_in or self.dp_seed)
+        return self.protects_people and not (self.built_in or self.dp_seed)
 
     @property
     def noises_scores(self) -> bool:
-        return self.protects_examples and self.protects_data and not self.exact_scores
+        return self.protects_people and not self.exact_scores
 
     @property
     def built_in(self) -> bool:

@@ -67,9 +67,7 @@ def site_shard(
     """
     source = source or sources.read(path, config, one_site=True)
     names = [] if source.train.sites is None else np.unique(source.train.sites).tolist()
-    if len(names) != 1 or (
-        config.protects_examples and config.protects_data
-    ):  # one cell could change it
+    if len(names) != 1 or config.protects_people:  # one cell could change it
         natural = config.partition == "natural"
         names = [readable(Path(path)).partition(".")[0] if natural else ""]
     source = source._replace(about=replace(source.about, site=names[0], secret=secret))
@@ -165,11 +163,8 @@ def _deal_alone(
         shares = partition.skew_shares(len(classes), clients, percent)
     kinds = replace(data, labels=labels).indices(classes)[people]
     owners = partition.by_lot(kinds, shares, lots(data, f"partition {config.seed}", secret))
-    if split == "training" and not (sizes := np.bincount(owners, minlength=clients)).all():
-        raise InputError(
-            f"the {config.partition} split leaves client {sizes.argmin()} with no training "
-            f"examples; use fewer clients"
-        )
+    if split == "training":
+        _check_none_empty(owners, split, config)
     return [data[rows] for rows in rows_by_owner(owners, clients)]
 
 
@@ -188,9 +183,13 @@ def _owners(labels: partition.Labels, split: str, classes: int, config: Config) 
         proportions = _dirichlet(classes, config)
         owners = partition.by_proportions(labels, proportions, rng)
         owners = partition.with_none_empty(owners, labels, proportions)
-    if not (sizes := np.bincount(owners, minlength=clients)).all():
+    _check_none_empty(owners, split, config)
+    return owners
+
+
+def _check_none_empty(owners: partition.Owners, split: str, config: Config) -> None:
+    if not (sizes := np.bincount(owners, minlength=config.clients)).all():
         raise InputError(
             f"the {config.partition} split leaves client {sizes.argmin()} with no {split} "
             f"examples; use fewer clients"
         )
-    return owners

@@ -66,9 +66,9 @@ def with_test_sets(
         site = sites.pop(0)
         train, test, about = site if config.splits_alone else _only_if_repeated(site, repeated)
         del site
-        if config.protects_examples and config.splits_alone:
+        if config.protects_people:
             _require_every_id(train, test)
-        if test is not None and config.protects_examples and config.splits_alone:
+        if test is not None and config.protects_people:
             train, test, about = _without_trained(train, test, about)
         elif test is None and not about.exported:
             held = _test_flags(train, sides, config, about.secret)

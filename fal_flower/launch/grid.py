@@ -107,9 +107,8 @@ def simulate(config: Config, pool: Pool, emit: Emit, shards: list[Splits] | None
         emit(Event("warning", warning))
     check_stores(run_path(config, internals.flower_home()))
     shards = shards or make_shards(config)
-    if (
-        config.protects_examples
-    ):  # the sites withhold these, and they must stay out of the run's log
+    if config.protects_examples:
+        # The sites withhold these, and they must stay out of the run's log.
         for shard in shards:
             for remark in shard.about.remarks:
                 emit(Event("warning", remark))

@@ -55,11 +55,7 @@ def load_shard(config: Config, settings: UserConfig) -> Splits:
     if not node.simulated:
         if not node.data_path:
             raise InputError("""its node config has no data-path; add data-path="/path/to/data" """)
-        secret = (
-            site_secret(node.store(config))
-            if config.protects_examples and config.protects_data
-            else b""
-        )
+        secret = site_secret(node.store(config)) if config.protects_people else b""
         return site_shard(node.data_path, config, secret=secret)
     if len(shards := cached_shards(config)) != config.clients:
         raise InputError(f"the data has {len(shards)} sites; set clients={len(shards)}")
